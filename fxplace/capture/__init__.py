@@ -1,0 +1,1 @@
+"""From a training step to one joint graph and its guards."""

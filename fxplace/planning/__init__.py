@@ -1,0 +1,1 @@
+"""Cost model, solver, scheduler and simulator: plain numbers and graphs."""

@@ -1,0 +1,1 @@
+"""Tables, pictures, traces, and comparisons with eager."""

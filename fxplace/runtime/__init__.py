@@ -1,0 +1,1 @@
+"""Workers, copies, state and torch.distributed."""

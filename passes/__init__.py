@@ -1,0 +1,1 @@
+"""Graph-to-graph passes, one a file. `fxplace.pipeline` lists them in order."""

@@ -1,0 +1,247 @@
+"""The jobs of one step, and the pipeline that their graph implies: its phases, its stages and their depths."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Role = Literal["forward", "input_grad", "weight_grad", "update", "copy"]
+
+
+class Job(NamedTuple):
+    """One task on one micro-batch, or one copy."""
+
+    resource: str  # A device, or for a copy a link. It runs one job at a time.
+    duration: float
+    needs: tuple[int, ...]  # Indices of earlier jobs.
+    role: Role  # A fused backward is "input_grad".
+    microbatch: int | None  # None: once a step.
+    delay: float = 0.0  # Latency after its end before another resource may use the result.
+
+
+@dataclass
+class Visit:
+    """One micro-batch's stay on a stage: in flight until `jobs` have ended and `awaited` have started."""
+
+    microbatch: int
+    jobs: list[int] = field(default_factory=list)
+    awaited: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Stage:
+    """One device's share of one phase. Caps apply to stages, so a join never waits on a cap."""
+
+    device: str
+    phase: int
+    visits: list[Visit]  # By micro-batch.
+    trains: bool  # Whether it does backward work.
+    depth: int = 1  # Micro-batches it must hold to keep busy the devices that it waits for.
+    pipeline_depth: int = 1  # The same, for the whole length of the pipeline.
+
+
+class JobGraph:
+    """A job list with its consumers, and its phases: the stretches between joins."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.jobs = jobs
+        self.consumers: list[list[int]] = [[] for _ in jobs]
+        # Edges within one micro-batch. The others order accumulations or feed joins, and say nothing of depth.
+        self._sources: list[list[int]] = [[] for _ in jobs]
+        for index, job in enumerate(jobs):
+            if not (job.duration >= 0 and job.delay >= 0):
+                raise ValueError(f"job {index} has duration {job.duration} and delay {job.delay}; both must be >= 0.")
+            for need in job.needs:
+                if not 0 <= need < index:
+                    raise ValueError(f"job {index} needs job {need}, which is not an earlier job. Sort the jobs first.")
+                self.consumers[need].append(index)
+                if job.microbatch is not None and jobs[need].microbatch == job.microbatch:
+                    self._sources[index].append(need)
+        # Closing jobs run once, and no micro-batch waits for them: the last gradient sums, the update.
+        self.closing = [False] * len(jobs)
+        for index in reversed(range(len(jobs))):
+            if jobs[index].microbatch is None:
+                self.closing[index] = all(self.closing[consumer] for consumer in self.consumers[index])
+        self.phase = self._number_phases()
+
+    def stages(self) -> list[Stage]:
+        """Group the micro-batches' jobs, copies aside, by device and phase, and measure each group's depth."""
+        jobs = self.jobs
+        visits: dict[tuple[str, int], dict[int, Visit]] = defaultdict(dict)
+        passes: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for index, job in enumerate(jobs):
+            if job.microbatch is None:
+                continue
+            passes[self.phase[index], job.microbatch].append(index)
+            if job.role != "copy":
+                by_microbatch = visits[job.resource, self.phase[index]]
+                if job.microbatch not in by_microbatch:
+                    by_microbatch[job.microbatch] = Visit(job.microbatch)
+                by_microbatch[job.microbatch].jobs.append(index)
+
+        hosts = self._find_hosts()
+        last_phase = dict(sorted(visits))
+        stages = []
+        for (device, phase), by_microbatch in visits.items():
+            ordered = [by_microbatch[microbatch] for microbatch in sorted(by_microbatch)]
+            trains = device not in hosts and any(jobs[i].role != "forward" for visit in ordered for i in visit.jobs)
+            stages.append(Stage(device, phase, ordered, trains))
+            # A device that holds every micro-batch until after the join gains nothing by waiting for its readers.
+            if trains or phase == last_phase[device]:
+                for visit in ordered:
+                    visit.awaited = self._awaited_readers(visit, trains)
+        self._measure_depths(stages, passes, hosts)
+        return stages
+
+    def follows_backward(self) -> list[bool]:
+        """For each job, whether it is or needs backward work of its own micro-batch, as a recomputation may."""
+        follows: list[bool] = []
+        for job, sources in zip(self.jobs, self._sources, strict=True):
+            follows.append(job.role not in ("forward", "copy") or any(follows[source] for source in sources))
+        return follows
+
+    def _number_phases(self) -> list[int]:
+        jobs = self.jobs
+        phase = [0] * len(jobs)
+        if all(self.closing[c] or jobs[c].microbatch is not None for c in self._consumers_of_microbatches()):
+            return phase
+
+        def crosses_join(producer: int, consumer: int) -> bool:
+            return jobs[producer].microbatch is not None and jobs[consumer].microbatch is None
+
+        for index, job in enumerate(jobs):
+            phase[index] = max((phase[need] + crosses_join(need, index) for need in job.needs), default=0)
+        # Forward work that the join does not need can wait for it, and so stay under the cap.
+        for index in reversed(range(len(jobs))):
+            if jobs[index].role in ("forward", "copy"):
+                deadlines = (phase[c] - crosses_join(index, c) for c in self.consumers[index] if not self.closing[c])
+                phase[index] = min(deadlines, default=phase[index])
+        return phase
+
+    def _consumers_of_microbatches(self) -> Iterable[int]:
+        for job, consumers in zip(self.jobs, self.consumers, strict=True):
+            if job.microbatch is not None:
+                yield from consumers
+
+    def _find_hosts(self) -> set[str]:
+        """Devices that lengthen no round trip: they only supply inputs, park activations or collect outputs."""
+        jobs = self.jobs
+        work = [job for job in jobs if job.microbatch is not None and job.role != "copy"]
+        backward = {job.resource for job in work if job.role != "forward"}
+        hosts = {job.resource for job in work} - (backward & {job.resource for job in work if job.duration > 0})
+        if not hosts:
+            return hosts
+        # For a job on a candidate, the other devices whose results reach it directly or through local jobs.
+        suppliers: dict[int, set[str]] = {}
+        relays: set[str] = set()
+        for index, job in enumerate(jobs):
+            if job.microbatch is None or job.role == "copy" or job.resource not in hosts:
+                continue
+            suppliers[index] = set()
+            for producer in self._producers(index):
+                device = jobs[producer].resource
+                suppliers[index] |= suppliers[producer] if device == job.resource else {device}
+            if suppliers[index]:
+                readers = [jobs[reader] for reader in self._remote_readers(index)]
+                passes_on = any(r.role == "forward" or r.resource not in suppliers[index] for r in readers)
+                # With no backward, the end of the line is a stage and not a collector.
+                if passes_on or not backward:
+                    relays.add(job.resource)
+        return hosts - relays
+
+    def _producers(self, index: int) -> set[int]:
+        """The jobs of its micro-batch that a job reads, directly or through copies."""
+        seen, stack = set(self._sources[index]), list(self._sources[index])
+        while stack:
+            source = stack.pop()
+            if self.jobs[source].role == "copy":
+                fresh = [earlier for earlier in self._sources[source] if earlier not in seen]
+                seen.update(fresh)
+                stack += fresh
+        return {source for source in seen if self.jobs[source].role != "copy"}
+
+    def _remote_readers(self, *producers: int) -> list[int]:
+        """The jobs on other devices that read one device's results for one micro-batch, directly or through copies."""
+        jobs = self.jobs
+        origin = jobs[producers[0]]
+        readers, seen, stack = [], set(), list(producers)
+        while stack:
+            for consumer in self.consumers[stack.pop()]:
+                job = jobs[consumer]
+                if job.microbatch == origin.microbatch and job.resource != origin.resource and consumer not in seen:
+                    seen.add(consumer)
+                    (stack if job.role == "copy" else readers).append(consumer)
+        return sorted(readers)
+
+    def _awaited_readers(self, visit: Visit, trains: bool) -> list[int]:
+        """The readers that a device could outrun without limit, since nothing of theirs comes back to it."""
+        awaited, taken_over = [], set()
+        phase = self.phase[visit.jobs[0]]
+        for reader in self._remote_readers(*visit.jobs):
+            job = self.jobs[reader]
+            if self.phase[reader] != phase or job.resource in taken_over:
+                continue
+            if not trains or job.role == "weight_grad":
+                awaited.append(reader)
+            if job.role == "forward":
+                # From here on the reader's own cap covers the micro-batch.
+                taken_over.add(job.resource)
+        return awaited
+
+    def _measure_depths(self, stages: list[Stage], passes: dict[tuple[int, int], list[int]], hosts: set[str]) -> None:
+        # A device that sees every k-th micro-batch is one of k replicas, which take k micro-batches to fill.
+        microbatches: dict[int, int] = defaultdict(int)
+        for phase, _ in passes:
+            microbatches[phase] += 1
+        replicas: dict[int, dict[str, int]] = defaultdict(dict)
+        for stage in stages:
+            if stage.device not in hosts:
+                replicas[stage.phase][stage.device] = _replica_count(stage, microbatches[stage.phase])
+
+        lengths: dict[tuple[int, int], int] = {}
+        for stage in stages:
+            if len(stage.visits) == 1:
+                continue
+            visit, widths = stage.visits[0], replicas[stage.phase]
+            sample = stage.phase, visit.microbatch
+            if sample not in lengths:
+                lengths[sample] = max(self._longest_paths(passes[sample], widths, None).values())
+            own = _replica_count(stage, microbatches[stage.phase])
+            if stage.trains:
+                ends = visit.jobs + visit.awaited
+                first, last = visit.jobs[0], max(ends)
+                paths = self._longest_paths([i for i in passes[sample] if first <= i <= last], widths, stage.device)
+                stage.depth = _divide_up(max(paths.get(end, 0) for end in ends), own)
+            else:
+                # Its readers may sit anywhere down the line. At least two, so that it works during a copy.
+                stage.depth = max(2, _divide_up(lengths[sample], own) + (stage.device in hosts))
+            stage.pipeline_depth = max(stage.depth, _divide_up(lengths[sample], own))
+
+    def _longest_paths(self, indices: list[int], widths: dict[str, int], origin: str | None) -> dict[int, int]:
+        """The most distinct devices, replicas included, on a path from `origin` (or anywhere) to each job."""
+        bits = {device: 1 << position for position, device in enumerate(widths)}
+        lengths: dict[int, int] = {}
+        crossed: dict[int, int] = {}
+        for index in indices:
+            device = self.jobs[index].resource
+            bit, width = bits.get(device, 0), widths.get(device, 0)
+            length, devices = (width, bit) if origin in (None, device) else (-1, 0)
+            for source in self._sources[index]:
+                if source in lengths:
+                    through = lengths[source] + (0 if crossed[source] & bit else width)
+                    if through > length:
+                        length, devices = through, crossed[source] | bit
+            if length >= 0:
+                lengths[index], crossed[index] = length, devices
+        return lengths
+
+
+def _replica_count(stage: Stage, microbatches: int) -> int:
+    visits = stage.visits
+    if len(visits) == 1:
+        return max(1, microbatches - 1)
+    return max(1, min(microbatches, (visits[-1].microbatch - visits[0].microbatch) // (len(visits) - 1)))
+
+
+def _divide_up(total: int, parts: int) -> int:
+    return -(-total // parts)

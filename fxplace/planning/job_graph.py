@@ -1,7 +1,7 @@
 """The jobs of one step, and the pipeline that their graph implies: its phases, its stages and their depths."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -38,6 +38,14 @@ class Stage:
     trains: bool  # Whether it does backward work.
     depth: int = 1  # Micro-batches it must hold to keep busy the devices that it waits for.
     pipeline_depth: int = 1  # The same, for the whole length of the pipeline.
+    revisited: bool = False  # Whether the forward pass leaves the device and comes back.
+
+
+class _Path(NamedTuple):
+    length: int  # In stages, replicas included.
+    last_device: str
+    counted_once: int  # Devices, as a bit set.
+    counted_twice: int
 
 
 class JobGraph:
@@ -62,6 +70,10 @@ class JobGraph:
         for index in reversed(range(len(jobs))):
             if jobs[index].microbatch is None:
                 self.closing[index] = all(self.closing[consumer] for consumer in self.consumers[index])
+        # Backward work, and whatever waits for it within a micro-batch, such as a recomputation.
+        self.backward: list[bool] = []
+        for job, sources in zip(jobs, self._sources, strict=True):
+            self.backward.append(job.role not in ("forward", "copy") or any(self.backward[i] for i in sources))
         self.phase = self._number_phases()
 
     def stages(self) -> list[Stage]:
@@ -93,17 +105,11 @@ class JobGraph:
         self._measure_depths(stages, passes, hosts)
         return stages
 
-    def follows_backward(self) -> list[bool]:
-        """For each job, whether it is or needs backward work of its own micro-batch, as a recomputation may."""
-        follows: list[bool] = []
-        for job, sources in zip(self.jobs, self._sources, strict=True):
-            follows.append(job.role not in ("forward", "copy") or any(follows[source] for source in sources))
-        return follows
-
     def _number_phases(self) -> list[int]:
         jobs = self.jobs
         phase = [0] * len(jobs)
-        if all(self.closing[c] or jobs[c].microbatch is not None for c in self._consumers_of_microbatches()):
+        once = (job for job, closing in zip(jobs, self.closing, strict=True) if job.microbatch is None and not closing)
+        if not any(jobs[need].microbatch is not None for job in once for need in job.needs):
             return phase
 
         def crosses_join(producer: int, consumer: int) -> bool:
@@ -117,11 +123,6 @@ class JobGraph:
                 deadlines = (phase[c] - crosses_join(index, c) for c in self.consumers[index] if not self.closing[c])
                 phase[index] = min(deadlines, default=phase[index])
         return phase
-
-    def _consumers_of_microbatches(self) -> Iterable[int]:
-        for job, consumers in zip(self.jobs, self.consumers, strict=True):
-            if job.microbatch is not None:
-                yield from consumers
 
     def _find_hosts(self) -> set[str]:
         """Devices that lengthen no round trip: they only supply inputs, park activations or collect outputs."""
@@ -142,8 +143,10 @@ class JobGraph:
                 device = jobs[producer].resource
                 suppliers[index] |= suppliers[producer] if device == job.resource else {device}
             if suppliers[index]:
-                readers = [jobs[reader] for reader in self._remote_readers(index)]
-                passes_on = any(r.role == "forward" or r.resource not in suppliers[index] for r in readers)
+                passes_on = any(
+                    not self.backward[reader] or jobs[reader].resource not in suppliers[index]
+                    for reader in self._remote_readers(index)
+                )
                 # With no backward, the end of the line is a stage and not a collector.
                 if passes_on or not backward:
                     relays.add(job.resource)
@@ -164,7 +167,8 @@ class JobGraph:
         """The jobs on other devices that read one device's results for one micro-batch, directly or through copies."""
         jobs = self.jobs
         origin = jobs[producers[0]]
-        readers, seen, stack = [], set(), list(producers)
+        readers: list[int] = []
+        seen, stack = set(), list(producers)
         while stack:
             for consumer in self.consumers[stack.pop()]:
                 job = jobs[consumer]
@@ -190,9 +194,7 @@ class JobGraph:
 
     def _measure_depths(self, stages: list[Stage], passes: dict[tuple[int, int], list[int]], hosts: set[str]) -> None:
         # A device that sees every k-th micro-batch is one of k replicas, which take k micro-batches to fill.
-        microbatches: dict[int, int] = defaultdict(int)
-        for phase, _ in passes:
-            microbatches[phase] += 1
+        microbatches = Counter(phase for phase, _ in passes)
         replicas: dict[int, dict[str, int]] = defaultdict(dict)
         for stage in stages:
             if stage.device not in hosts:
@@ -205,35 +207,46 @@ class JobGraph:
             visit, widths = stage.visits[0], replicas[stage.phase]
             sample = stage.phase, visit.microbatch
             if sample not in lengths:
-                lengths[sample] = max(self._longest_paths(passes[sample], widths, None).values())
+                lengths[sample] = max(path.length for path in self._longest_paths(passes[sample], widths).values())
             own = _replica_count(stage, microbatches[stage.phase])
             if stage.trains:
                 ends = visit.jobs + visit.awaited
                 first, last = visit.jobs[0], max(ends)
                 paths = self._longest_paths([i for i in passes[sample] if first <= i <= last], widths, stage.device)
-                stage.depth = _divide_up(max(paths.get(end, 0) for end in ends), own)
+                longest = max(paths[end] for end in ends if end in paths)
+                stage.depth = max(1, _divide_up(longest.length, own))
+                stage.revisited = longest.counted_twice != 0
             else:
                 # Its readers may sit anywhere down the line. At least two, so that it works during a copy.
                 stage.depth = max(2, _divide_up(lengths[sample], own) + (stage.device in hosts))
             stage.pipeline_depth = max(stage.depth, _divide_up(lengths[sample], own))
 
-    def _longest_paths(self, indices: list[int], widths: dict[str, int], origin: str | None) -> dict[int, int]:
-        """The most distinct devices, replicas included, on a path from `origin` (or anywhere) to each job."""
+    def _longest_paths(self, indices: list[int], widths: dict[str, int], origin: str | None = None) -> dict[int, _Path]:
+        """The path through the most stages from the device `origin`, or from anywhere, to each job that it reaches.
+
+        A device counts at most twice, which fills an interleaved pipeline and bounds its memory. Backward work counts
+        only if no forward work stands for it, or a path would go out by one branch and return by another.
+        """
         bits = {device: 1 << position for position, device in enumerate(widths)}
-        lengths: dict[int, int] = {}
-        crossed: dict[int, int] = {}
+        paths: dict[int, _Path] = {}
+        ran_forward = set()
         for index in indices:
-            device = self.jobs[index].resource
-            bit, width = bits.get(device, 0), widths.get(device, 0)
-            length, devices = (width, bit) if origin in (None, device) else (-1, 0)
-            for source in self._sources[index]:
-                if source in lengths:
-                    through = lengths[source] + (0 if crossed[source] & bit else width)
-                    if through > length:
-                        length, devices = through, crossed[source] | bit
-            if length >= 0:
-                lengths[index], crossed[index] = length, devices
-        return lengths
+            device, forward = self.jobs[index].resource, not self.backward[index]
+            bit = bits.get(device, 0)
+            options = [paths[source] for source in self._sources[index] if source in paths]
+            if not options:
+                if origin not in (None, device):
+                    continue
+                options = [_Path(0, "", 0, 0)]
+            if forward:
+                ran_forward.add(device)
+            if bit and (forward or device not in ran_forward):
+                for position, (length, last_device, once, twice) in enumerate(options):
+                    full = twice if forward else once
+                    if last_device != device and not full & bit:
+                        options[position] = _Path(length + widths[device], device, once | bit, twice | (once & bit))
+            paths[index] = max(options)
+        return paths
 
 
 def _replica_count(stage: Stage, microbatches: int) -> int:

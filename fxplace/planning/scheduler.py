@@ -43,19 +43,7 @@ def schedule(jobs: Sequence[Job], policy: str, in_flight: int | None = None) -> 
     stages = graph.stages()
     ranking = _rank(graph, policy)
     caps = [in_flight or _default_cap(stage, policy) for stage in stages]
-    # With turns, a cap that is tighter than the policy's own would leave the stages waiting on each other.
-    unconstrained = all(
-        cap >= min(_default_cap(stage, policy), len(stage.visits)) for stage, cap in zip(stages, caps, strict=True)
-    )
-    candidates: list[list[_Turn]] = [[]]
-    if policy == "zero-bubble":
-        # Greedy filling wins with room to spare; under a tight cap it lets weight gradients delay the other stages.
-        if turns := list(_zero_bubble_turns(graph, stages, caps)):
-            candidates.append(turns)
-    elif policy == "gpipe" and unconstrained:
-        candidates = [list(_warm_up_turns(graph, stages, [len(stage.visits) for stage in stages]))]
-    elif policy == "1f1b" and in_flight is None and _is_linear(stages):
-        candidates = [list(_warm_up_turns(graph, stages, caps))]
+    candidates = _candidate_turns(graph, stages, caps, policy)
     timelines = (_Simulation(graph, ranking, stages, caps, turns).run() for turns in candidates)
     return min(timelines, key=lambda timeline: timeline.makespan)
 
@@ -64,6 +52,28 @@ def _default_cap(stage: Stage, policy: str) -> int:
     if policy == "gpipe":
         return len(stage.visits)
     return stage.depth if policy == "1f1b" else stage.pipeline_depth
+
+
+def _candidate_turns(graph: JobGraph, stages: list[Stage], caps: list[int], policy: str) -> list[list[_Turn]]:
+    """The sets of turns to try: the textbook order where the policy promises it, else that and plain greed too."""
+    if policy == "gpipe":
+        uncapped = all(cap >= len(stage.visits) for stage, cap in zip(stages, caps, strict=True))
+        return [list(_warm_up_turns(graph, stages, caps)) if uncapped else []]
+    if policy == "1f1b" and caps == [stage.depth for stage in stages]:
+        turns = list(_warm_up_turns(graph, stages, caps))
+        if _is_linear(stages):
+            return [turns]
+    else:
+        # Warm-ups fall evenly from the cap on the first stage to 1 on the last.
+        warm_ups = [
+            1 + (stage.depth - 1) * (cap - 1) // max(1, stage.pipeline_depth - 1)
+            for stage, cap in zip(stages, caps, strict=True)
+        ]
+        turns = [*_warm_up_turns(graph, stages, warm_ups), *_alternation_turns(graph, stages, warm_ups)]
+        if policy == "zero-bubble":
+            turns += _deferral_turns(graph, stages, caps, warm_ups)
+    # Greed wins with room to spare. Under a tight cap it starts jobs just before more urgent ones arrive.
+    return [turns, []] if turns else [[]]
 
 
 def _rank(graph: JobGraph, policy: str) -> list[int]:
@@ -82,7 +92,7 @@ def _rank(graph: JobGraph, policy: str) -> list[int]:
 def _is_linear(stages: list[Stage]) -> bool:
     """Whether depths fall from stage to stage. Between equals, a full warm-up would wait on the neighbour's cap."""
     depths = [(stage.phase, stage.depth) for stage in stages if stage.trains and stage.depth > 1]
-    return len(set(depths)) == len(depths)
+    return len(set(depths)) == len(depths) and not any(stage.revisited for stage in stages)
 
 
 def _with_role(graph: JobGraph, stage: Stage, role: Role) -> list[list[int]]:
@@ -91,38 +101,35 @@ def _with_role(graph: JobGraph, stage: Stage, role: Role) -> list[list[int]]:
 
 def _warm_up_turns(graph: JobGraph, stages: list[Stage], warm_ups: list[int]) -> Iterator[_Turn]:
     """Keep each stage's forward its warm-up's count of micro-batches ahead of its backward."""
-    follows_backward = graph.follows_backward()
     for stage, warm_up in zip(stages, warm_ups, strict=True):
         if not stage.trains:
             continue
-        forwards = [[index for index in visit.jobs if not follows_backward[index]] for visit in stage.visits]
+        forwards = [[index for index in visit.jobs if not graph.backward[index]] for visit in stage.visits]
         for position, visit in enumerate(stage.visits):
             if ahead := forwards[min(position + warm_up, len(forwards)) - 1]:
-                yield from ((ahead[-1], index) for index in visit.jobs if follows_backward[index])
+                yield from ((ahead[-1], index) for index in visit.jobs if graph.backward[index])
 
 
-def _zero_bubble_turns(graph: JobGraph, stages: list[Stage], caps: list[int]) -> Iterator[_Turn]:
-    """Alternate forward and input gradient, and put off weight gradients for as long as the cap allows.
+def _alternation_turns(graph: JobGraph, stages: list[Stage], warm_ups: list[int]) -> Iterator[_Turn]:
+    """Keep the forward no further ahead than the warm-up, even where the cap has room."""
+    for stage, warm_up in zip(stages, warm_ups, strict=True):
+        forwards = _with_role(graph, stage, "forward")[warm_up:]
+        for earlier, later in zip(_with_role(graph, stage, "input_grad"), forwards, strict=False):
+            if earlier:
+                yield from ((earlier[-1], index) for index in later)
 
-    Warm-ups fall evenly from the cap on the first stage to 1 on the last. That is ZB-H1 at a cap of p, and ZB-H2
-    at 2p - 1 (Qi et al., "Zero Bubble Pipeline Parallelism", ICLR 2024).
+
+def _deferral_turns(graph: JobGraph, stages: list[Stage], caps: list[int], warm_ups: list[int]) -> Iterator[_Turn]:
+    """Put off weight gradients for as long as the cap allows.
+
+    With alternation, that is ZB-H1 at a cap of p and ZB-H2 at 2p - 1 (Qi et al., ICLR 2024).
     """
-    warm_ups = [
-        1 + (stage.depth - 1) * (cap - 1) // max(1, stage.pipeline_depth - 1)
-        for stage, cap in zip(stages, caps, strict=True)
-    ]
-    yield from _warm_up_turns(graph, stages, warm_ups)
     for stage, cap, warm_up in zip(stages, caps, warm_ups, strict=True):
-        if not stage.trains:
-            continue
-        forwards, weight_grads = _with_role(graph, stage, "forward"), _with_role(graph, stage, "weight_grad")
-        for position, input_grads in enumerate(_with_role(graph, stage, "input_grad")):
-            if not input_grads:
-                continue
-            if position + warm_up < len(forwards):
-                yield from ((input_grads[-1], index) for index in forwards[position + warm_up])
-            if position >= cap - warm_up > 0:
-                yield from ((input_grads[-1], index) for index in weight_grads[position - (cap - warm_up)])
+        if cap > warm_up:
+            input_grads = _with_role(graph, stage, "input_grad")
+            for position, weight_grads in enumerate(_with_role(graph, stage, "weight_grad")):
+                if earlier := input_grads[min(position + cap - warm_up, len(input_grads) - 1)]:
+                    yield from ((earlier[-1], index) for index in weight_grads)
 
 
 class _Admissions:

@@ -13,8 +13,6 @@ import numpy as np
 
 from fxplace.planning.hypergraph import Floats, Hypergraph, Indices
 
-_STAGES = 8
-
 
 class Energy(NamedTuple):
     """A stand-in for the largest load, which most moves leave unchanged and so cannot guide."""
@@ -88,7 +86,8 @@ class Annealer:
                 allowance -= destination_room * size_weight
             row = added[vertex]
             relief, burden, size = row[source], row[destination], sizes[vertex]
-            swapping = False
+            swapping = overlap_unpriced = False
+            # Price the move; failing that, a swap with the partner; and if that looks good, the nets the two share.
             while True:
                 rise = burden * weights[destination] - relief * weights[source]
                 if source_load - relief > target:
@@ -99,22 +98,35 @@ class Annealer:
                     rise += (size - destination_room) * size_weight
                 if -size > source_room:
                     rise -= (size + source_room) * size_weight
-                if rise < allowance:
+                if not rise < allowance:
+                    if swapping or machine_of[partner] != destination:
+                        break
+                    swapping, overlap_unpriced = True, not net_sets[vertex].isdisjoint(net_sets[partner])
+                    row = added[partner]
+                    relief -= row[source]
+                    burden -= row[destination]
+                    size -= sizes[partner]
+                elif overlap_unpriced:
+                    overlap_unpriced = False
+                    relief -= self._false_saving(vertex, partner, source)
+                    burden += self._false_saving(vertex, partner, destination)
+                else:
                     if swapping:
-                        if not net_sets[vertex].isdisjoint(net_sets[partner]):
-                            break
                         self._move(partner, source)
                     self._move(vertex, destination)
                     if loads[source] < self.best_load > loads[destination]:
                         self._note_if_best()
                     break
-                if swapping or machine_of[partner] != destination:
-                    break
-                swapping = True
-                row = added[partner]
-                relief -= row[source]
-                burden -= row[destination]
-                size -= sizes[partner]
+
+    def _false_saving(self, vertex: int, partner: int, machine: int) -> float:
+        """What the table credits to `machine` for nets that hold both vertices, which a swap leaves as they were."""
+        saving = 0.0
+        for net in sorted(self._net_sets[vertex] & self._net_sets[partner]):
+            members, cost = self.problem.nets[net]
+            present = 1 if len(members) == 2 else self._counts[net][machine]
+            saving += cost * ((present == 1) + (present == len(members) - 1))
+        self.work += 2
+        return saving * self._link_costs[machine]
 
     def _note_if_best(self) -> None:
         largest = max(self._loads)
@@ -130,12 +142,8 @@ class Annealer:
         if len(nets):
             guided = count * 3 // 4
             picks = rng.integers(len(nets), size=guided)
-            bounds = np.searchsorted(nets, np.arange(len(self.problem.nets) + 1))
-            first = bounds[nets[picks]]
-            width = bounds[nets[picks] + 1] - first
-            others = first + (picks - first + 1 + (rng.random(guided) * (width - 1)).astype(np.intp)) % width
             slots = rng.permutation(count)[:guided]
-            vertices[slots], guides[slots] = members[picks], members[others]
+            vertices[slots], guides[slots] = members[picks], self.problem.draw_neighbours(picks, rng)
         return vertices.tolist(), guides.tolist()
 
     def _move(self, vertex: int, destination: int) -> None:

@@ -77,6 +77,15 @@ class Hypergraph:
                 found[vertex].append(index)
         return found
 
+    def draw_neighbours(self, pairs: Indices, rng: np.random.Generator) -> Indices:
+        """For each index into `incidence`, another vertex of the same net."""
+        nets, vertices = self.incidence
+        widths = np.bincount(nets)
+        first, width = (np.cumsum(widths) - widths)[nets[pairs]], widths[nets[pairs]]
+        steps = 1 + (rng.random(len(pairs)) * (width - 1)).astype(np.intp)
+        neighbours: Indices = vertices[first + (pairs - first + steps) % width]
+        return neighbours
+
     def contract(self, clusters: Indices) -> Hypergraph:
         """Merge the vertices that share a number in `clusters`, which counts from 0 without gaps."""
         count = int(clusters.max(initial=-1)) + 1

@@ -3,147 +3,130 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from fxplace.planning.annealing import Annealer, Energy
-from fxplace.planning.hypergraph import Hypergraph, Indices, Score
+from fxplace.planning.coarsening import find_clusters
+from fxplace.planning.hypergraph import Floats, Hypergraph, Indices, Score
 
-P = dict(
-    w=0.3,
-    gap=0.01,
-    hot=0.02,
-    cold=0.0005,
-    sweeps=20,
-    starts=8,
-    work=2.5e6,
-    lo=0.002,
-    hi=0.02,
-    cap=0.5,
-    fresh=0.05,
-    fs=40,
-)
+# Work is counted in moves tried, and everything else by what it costs in those.
+_LEAST_WORK = 60_000
+_MOST_WORK = 2_500_000
+
+# Fresh starts get the first share of the work. Then ever fewer of the best are refined: (until share, how many).
+_FRESH_SHARE = 0.15
+_ROUNDS = ((0.55, 8), (0.85, 3), (1.0, 1))
+
+# Graphs ruled by traffic want heat and a distant target, and those ruled by packing want neither, so each run draws
+# its settings from these ranges. All but the last are fractions of the best load so far.
+_REHEAT = (0.003, 0.05)
+_TARGET_GAP = (0.004, 0.08)
+_CLUSTER_TIME = (0.15, 0.7)
+_LOAD_WEIGHT = (0.03, 0.3)
+_FRESH_HEAT = 0.06
+_COOLING = 8
+_FINAL_QUENCH = 5
 
 
-def improve(problem: Hypergraph, start: Indices, effort: float) -> Indices:
-    search = _Search(problem, start)
-    budget = effort * min(P["work"], 60 * problem.vertex_count**2 * problem.machine_count / 7 * 2)
-    pool = [(problem.score(start), start)]
-    while search.work < budget * 0.3:
-        pool.append(search.cycle(None))
-    for share, keep in ((0.55, 6), (0.8, 3), (1.0, 1)):
-        pool = sorted(pool, key=lambda entry: entry[0])[:keep]
-        turn = 0
+class _Candidate(NamedTuple):
+    score: Score
+    assignment: Indices
+
+
+def improve(problem: Hypergraph, starts: Sequence[Indices], effort: float) -> Indices:
+    """The best assignment found, which is no worse than any of `starts`. Like them, it may be over capacity."""
+    budget = effort * min(max(20 * problem.vertex_count**2 * problem.machine_count, _LEAST_WORK), _MOST_WORK)
+    pool = [_Candidate(problem.score(start), start) for start in starts]
+    search = _Search(problem, min(candidate.score for candidate in pool))
+    while search.work < budget * _FRESH_SHARE:
+        pool.append(search.anneal(None))
+    for share, survivors in _ROUNDS:
+        pool = sorted(pool, key=_score)[:survivors]
         while search.work < budget * share:
-            index = turn % len(pool)
-            turn += 1
-            found = search.cycle(pool[index][1])
-            if found[0] <= pool[index][0]:
-                pool[index] = found
-    return min(pool, key=lambda entry: entry[0])[1]
+            candidate = pool.pop(0)
+            pool.append(min(search.anneal(candidate.assignment), candidate, key=_score))
+    return min(pool, key=_score).assignment
+
+
+def _score(candidate: _Candidate) -> Score:
+    return candidate.score
 
 
 class _Search:
-    def __init__(self, problem: Hypergraph, start: Indices) -> None:
-        self.problem = problem
-        self.rng = np.random.default_rng(int(P.get("seed", 0)))
+    """What successive annealing runs share: random numbers, the work done, and what they learn about scale."""
+
+    def __init__(self, problem: Hypergraph, best: Score) -> None:
         self.work = 0
-        self.best = problem.score(start)
-        self.start = start
-        allowed = np.isfinite(problem.times)
-        fastest = problem.times.min(axis=1)
-        taken = np.where(allowed, problem.times, 0).sum(axis=0)
-        ideal = (allowed * fastest[:, None]).sum(axis=0)
-        self.speeds = np.divide(ideal, taken, out=np.ones_like(taken), where=ideal > 0)
-        self.size_weight = 2.0
+        self._problem = problem
+        self._rng = np.random.default_rng(0)
+        self._best = best
+        self._speeds = _relative_speeds(problem)
+        self._mean_size = float(problem.sizes.sum()) / problem.machine_count or 1.0
+        self._size_penalty = 0.5
 
-    def cycle(self, assignment: Indices | None) -> tuple[Score, Indices]:
-        problem, rng = self.problem, self.rng
-        fresh = assignment is None
-        scale = self.best.largest_load or 1.0
-        current = np.zeros(problem.vertex_count, dtype=np.intp) if assignment is None else assignment
-        levels = [problem]
-        maps = []
-        limit = scale * P["cap"] * rng.uniform(0.3, 1)
-        while levels[-1].vertex_count > 2 * problem.machine_count:
-            clusters = _cluster(levels[-1], current, limit, rng)
-            self.work += 12 * levels[-1].vertex_count
-            if clusters.max() + 1 > 0.9 * levels[-1].vertex_count:
-                break
-            levels.append(levels[-1].contract(clusters))
-            maps.append(clusters)
-            coarse = np.empty(levels[-1].vertex_count, dtype=np.intp)
-            coarse[clusters] = current
-            current = coarse
-        if fresh:
-            current = levels[-1].times.argmin(axis=1)
-        size_scale = max(problem.sizes.sum() / problem.machine_count, 1e-300)
-        hot = P["fresh"] if fresh else math.exp(rng.uniform(math.log(P["lo"]), math.log(P["hi"])))
-        steps = np.geomspace(hot * scale, P["cold"] * scale, len(levels) + 1)
-        weights = (P["w"] * self.speeds).tolist()
-        found = []
-        for depth, level in enumerate(reversed(levels)):
+    def anneal(self, start: Indices | None) -> _Candidate:
+        """Coarsen, then cool while refining. Begins afresh without a `start`."""
+        scale = self._best.largest_load or 1.0
+        levels, clusterings, current = self._coarsen(start, scale * self._draw(_CLUSTER_TIME))
+        energy = Energy(
+            target=scale * (1 - self._draw(_TARGET_GAP)),
+            load_weights=(self._draw(_LOAD_WEIGHT) * self._speeds).tolist(),
+            size_weight=self._size_penalty * scale / self._mean_size,
+        )
+        heat = scale * (_FRESH_HEAT if start is None else self._draw(_REHEAT))
+        # With few vertices to a machine every move is a large one, and needs more heat to happen at all.
+        graininess = max(1.0, 15 * self._problem.machine_count / self._problem.vertex_count)
+        temperatures = np.geomspace(heat * graininess, heat / _COOLING, len(levels) + 1)
+        temperatures[-1] /= _FINAL_QUENCH
+
+        found: list[Indices] = []
+        for level, (hot, cold) in zip(reversed(levels), pairwise(temperatures), strict=True):
             annealer = Annealer(level, current)
-            energy = Energy(scale * (1 - P["gap"]), weights, self.size_weight * scale / size_scale)
-            count = int(P["sweeps"] * level.vertex_count + P["fs"] * min(level.vertex_count, 50))
-            annealer.run(energy, np.geomspace(steps[depth], steps[depth + 1] if maps else steps[-1] / 5, count), rng)
-            self.work += annealer.work + 8 * level.vertex_count + 400
+            moves = 20 * level.vertex_count + 40 * min(level.vertex_count, 50)
+            annealer.run(energy, np.geomspace(hot, cold, moves), self._rng)
+            self.work += annealer.work + (8 + level.machine_count // 4) * level.vertex_count + 400
             current = annealer.assignment
-            found.append(current)
-            if annealer.best is not None:
-                found.append(annealer.best)
-            found = [min(found, key=level.score)]
-            if maps:
-                clusters = maps.pop()
-                current = current[clusters]
-                found = [each[clusters] for each in found]
-        overfull = problem.score(current).excess_size > 0
-        self.size_weight = min(max(self.size_weight * (2 if overfull else 0.8), 0.1), 1e6)
-        score = problem.score(found[0])
-        self.best = min(self.best, score)
-        return score, found[0]
+            found += [current] if annealer.best is None else [current, annealer.best]
+            if clusterings:
+                clusters = clusterings.pop()
+                current, found = current[clusters], [min(found, key=level.score)[clusters]]
 
+        # The gentlest penalty that keeps runs within capacity leaves them the most freedom.
+        overfull = self._problem.score(current).excess_size > 0
+        self._size_penalty = min(max(self._size_penalty * (2 if overfull else 0.8), 0.1), 1e6)
+        best = min((_Candidate(self._problem.score(each), each) for each in found), key=_score)
+        self._best = min(self._best, best.score)
+        return best
 
-def _cluster(problem: Hypergraph, assignment: Indices, limit: float, rng: np.random.Generator) -> Indices:
-    count = problem.vertex_count
-    machine_of = assignment.tolist()
-    times = problem.times.min(axis=1).tolist()
-    sizes = problem.sizes.tolist()
-    size_limit = problem.capacities.max() / 2
-    allowed = [row.tobytes() for row in np.isfinite(problem.times)]
-    nets, members = problem.incidence
-    widths = np.bincount(nets)
-    first = np.cumsum(widths) - widths
-    picks = np.arange(len(nets))
-    others = members[
-        first[nets]
-        + (picks - first[nets] + 1 + (rng.random(len(nets)) * (widths[nets] - 1)).astype(np.intp)) % widths[nets]
-    ]
-    t = np.array(times) + limit * 0.01
-    rating = (
-        problem.net_costs[nets]
-        / (widths[nets] - 1)
-        / (t[members] * t[others]) ** P.get("pw", 0.5)
-        * rng.lognormal(0, P.get("noise", 0.5), len(nets))
-    )
-    order = np.argsort(-rating, kind="stable")
-    parent = list(range(count))
-    left = count
-    for a, b in zip(members[order].tolist(), others[order].tolist(), strict=True):
-        if machine_of[a] != machine_of[b] or allowed[a] != allowed[b]:
-            continue
-        while parent[a] != a:
-            a = parent[a]
-        while parent[b] != b:
-            b = parent[b]
-        if a != b and times[a] + times[b] <= limit and sizes[a] + sizes[b] <= size_limit:
-            parent[b] = a
-            times[a] += times[b]
-            sizes[a] += sizes[b]
-            left -= 1
-            if left <= count * P.get("shrink", 0.55):
+    def _coarsen(self, start: Indices | None, time_limit: float) -> tuple[list[Hypergraph], list[Indices], Indices]:
+        """Ever smaller problems, the clusters that lead from each to the next, and a start on the smallest."""
+        levels, clusterings = [self._problem], []
+        current = np.zeros(self._problem.vertex_count, dtype=np.intp) if start is None else start
+        while (level := levels[-1]).vertex_count > max(12, 2 * level.machine_count):
+            clusters = find_clusters(level, current, time_limit, self._rng)
+            self.work += 12 * level.vertex_count
+            if clusters.max() + 1 > 0.9 * level.vertex_count:
                 break
-    roots = np.array(parent)
-    while (roots[roots] != roots).any():
-        roots = roots[roots]
-    return np.unique(roots, return_inverse=True)[1]
+            levels.append(level.contract(clusters))
+            clusterings.append(clusters)
+            current = current[np.unique(clusters, return_index=True)[1]]
+        return levels, clusterings, level.times.argmin(axis=1) if start is None else current
+
+    def _draw(self, bounds: tuple[float, float]) -> float:
+        return math.exp(self._rng.uniform(math.log(bounds[0]), math.log(bounds[1])))
+
+
+def _relative_speeds(problem: Hypergraph) -> Floats:
+    """Each machine's speed on the vertices it may run, where 1 is as fast as any machine runs each.
+
+    Weighting load by this makes work count alike everywhere, so that slow machines are not shunned.
+    """
+    allowed = np.isfinite(problem.times)
+    taken = np.where(allowed, problem.times, 0.0).sum(axis=0)
+    ideal = (allowed * problem.times.min(axis=1, keepdims=True)).sum(axis=0)
+    speeds: Floats = np.divide(ideal, taken, out=np.ones_like(taken), where=ideal > 0)
+    return speeds

@@ -17,8 +17,13 @@ import networkx as nx
 import numpy as np
 
 from fxplace.planning.contiguous import split_contiguously
+from fxplace.planning.exhaustive import ExhaustiveSearch
 from fxplace.planning.hypergraph import Hypergraph, Indices, merge_nets, sum_by
 from fxplace.planning.multilevel import improve
+
+_EXHAUSTIVE_STEPS = 15_000
+# With more assignments than this, those steps rarely settle anything.
+_EXHAUSTIBLE = 10**10
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ def balance(
     _require_a_home_for_each(problem, vertex_of)
     assignment = split_contiguously(problem)
     if not contiguous:
-        assignment = _search(problem, assignment, effort)
+        assignment = _search(problem, [assignment, _split_along_the_flow(graph, problem, vertex_of)], effort)
     if assignment is None:
         raise Infeasible(
             f"Found no {'contiguous split' if contiguous else 'assignment'} that keeps to the pins and fits "
@@ -72,9 +77,35 @@ def loads(graph: nx.DiGraph[Any], machines: Sequence[Machine], assignment: Mappi
     return [float(load) for load in problem.loads(np.array([assignment[node] for node in graph], dtype=np.intp))]
 
 
-def _search(problem: Hypergraph, start: Indices | None, effort: float) -> Indices | None:
-    best = improve(problem, problem.times.argmin(axis=1) if start is None else start, effort)
+def _search(problem: Hypergraph, splits: Sequence[Indices | None], effort: float) -> Indices | None:
+    """Improve on the splits that exist: exactly if the problem is small, else by annealing."""
+    if problem.sizes.sum() > problem.capacities.sum():
+        return None
+    starts = [split for split in splits if split is not None]
+    if not starts or math.prod(np.isfinite(problem.times).sum(axis=1).tolist()) <= _EXHAUSTIBLE:
+        exhaustive = ExhaustiveSearch(problem, min(starts, key=problem.score, default=None))
+        if exhaustive.run(max(effort, 1.0) * _EXHAUSTIVE_STEPS):
+            return exhaustive.best
+        starts.append(problem.times.argmin(axis=1) if exhaustive.best is None else exhaustive.best)
+    best = improve(problem, starts, effort)
     return None if problem.score(best).excess_size else best
+
+
+def _split_along_the_flow(
+    graph: nx.DiGraph[Any], problem: Hypergraph, vertex_of: Mapping[Hashable, int]
+) -> Indices | None:
+    """The best contiguous split of an order that keeps branches together, whatever order the nodes came in."""
+    if not nx.is_directed_acyclic_graph(graph):
+        return None
+    deepest_first = [node for generation in nx.topological_generations(graph) for node in generation][::-1]
+    # Walking back along the longest path first puts each side input just before its reader.
+    inputs: nx.DiGraph[Any] = nx.DiGraph()
+    inputs.add_nodes_from(deepest_first)
+    inputs.add_edges_from((reader, node) for node in deepest_first for reader in graph.successors(node))
+    order = dict.fromkeys(vertex_of[node] for node in nx.dfs_postorder_nodes(inputs))
+    positions = np.argsort(list(order))
+    split = split_contiguously(problem.contract(positions))
+    return None if split is None else split[positions]
 
 
 def _number_groups(graph: nx.DiGraph[Any]) -> dict[Hashable, int]:

@@ -166,6 +166,14 @@ def test_finds_a_planted_split_among_shuffled_nodes():
     assert solved_load(graph, [Machine(capacity=15)] * 4) == pytest.approx(15.3)
 
 
+def test_follows_the_flow_of_a_shuffled_graph_without_any_search():
+    ordered = chain([1] * 40, cost=2, machine_count=4)
+    graph = nx.DiGraph()
+    graph.add_nodes_from(random.Random(0).sample(list(ordered.nodes(data=True)), 40))
+    graph.add_edges_from(ordered.edges(data=True))
+    assert solved_load(graph, [Machine()] * 4, effort=0) == 13
+
+
 def test_fits_what_no_contiguous_split_can():
     graph, machines = chain([1, 1, 1, 1]), [Machine(capacity=5)] * 2
     nx.set_node_attributes(graph, dict(enumerate([3, 3, 2, 2])), "size")

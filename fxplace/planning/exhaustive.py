@@ -84,10 +84,9 @@ class ExhaustiveSearch:
 
 def _earlier_twins(problem: Hypergraph) -> list[int | None]:
     """For each machine, the last identical one before it. Filling twins in order skips mirror images."""
-    latest: dict[tuple[float, float, bytes], int] = {}
+    latest: dict[int, int] = {}
     twins = []
-    for machine, times in enumerate(problem.times.T):
-        kind = (problem.capacities[machine], problem.link_costs[machine], times.tobytes())
+    for machine, kind in enumerate(problem.machine_kinds):
         twins.append(latest.get(kind))
         latest[kind] = machine
     return twins

@@ -58,6 +58,15 @@ class Hypergraph:
         return len(self.capacities)
 
     @cached_property
+    def machine_kinds(self) -> list[int]:
+        """A number for each machine, equal for those that are interchangeable."""
+        kinds: dict[tuple[float, float, bytes], int] = {}
+        return [
+            kinds.setdefault((capacity, link_cost, times.tobytes()), len(kinds))
+            for capacity, link_cost, times in zip(self.capacities, self.link_costs, self.times.T, strict=True)
+        ]
+
+    @cached_property
     def net_costs(self) -> Floats:
         return np.array([net.cost for net in self.nets], dtype=np.float64)
 

@@ -20,6 +20,7 @@ from fxplace.planning.contiguous import split_contiguously
 from fxplace.planning.exhaustive import ExhaustiveSearch
 from fxplace.planning.hypergraph import Hypergraph, Indices, merge_nets, sum_by
 from fxplace.planning.multilevel import improve
+from fxplace.planning.seeding import splits_along_the_flow
 
 _EXHAUSTIVE_STEPS = 15_000
 # With more assignments than this, those steps rarely settle anything.
@@ -56,7 +57,7 @@ def balance(
     _require_a_home_for_each(problem, vertex_of)
     assignment = split_contiguously(problem)
     if not contiguous:
-        assignment = _search(problem, [assignment, _split_along_the_flow(graph, problem, vertex_of)], effort)
+        assignment = _search(problem, [assignment, *splits_along_the_flow(graph, problem, vertex_of)], effort)
     if assignment is None:
         raise Infeasible(
             f"Found no {'contiguous split' if contiguous else 'assignment'} that keeps to the pins and fits "
@@ -91,29 +92,13 @@ def _search(problem: Hypergraph, splits: Sequence[Indices | None], effort: float
     return None if problem.score(best).excess_size else best
 
 
-def _split_along_the_flow(
-    graph: nx.DiGraph[Any], problem: Hypergraph, vertex_of: Mapping[Hashable, int]
-) -> Indices | None:
-    """The best contiguous split of an order that keeps branches together, whatever order the nodes came in."""
-    if not nx.is_directed_acyclic_graph(graph):
-        return None
-    deepest_first = [node for generation in nx.topological_generations(graph) for node in generation][::-1]
-    # Walking back along the longest path first puts each side input just before its reader.
-    inputs: nx.DiGraph[Any] = nx.DiGraph()
-    inputs.add_nodes_from(deepest_first)
-    inputs.add_edges_from((reader, node) for node in deepest_first for reader in graph.successors(node))
-    order = dict.fromkeys(vertex_of[node] for node in nx.dfs_postorder_nodes(inputs))
-    positions = np.argsort(list(order))
-    split = split_contiguously(problem.contract(positions))
-    return None if split is None else split[positions]
-
-
 def _number_groups(graph: nx.DiGraph[Any]) -> dict[Hashable, int]:
     """Each node's vertex: groups and ungrouped nodes are numbered as they first appear."""
     numbers: dict[tuple[str, Hashable], int] = {}
+    groups = {node: attributes.get("group") for node, attributes in graph.nodes(data=True)}
     return {
         node: numbers.setdefault(("node", node) if group is None else ("group", group), len(numbers))
-        for node, group in graph.nodes(data="group")
+        for node, group in groups.items()
     }
 
 
@@ -162,9 +147,9 @@ def _values(graph: nx.DiGraph[Any], vertex_of: Mapping[Hashable, int]) -> Iterat
 
 def _require_a_home_for_each(problem: Hypergraph, vertex_of: Mapping[Hashable, int]) -> None:
     allowed = np.isfinite(problem.times)
-    housed = (allowed & (problem.sizes[:, None] <= problem.capacities)).any(axis=1)
+    homes = (allowed & (problem.sizes[:, None] <= problem.capacities)).sum(axis=1)
     for node, vertex in vertex_of.items():
-        if housed[vertex]:
+        if homes[vertex]:
             continue
         if not allowed[vertex].any():
             raise Infeasible(f"No machine is allowed to run node {node!r} and the rest of its group.")

@@ -1,0 +1,33 @@
+"""Refuses tensors that share memory where a graph, which sees them as separate, would get it wrong."""
+
+from collections.abc import Collection
+
+from torch import Tensor
+
+from fxplace.errors import CaptureError
+from fxplace.script import Frame, Script
+
+
+def refuse_shared_memory(script: Script, frame: Frame, used: Collection[int]) -> None:
+    """Among the `used` slots, one that is written to or moved may overlap no other."""
+    written = {slot for commit in script.commits for slot in commit.data}
+    reach: dict[object, tuple[int, int]] = {}
+    spans = [
+        (*_span(frame.tensors[slot]), slot)
+        for slot in used
+        if frame.tensors[slot].numel() and not frame.tensors[slot].is_meta
+    ]
+    for start, end, slot in sorted(spans):
+        device = frame.tensors[slot].device
+        earlier_end, earlier = reach.get(device, (0, slot))
+        if start < earlier_end and any(each in written or script.slots[each].has_home for each in (earlier, slot)):
+            raise CaptureError(
+                f"`{script.slots[earlier].name}` and `{script.slots[slot].name}` share memory, and one of them is "
+                "written to or moved. Use one tensor and take the view inside the step, or clone one."
+            )
+        reach[device] = max((earlier_end, earlier), (end, slot))
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()

@@ -1,0 +1,223 @@
+"""Guards: everything a capture assumed about Python's state, checked before each call."""
+
+import itertools
+import math
+import operator
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxplace import internals, structure
+from fxplace.capture.cells import Cell
+from fxplace.homes import HOME_ATTRIBUTE
+from fxplace.script import Condition, Frame, Sample
+
+NUMBERS = (int, float, np.float64)
+_PLAIN = (bool, str, bytes, type(None), complex, range, torch.dtype, torch.device, torch.Size, np.generic)
+_TENSOR_FACTS = ("shape", "strides", "dtype", "requires_grad", "is_leaf", "device", "hooks or attributes")
+_TABLES = operator.itemgetter(*internals.MODULE_TABLES, *internals.MODULE_HOOKS)
+
+
+class Held:
+    """An object that is known by its identity, or by its value if it is immutable."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Held) and same_value(self.value, other.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value) if isinstance(self.value, _PLAIN) else f"a {type(self.value).__name__}"
+
+
+def same_value(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, float):
+        return (old == new and math.copysign(1, old) == math.copysign(1, new)) or (old != old and new != new)
+    return isinstance(old, (int, slice, types.MethodType, *_PLAIN)) and bool(old == new)
+
+
+def is_traceable(value: object) -> bool:
+    """Whether `value` is an ordinary dense tensor, for which a fake twin can stand in."""
+    return (
+        isinstance(value, Tensor)
+        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and (type(value) is Tensor or isinstance(value, nn.Parameter))
+        and not nn.parameter.is_lazy(value)
+        and value.layout is torch.strided
+        and not (value.is_quantized or value.is_nested)
+    )
+
+
+def tensor_facts(tensor: Tensor, with_device: bool) -> tuple[Any, ...]:
+    extras = [tuple(getattr(tensor, name) or ()) for name in internals.TENSOR_HOOKS] if tensor.requires_grad else []
+    if attributes := vars(tensor):
+        extras += [(name, Held(value)) for name, value in attributes.items() if name != HOME_ATTRIBUTE]
+    device = tensor.device if with_device else None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_leaf, device, extras
+
+
+def grad_facts(tensor: Tensor) -> tuple[Any, ...] | None:
+    grad = tensor.grad
+    return None if grad is None else (grad.dtype, grad.layout, grad.layout is torch.strided and grad.stride())
+
+
+class Inventory:
+    """Numbers the tensors, numbers and containers of a call in the order in which it meets them."""
+
+    def __init__(self) -> None:
+        self.frame = Frame([], [], [])
+        self.index: dict[int, int] = {}
+        """By `id`: the position of a tensor or mutable container in its list."""
+
+    def describe(self, value: Any) -> Any:
+        """Take in what `value` holds, and return its shape: equal for values that one plan can serve."""
+        kind = type(value)
+        if kind in NUMBERS:
+            self.frame.numbers.append(value)
+            return kind
+        if kind is nn.Parameter or is_traceable(value):
+            position = self.index.setdefault(id(value), len(self.frame.tensors))
+            if position == len(self.frame.tensors):
+                self.frame.tensors.append(value)
+            return position
+        if isinstance(value, _PLAIN) or not structure.is_container(value):
+            return Held(value)
+        if not isinstance(value, tuple):
+            if id(value) in self.index:
+                return "container", self.index[id(value)]
+            self.index[id(value)] = len(self.frame.containers)
+            self.frame.containers.append(value)
+        return kind, [(_key(key), self.describe(child)) for key, child in structure.children(value)]
+
+
+def _key(key: object) -> object:
+    return key if isinstance(key, str | int | structure.Attribute) else Held(key)
+
+
+class Change(NamedTuple):
+    name: str
+    how: str
+    is_number: bool = False
+
+
+@dataclass
+class Guards:
+    arguments: Any = None
+    """The shape of the arguments."""
+    shaped: list[tuple[Cell, Any]] = field(default_factory=list)
+    """Cells that hold tensors, numbers or containers, each with its shape."""
+    fixed: dict[str, tuple[Callable[[], Any], Any]] = field(default_factory=dict)
+    """Cells that must hold the same object."""
+    equal: list[tuple[str, Callable[[], Any], Any]] = field(default_factory=list)
+    modules: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    numbers: dict[int, tuple[str, Any]] = field(default_factory=dict)
+    """The numbers that were baked into the graph."""
+    tensors: list[tuple[str, bool, tuple[Any, ...]]] = field(default_factory=list)
+    grads: dict[int, tuple[Any, ...] | None] = field(default_factory=dict)
+    """Only the gradients that the step looks at before it replaces them."""
+    conditions: list[Condition] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    used: set[int] = field(default_factory=set)
+    """The slots that the graph reads or writes."""
+
+    def seal(self) -> None:
+        """Lay the guards out for checking in bulk. The user's state must be as it was before the capture."""
+        self._getters = [get for get, _ in self.fixed.values()]
+        self._objects = [value for _, value in self.fixed.values()]
+        self._attributes = [attributes for _, attributes in self.modules]
+        self._tables = self._table_keys()
+
+    def bind(self, arguments: dict[str, Any], sampled: dict[Any, Any]) -> Frame | None:
+        """The call's values, if every assumption holds."""
+        inventory = Inventory()
+        inventory.frame.sampled = sampled
+        return None if any(self._changes(inventory, arguments)) else inventory.frame
+
+    def changes(self, arguments: dict[str, Any]) -> list[Change]:
+        return list(itertools.islice(self._changes(Inventory(), arguments), 1000))
+
+    def _changes(self, inventory: Inventory, arguments: dict[str, Any]) -> Iterator[Change]:
+        frame = inventory.frame
+        for name, shape in self.arguments.items():
+            if (found := inventory.describe(arguments[name])) != shape:
+                yield _reshaped(name, shape, found)
+                return
+        if not all(map(operator.is_, map(operator.call, self._getters), self._objects)):
+            for name, (get, expected) in self.fixed.items():
+                if not same_value(expected, get()):
+                    yield Change(name.rpartition("#")[0], f"was {Held(expected)}, is {Held(get())}")
+        if (tables := self._table_keys()) != self._tables:
+            first = next(position for position, keys in enumerate(tables) if keys != self._tables[position])
+            yield Change(self.modules[first * len(self.modules) // len(tables)][0], "has other members or hooks")
+        for name, get, expected in self.equal:
+            if get() != expected:
+                yield Change(name, "has changed")
+        for cell, shape in self.shaped:
+            if (found := inventory.describe(cell.get())) != shape:
+                # From here on the numbering is off, so further differences would be noise.
+                yield _reshaped(cell.name, shape, found)
+                return
+        yield from self._changed_values(frame)
+
+    def _changed_values(self, frame: Frame) -> Iterator[Change]:
+        for position, (name, old) in self.numbers.items():
+            new = frame.numbers[position]
+            if old is not new and not same_value(old, new):
+                yield Change(name, f"was {old}, is {new}", is_number=True)
+        for tensor, (name, with_device, expected) in zip(frame.tensors, self.tensors, strict=True):
+            if (facts := tensor_facts(tensor, with_device)) != expected:
+                fact, old, new = next(
+                    row for row in zip(_TENSOR_FACTS, expected, facts, strict=True) if row[1] != row[2]
+                )
+                yield Change(f"the {fact} of {name}", f"was {old}, is {new}")
+        for position, expected_grad in self.grads.items():
+            if grad_facts(frame.tensors[position]) != expected_grad:
+                yield Change(f"{self.tensors[position][0]}.grad", "is new" if expected_grad is None else "has changed")
+        for sample in self.samples:
+            frame.sampled.setdefault((sample.name, sample.commit), sample.read())
+        for condition in self.conditions:
+            if not same_value(condition.expected, value := condition.evaluate(frame)):
+                yield Change(f"the number used at {condition.source}", f"gave {condition.expected}, gives {value}")
+
+    def _table_keys(self) -> list[tuple[Any, ...]]:
+        return list(map(tuple, itertools.chain.from_iterable(map(_TABLES, self._attributes))))
+
+
+def _reshaped(name: str, old: Any, new: Any) -> Change:
+    if isinstance(old, Held) and isinstance(new, Held):
+        return Change(name, f"was {old}, is {new}")
+    if isinstance(old, tuple) and isinstance(new, tuple) and isinstance(old[1], list) and isinstance(new[1], list):
+        for (old_key, old_child), (new_key, new_child) in zip(old[1], new[1], strict=False):
+            if old_key == new_key and old_child != new_child:
+                return _reshaped(structure.child_path(name, old_key), old_child, new_child)
+    return Change(name, "has another structure")
+
+
+def ambient_settings() -> tuple[Any, ...]:
+    """The modes around the call that change which ops a step runs."""
+    accelerator = torch.accelerator.current_accelerator()
+    kinds = ["cpu", *([accelerator.type] if accelerator else [])]
+    attention = torch.backends.cuda
+    return (
+        torch.is_grad_enabled(),
+        [(kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind)],
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        attention.flash_sdp_enabled(),
+        attention.mem_efficient_sdp_enabled(),
+        attention.cudnn_sdp_enabled(),
+        attention.math_sdp_enabled(),
+        list(map(tuple, internals.global_module_hooks())),
+    )

@@ -1,0 +1,251 @@
+"""Captures a step: one trace of the unmodified function, made functional, with its guards and script."""
+
+import contextlib
+import inspect
+import threading
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from fxplace import internals, ir, pinning
+from fxplace.capture import naming, phases
+from fxplace.capture.commits import Committer
+from fxplace.capture.discovery import Discovery
+from fxplace.capture.frames import Author, author_of_file, blame, call_step
+from fxplace.capture.functional import JointGraph
+from fxplace.capture.guards import Guards, Inventory, ambient_settings, grad_facts, tensor_facts
+from fxplace.capture.recorder import Recorder, TraceStopped
+from fxplace.capture.segments import assign_segments
+from fxplace.capture.spies import Spies
+from fxplace.capture.stand_ins import StandIns
+from fxplace.capture.steering import Steering
+from fxplace.capture.survey import Survey
+from fxplace.capture.tagging import Tagger
+from fxplace.capture.twins import Twins
+from fxplace.devices import Devices, device_of, is_present
+from fxplace.errors import CaptureError, FxplaceError
+from fxplace.script import Constant, Expression, Frame, Script, Slot
+
+_TRACEABLE_TYPES = ("cuda", "xpu", "mps")
+_ONE_AT_A_TIME = threading.RLock()
+"""A trace patches classes that every thread shares."""
+
+
+@dataclass(frozen=True)
+class Request:
+    function: Callable[..., Any]
+    arguments: inspect.BoundArguments
+    devices: Devices
+    device: torch.device
+    """The one device that the step is traced on."""
+    models: Mapping[str, nn.Module] = field(default_factory=dict)
+    changing: Collection[str] = ()
+    """The numbers to take as inputs instead of baking them in."""
+    known: Sequence[Any] = ()
+    """The outcomes of the first conditions."""
+    sampled: Mapping[Any, Any] = field(default_factory=dict)
+    may_guess: bool = True
+    is_portable: bool = False
+    """Whether to avoid the ops that only one type of device has."""
+
+
+@dataclass
+class Capture:
+    graph: fx.Graph
+    constants: dict[str, Any]
+    script: Script
+    guards: Guards
+    module_names: dict[str, tuple[str, ...]]
+    """For the name that nodes carry, every name that the module answers to."""
+    fake_mode: internals.FakeTensorMode
+    is_training: bool
+    modules: list[nn.Module]
+
+
+def trace_device(devices: Devices) -> torch.device:
+    """Trace on an accelerator whose fake tensors torch supports, to get its fused ops. Else on the host."""
+    native = (name for name in devices if device_of(name).type in _TRACEABLE_TYPES and is_present(name))
+    return torch.device(device_of(name).type, 0) if (name := next(native, None)) else torch.device("cpu")
+
+
+def capture(request: Request) -> tuple[Capture, Frame]:
+    """Trace the step, leaving the user's state as it was. Also returns the values of this call."""
+    with _ONE_AT_A_TIME:
+        trace = _Trace(request)
+        try:
+            return trace.run()
+        except Exception:
+            if request.changing:  # Some code may accept nothing but a real number.
+                return capture(replace(request, changing=()))
+            if trace.has_doubtful_guess:  # The error may lie on a path that this call does not take.
+                return capture(replace(request, may_guess=False))
+            raise
+
+
+class _Trace:
+    def __init__(self, request: Request) -> None:
+        self.has_doubtful_guess = False
+        self._request = request
+        self._guards = Guards()
+        self._inventory = Inventory()
+        self._inventory.frame.sampled = dict(request.sampled)
+        self._fake_mode = internals.FakeTensorMode(
+            allow_non_fake_inputs=True, shape_env=internals.ShapeEnv(), static_shapes=True
+        )
+        self._result: Expression = Constant(None)
+        self._differentiable_result = False
+
+    def run(self) -> tuple[Capture, Frame]:
+        self._guards.equal.append(("the grad, autocast or attention mode", ambient_settings, ambient_settings()))
+        with _tracing_modes(self._request), self._fake_mode:
+            raw = internals.make_fx(lambda: self._trace_step())()
+        recorder, survey = self._recorder, self._survey
+        names = naming.name_modules(self._discovery.modules, self._request.models)
+        slots = naming.describe_slots(recorder.twins.all, names, survey.argument_of)
+        recorder.arguments = {index for index, slot in enumerate(slots) if slot.kind == "argument"}
+        with torch.inference_mode(False):
+            joint = JointGraph(raw, recorder, self._fake_mode)
+        phases.share_repeated_draws(joint.graph)
+        ir.remove_unused(joint.graph)
+        phases.label_nodes(joint.graph, slots, {module: known[0] for module, known in names.items()})
+        segments = assign_segments(joint.graph, recorder.pieces[:-1])
+        caller = next((slot.device for slot in slots if slot.argument is not None), None)
+        script = Script(slots, segments, recorder.numbers, recorder.samples, self._result, caller)
+        is_training = bool(script.calls) or self._tagger.has_run_backward
+        self._check_autograd_ends_here(joint.graph, is_training)
+        for node in joint.graph.nodes:
+            node.meta.pop("tag", None)
+        for ordinal, node in enumerate(filter(ir.is_random, ir.values(joint.graph))):
+            node.meta["draw"] = ordinal
+        self._guards.used = {slot for node in joint.graph.nodes if (slot := ir.slot_index(node)) is not None}
+        self._finish_guards(slots)
+        aliases = {known[0]: tuple(known) for known in names.values()}
+        captured = Capture(
+            joint.graph, joint.constants, script, self._guards, aliases, self._fake_mode, is_training, list(names)
+        )
+        return captured, self._inventory.frame
+
+    def _trace_step(self) -> None:
+        request, tracer = self._request, internals.current_tracer()
+        twins = Twins(tracer, self._fake_mode, request.device)
+        recorder = self._recorder = Recorder(
+            tracer, twins, self._inventory.frame, self._guards, request.known, request.may_guess
+        )
+        with contextlib.ExitStack() as undo:
+            survey = self._survey = Survey(recorder, self._inventory, self._guards, request.changing, undo)
+            spies = Spies(survey)
+            discovery = self._discovery = Discovery(survey, spies, _package_of(request.function))
+            committer = Committer(survey, discovery, spies)
+            stand_ins = StandIns(survey, committer, spies)
+            spies.on_attribute, spies.on_code, discovery.stand_in = (
+                discovery.on_attribute,
+                discovery.on_code,
+                stand_ins.lookup,
+            )
+            spies.defer_prints(committer.record_print)
+            self._tagger = Tagger(recorder, spies, request.devices)
+            undo.callback(pinning.listener.reset, pinning.listener.set(self._tagger.pinned))
+            undo.enter_context(register_optimizer_step_pre_hook(lambda *_: spies.refuse_real_step()))
+            try:
+                swapped = inspect.BoundArguments(
+                    request.arguments.signature, survey.watch_arguments(request.arguments.arguments)
+                )
+                function = discovery.adopt(request.function, "self")
+                for name, model in request.models.items():
+                    discovery.adopt(model, name)
+                with self._tagger, Steering(recorder, spies), spies.listening():
+                    result = call_step(function, *swapped.args, **swapped.kwargs)
+                self._finish_trace(result, committer, stand_ins, spies)
+            except TraceStopped:
+                recorder.close_piece()
+            except Exception as error:
+                raise recorder.refusal or _explain(error, recorder)  # noqa: B904
+            finally:
+                self.has_doubtful_guess = recorder.has_doubtful_guess
+
+    def _finish_trace(self, result: object, committer: Committer, stand_ins: StandIns, spies: Spies) -> None:
+        recorder = self._recorder
+        if recorder.refusal:
+            raise recorder.refusal
+        spies.refuse_late_effects(self._discovery.executed)
+        self._result = committer.express(result)
+        self._differentiable_result = committer.has_expressed_history
+        stand_ins.commit(None)
+        for line in recorder.unshown_texts.values():
+            what = "a tensor's value is formatted into text that is neither printed, kept nor returned"
+            recorder.refuse(what, "Return the value, and format it outside the step.", line)
+
+    def _check_autograd_ends_here(self, graph: fx.Graph, is_training: bool) -> None:
+        code = getattr(inspect.unwrap(self._request.function), "__code__", None)
+        line = f"{code.co_filename}:{code.co_firstlineno}" if code else "the step"
+        if self._differentiable_result and not is_training:
+            raise CaptureError(
+                f"{line}: the step returns a tensor that requires grad, but never calls backward, and autograd "
+                "ends at the step. Call `backward()` inside it, or evaluate under `torch.no_grad()`."
+            )
+        read = {
+            node.meta["read"].index for node in graph.find_nodes(op="placeholder") if node.meta["read"].kind == "tensor"
+        }
+        for slot, twin in enumerate(self._recorder.twins.all):
+            if not twin.real.is_leaf and (slot in read or slot in self._survey.argument_of):
+                raise CaptureError(
+                    f"{line}: `{twin.name}` has a grad_fn, and autograd ends at the step. Pass it detached, or "
+                    "compute it inside the step."
+                )
+
+    def _finish_guards(self, slots: list[Slot]) -> None:
+        for index, (slot, twin) in enumerate(zip(slots, self._recorder.twins.all, strict=True)):
+            self._guards.tensors.append((slot.name, not slot.has_home, tensor_facts(twin.real, not slot.has_home)))
+            if twin.is_first_grad_seen:
+                self._guards.grads[index] = grad_facts(twin.real)
+        self._guards.seal()
+
+
+@contextlib.contextmanager
+def _tracing_modes(request: Request) -> Iterator[None]:
+    grad_enabled, autocasts, *_ = ambient_settings()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(grad_enabled))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(internals.allow_nested_compile())
+        # oneDNN's fused LSTM has no fake backward.
+        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = False
+        stack.callback(torch.clear_autocast_cache)
+        for _, dtype in autocasts:
+            stack.enter_context(torch.autocast(request.device.type, dtype))
+        if request.is_portable:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+        yield
+
+
+def _package_of(function: object) -> str:
+    """A step that was installed with pip is still the user's code."""
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    return "" if package in ("torch", "functools", "transformers") else package
+
+
+def _explain(error: Exception, recorder: Recorder) -> Exception:
+    """Tell the step's own errors, which eager would raise too, from failures of the trace."""
+    lines = [(frame.filename, frame.lineno or 0) for frame in reversed(traceback.extract_tb(error.__traceback__))]
+    if isinstance(error, FxplaceError):
+        return error
+    if isinstance(error, internals.GuardOnDataDependentSymNode):
+        message = "a branch or size depends on the data in a way that cannot be checked. Use `torch.where` or a mask"
+    elif author_of_file(lines[0][0]) is Author.TORCH or "Fake" in str(error) or "Live" in str(error):
+        reason = str(error).strip().partition("\n")[0]
+        message = f"the step cannot be traced ({type(error).__name__}: {reason}). If it runs in eager, move this line out of it"
+    else:
+        error.args = tuple(recorder.guessed_text(arg) if isinstance(arg, str) else arg for arg in error.args)
+        return error
+    explained = CaptureError(f"{blame(lines)}: {message}.")
+    explained.__cause__ = error
+    return explained

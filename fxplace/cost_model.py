@@ -1,0 +1,37 @@
+"""`fxplace.CostModel`."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from fxplace.devices import DeviceLike, device_of, require_present, resolve_devices
+from fxplace.errors import FxplaceError, PlacementError, suggestion
+from fxplace.planning.costs import Costs
+from fxplace.planning.presets import GPUS_A_SERVER, PRESETS
+from fxplace.report.progress import showing_progress
+from fxplace.runtime.measurement import measure_machine
+
+
+class CostModel(Costs):
+    """How fast devices compute and links copy, and how much each device holds."""
+
+    @classmethod
+    def measure(cls, devices: Sequence[DeviceLike] | DeviceLike = "auto") -> Self:
+        """Time ops and links on this machine's `devices`. Results are cached by hardware and torch version."""
+        names = resolve_devices(devices)
+        if device_of(names[0]).rank is not None:
+            raise PlacementError(
+                "`measure` takes this process's devices. A step measures the links between ranks itself."
+            )
+        require_present(names)
+        with showing_progress("measuring devices") as progress:
+            return cls("measured", *measure_machine(names, progress))
+
+    @classmethod
+    def preset(cls, name: str) -> Self:
+        """A model of servers with eight GPUs of one kind, such as "h100-nvlink" or "a100-pcie"."""
+        key = str(name).strip().lower()
+        if key not in PRESETS:
+            raise FxplaceError(
+                f'there is no preset "{name}".{suggestion(key, PRESETS)} Choose from {", ".join(PRESETS)}.'
+            )
+        return cls(key, PRESETS[key].devices(), PRESETS[key].links(), GPUS_A_SERVER)

@@ -1,0 +1,207 @@
+"""Everything private or experimental that fxplace takes from torch, so that an upgrade has one place to look."""
+
+import contextlib
+import copy
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._C import _current_autograd_node as current_autograd_node
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx, track_tensor_tree
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._device import _device_constructors as factory_functions
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "GuardOnDataDependentSymNode",
+    "OpOverload",
+    "ShapeEnv",
+    "TorchDispatchMode",
+    "current_autograd_node",
+    "factory_functions",
+    "make_fx",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+]
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+RNN_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def resolve_overload(packet: Any, args: Any, kwargs: Any) -> OpOverload | None:
+    try:
+        name = torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs)
+    except RuntimeError:
+        return None
+    overload: OpOverload = getattr(packet, name)
+    return overload
+
+
+@functools.cache
+def has_kernel(op: OpOverload, device_type: str) -> bool:
+    is_private = device_type == torch._C._get_privateuse1_backend_name()
+    key = "PrivateUse1" if is_private else torch._C._dispatch_key_for_device(device_type)
+    return not torch._C._dispatch_has_kernel(op.name()) or bool(
+        torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key)
+    )
+
+
+def next_sequence_number() -> int:
+    """The number that the next autograd node made on this thread will get."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def sequence_number(autograd_node: Any) -> int:
+    return int(autograd_node._sequence_nr())
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    return [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    module = importlib.import_module("torch.optim.optimizer")
+    own = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+    return any((*own, module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks))
+
+
+@contextlib.contextmanager
+def outside_trace() -> Iterator[None]:
+    """Run real tensor code from within a trace."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
+def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    """Skip autograd's kernels and its view tracking: the graph already holds the backward."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[no-any-return]
+
+
+def allow_nested_compile() -> contextlib.AbstractContextManager[Any]:
+    """Trace through `torch.compile` instead of refusing it."""
+    return importlib.import_module("torch._dynamo").config.patch(error_on_nested_fx_trace=False)  # type: ignore[no-any-return]
+
+
+def current_tracer() -> Any:
+    mode = get_proxy_mode()
+    assert mode is not None
+    return mode.tracer
+
+
+def add_trace_input(tracer: Any, tensor: Tensor) -> fx.Node:
+    """Make `tensor` an input of a `make_fx` trace that is already under way."""
+    proxy = tracer.create_proxy("placeholder", f"input_{len(tracer.graph.nodes)}", (), {})
+    track_tensor_tree(tensor, proxy, constant=None, tracer=tracer)
+    node: fx.Node = proxy.node
+    return node
+
+
+def traced_node(tracer: Any, tensor: Tensor) -> fx.Node | None:
+    """The node that holds the present value of `tensor`."""
+    tracked = tracer.tensor_tracker.get(tensor)
+    return None if tracked is None else tracked.proxy.node
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def replace_data(tensor: Tensor, data: Tensor) -> None:
+    """Point `tensor` at `data`, on any device, keeping its identity, attributes and hooks."""
+    if torch._has_compatible_shallow_copy_type(tensor, data):
+        tensor.data = data
+        return
+    # `torch.utils.swap_tensors` would refuse the weak references that RNN modules keep to their weights.
+    hooks = {name: getattr(tensor, name) for name in TENSOR_HOOKS}
+    torch._C._swap_tensor_impl(tensor, data.detach().requires_grad_(tensor.requires_grad))
+    for name, table in hooks.items():
+        if table is not None:
+            setattr(tensor, name, table)
+
+
+def store_of(group: Any) -> Any:
+    """The key-value store through which a process group's ranks found each other."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
+def nccl_backend(store: Any, rank: int, size: int, timeout: Any) -> Any:
+    backend: Any = torch.distributed.ProcessGroupNCCL
+    options = backend.Options()
+    options._timeout = timeout
+    return backend(store, rank, size, options)
+
+
+def state_dict_hooks(module: Any) -> list[Any]:
+    return list(module._state_dict_hooks.values())
+
+
+def scaler_is_started(scaler: Any) -> bool:
+    return scaler._scale is not None
+
+
+def scaler_records(scaler: Any) -> dict[int, dict[str, Any]]:
+    """What a `GradScaler` has noted about each optimizer since its last update."""
+    records: dict[int, dict[str, Any]] = scaler._per_optimizer_states
+    return records
+
+
+def scaler_device(scaler: Any) -> str:
+    return str(scaler._device)
+
+
+def is_profiling() -> bool:
+    return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def is_profiling_one_thread() -> bool:
+    """Whether a profiler is on that sees only the thread that started it, as one does by default."""
+    return is_profiling() and torch.autograd._profiler_enabled()
+
+
+def interpreted_function(graph: Any) -> Callable[..., Any]:
+    function: Callable[..., Any] = torch._C._create_function_from_graph("task", graph)
+    return function
+
+
+def onednn_linear() -> Any:
+    if not torch.backends.mkldnn.is_available():
+        return None
+    return getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+
+
+def inductor_compile(module: fx.GraphModule, inputs: Sequence[Tensor], settings: dict[str, Any]) -> Callable[..., Any]:
+    """Compile from within a running task, whose modes tracing must not inherit."""
+    keys = torch._C.DispatchKeySet
+    default_in = keys(torch.DispatchKey.BackendSelect) | keys(torch.DispatchKey.ADInplaceOrView)
+    with (
+        torch._C._ForceDispatchKeyGuard(default_in, keys(torch.DispatchKey.Undefined)),
+        without_autocast(),
+        torch.no_grad(),
+    ):
+        with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True):
+            fakes = [
+                torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device=each.device) for each in inputs
+            ]
+        compiled: Callable[..., Any] = importlib.import_module("torch._inductor").compile(
+            copy.deepcopy(module), fakes, settings
+        )
+    return compiled

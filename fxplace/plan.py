@@ -1,0 +1,51 @@
+"""A plan, as users see it."""
+
+import functools
+import os
+from pathlib import Path
+
+from torch import fx
+
+from fxplace import ir
+from fxplace.planning.blueprint import Blueprint, Transfer
+from fxplace.report import dump, summary
+
+
+class Plan:
+    """Where each part of one path through a step runs, for one set of shapes, and what that should cost."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint = blueprint
+
+    @functools.cached_property
+    def graph_module(self) -> fx.GraphModule:
+        """The placed joint graph. Each op's `meta` has `device`, `phase`, `module` and `source`."""
+        return fx.GraphModule(dict(self._blueprint.constants), ir.copy_graph(self._blueprint.graph))
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        """One step's copies, each with `source`, `target` and `nbytes`."""
+        return list(self._blueprint.transfers)
+
+    @property
+    def microbatches(self) -> int:
+        return self._blueprint.strategy.microbatches
+
+    @property
+    def step_time(self) -> float:
+        """Predicted seconds."""
+        return self._blueprint.simulation.step_time
+
+    @property
+    def peak_memory(self) -> dict[str, int]:
+        """Predicted bytes, by device name."""
+        return dict.fromkeys(self._blueprint.options.devices, 0) | self._blueprint.simulation.peak_memory
+
+    def dump(self, folder: str | os.PathLike[str]) -> Path:
+        """Write every file needed to inspect the plan into `folder`, and return its path."""
+        return dump.write_files(self._blueprint, Path(folder))
+
+    def __str__(self) -> str:
+        return summary.as_text(self._blueprint)
+
+    __repr__ = __str__

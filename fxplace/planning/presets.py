@@ -1,0 +1,62 @@
+"""Cost models for common GPUs, from their makers' data sheets. None of them has been checked on the hardware."""
+
+from typing import NamedTuple
+
+from fxplace.planning.costs import DeviceRates, Link
+
+# The shares of the data sheets' peaks that large kernels are assumed to reach.
+_COMPUTE_SHARE = 0.65
+_ATTENTION_SHARE = 0.4
+_BANDWIDTH_SHARE = 0.8
+_LAUNCHES_A_SECOND = 200_000
+_HOST = DeviceRates(500_000, 80e9, 1e12, 1e12, 8e11, 5e11, 1e10, 2e8, memory=2**40)
+
+
+class Preset(NamedTuple):
+    fp32_tflops: float
+    half_tflops: float
+    """Dense tensor-core rate."""
+    memory_gb_s: float
+    memory_gib: float
+    peer_gb_s: float
+    """One way."""
+    host_gb_s: float
+    network_gbit_s: float
+
+    def devices(self) -> dict[str, DeviceRates]:
+        single, half = self.fp32_tflops * 1e12, self.half_tflops * 1e12
+        bandwidth = self.memory_gb_s * 1e9 * _BANDWIDTH_SHARE
+        gpu = DeviceRates(
+            ops=_LAUNCHES_A_SECOND,
+            bytes=bandwidth,
+            matmul=single * _COMPUTE_SHARE,
+            half_matmul=half * _COMPUTE_SHARE,
+            convolution=single * _COMPUTE_SHARE,
+            attention=single * _ATTENTION_SHARE,
+            transcendentals=single / 32,
+            draws=bandwidth / 4,
+            memory=self.memory_gib * 2**30,
+        )
+        return {"accelerator": gpu, "cpu": _HOST}
+
+    def links(self) -> dict[str, Link]:
+        return {
+            "shared": Link(30e-6, 80e9),
+            "peer": Link(20e-6, self.peer_gb_s * 1e9 * _BANDWIDTH_SHARE),
+            "host": Link(20e-6, self.host_gb_s * 1e9 * _BANDWIDTH_SHARE),
+            "network": Link(50e-6, self.network_gbit_s / 8 * 1e9 * _BANDWIDTH_SHARE),
+        }
+
+
+GPUS_A_SERVER = 8
+PRESETS = {
+    "h200-nvlink": Preset(67, 989, 4800, 140, 450, 64, 400),
+    "h100-nvlink": Preset(67, 989, 3350, 79, 450, 64, 400),
+    "h100-pcie": Preset(51, 756, 2000, 79, 64, 64, 200),
+    "a100-nvlink": Preset(19.5, 312, 2039, 79, 300, 32, 200),
+    "a100-pcie": Preset(19.5, 312, 1935, 79, 32, 32, 100),
+    "v100-nvlink": Preset(15.7, 125, 900, 31, 150, 16, 100),
+    "l4-pcie": Preset(30.3, 121, 300, 22, 32, 32, 25),
+    "t4-pcie": Preset(8.1, 65, 320, 15, 16, 16, 25),
+    "rtx4090-pcie": Preset(82.6, 165, 1008, 23, 16, 32, 10),
+}

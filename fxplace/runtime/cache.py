@@ -1,0 +1,46 @@
+"""Measurements kept on disk, by hardware and torch version. A missing, damaged or read-only cache costs only time."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+import torch
+
+T = TypeVar("T")
+_METHOD = 1
+"""Raised whenever a way of measuring changes, so that old results are not reused."""
+_in_memory: dict[Path, str] = {}
+
+
+@functools.cache
+def processor_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def remembered(subject: str, measure: Callable[[], object], parse: Callable[[object], T]) -> T:
+    """`parse(measure())`, where `measure` gives JSON and is skipped if `parse` accepts an earlier result."""
+    key = f"{_METHOD} {torch.__version__} {processor_name()} {torch.backends.cpu.get_cpu_capability()} {subject}"
+    folder = Path(os.environ.get("FXPLACE_CACHE") or platformdirs.user_cache_dir("fxplace"))
+    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+    with contextlib.suppress(Exception):
+        return parse(json.loads(path.read_text() if path.exists() else _in_memory[path]))
+    result = measure()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps(result))
+        draft.replace(path)
+    except OSError:
+        _in_memory[path] = json.dumps(result)
+    return parse(result)

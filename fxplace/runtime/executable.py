@@ -1,0 +1,156 @@
+"""Runs a blueprint: segment by segment on the workers, with checks and commits on the caller's thread."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxplace import internals, ir
+from fxplace.devices import device_of, host_threads
+from fxplace.planning.blueprint import Blueprint
+from fxplace.runtime import committing, optimizers
+from fxplace.runtime.attempts import Attempts, Miss
+from fxplace.runtime.execution import Execution
+from fxplace.runtime.instructions import CallState, Instruction, Program, keeps_eager_draws
+from fxplace.runtime.machine import Machine
+from fxplace.runtime.timing import using_threads
+from fxplace.script import UNKNOWN, Call, Commit, Frame, Read, Segment
+
+
+class Executable:
+    def __init__(self, blueprint: Blueprint, modules: list[nn.Module], machine: Machine) -> None:
+        self.is_interpreted = False
+        """Whether to use the single-threaded reference interpreter in place of the workers."""
+        self._blueprint = blueprint
+        self._script = script = blueprint.script
+        self._machine = machine
+        self._residence = machine.residence_for(blueprint, modules)
+        local = [name for name in blueprint.options.devices if machine.owns(name)]
+        cores = torch.get_num_threads()
+        self._threads = {
+            name: cores if blueprint.strategy.has_all_cores else host_threads(name, local, cores) for name in local
+        }
+        self._program = Program(blueprint, machine, self._threads)
+        self._by_device = [_by_device(instructions) for instructions in self._program.segments]
+        self._devices = {name for segment in self._by_device for name in segment}
+        self._is_random = any(map(ir.is_random, ir.values(blueprint.graph)))
+        self._is_seeded = self._is_random and not keeps_eager_draws(blueprint)
+        self._reads_storage = any("as_strided" in ir.op_name(node) for node in ir.values(blueprint.graph))
+        self._last_check = max((number for number, each in enumerate(script.segments) if each.conditions), default=-1)
+        self._has_run = False
+        self._elsewhere = {
+            node.args[1]: node.meta["val"]
+            for node in blueprint.graph.find_nodes(op="call_function", target=ir.store)
+            if script.commits and not any(map(machine.owns, ir.devices_of(node)))
+        }
+
+    def run(self, frame: Frame, attempts: Attempts) -> Any:
+        """The step's result, or a `Miss`."""
+        with torch.inference_mode(False):
+            seed = self._machine.begin(self._residence, frame, attempts.seed() if self._is_seeded else 0)
+            if self._is_random and not self._is_seeded and self._last_check >= 0:
+                attempts.keep_generators(device_of((self._blueprint.busy_devices or ["cpu"])[0]).torch)
+            execution = Execution(CallState(seed, frame.stored), self._devices)
+            try:
+                return self._follow_script(execution, frame, attempts)
+            finally:
+                execution.clear()
+                frame.stored.clear()
+
+    def _follow_script(self, execution: Execution, frame: Frame, attempts: Attempts) -> Any:
+        outcomes: list[Any] = []
+        for number, segment in enumerate(self._script.segments):
+            for sample in self._script.samples:
+                if sample.commit == segment.commits_before:
+                    frame.sampled.setdefault((sample.name, sample.commit), sample.read())
+            self._run_segment(number, execution, frame)
+            if miss := self._check(segment, frame, attempts, outcomes):
+                return miss
+            if segment.commit is not None and not attempts.redo():
+                self._commit(segment.commit, frame, attempts, may_be_taken_back=number < self._last_check)
+        self._has_run = True
+        return self._script.result.evaluate(frame)
+
+    def _run_segment(self, number: int, execution: Execution, frame: Frame) -> None:
+        for load in self._program.loads[number]:
+            execution.load(load.key, tuple([self._read(read, frame) for read in load.reads]), load.readers)
+        instructions, by_device = self._program.segments[number], self._by_device[number]
+        listed = [name for name in by_device if name in self._threads]
+        # Inductor compiles on first use, and tracing is not safe beside other threads.
+        is_compiling = self._blueprint.options.backend == "inductor" and not self._has_run
+        try:
+            if len(listed) > 1 and not (self.is_interpreted or is_compiling or internals.is_profiling_one_thread()):
+                execution.run(by_device, self._machine.workers, self._threads, self._machine.abort)
+            elif instructions:
+                with using_threads(self._threads[listed[0]] if listed else torch.get_num_threads()):
+                    execution.interpret(instructions)
+        finally:
+            for route in self._program.routes.values():
+                route.finish()
+        for key, value in frame.stored.items():
+            if value.requires_grad:  # A parameter that is handed back as it is.
+                frame.stored[key] = value.detach()
+        if self._blueprint.simulation.actions[number]:
+            self._machine.barrier()
+
+    def _read(self, read: Read, frame: Frame) -> Tensor:
+        if read.kind == "number":
+            expression, dtype = self._script.numbers[read.index]
+            return torch.tensor(expression.evaluate(frame), dtype=dtype, device="cpu")
+        tensor = frame.tensors[read.index]
+        value: Any = tensor if read.kind == "tensor" else tensor.grad
+        if value is None:
+            raise RuntimeError(
+                f"{self._script.slots[read.index].name}.grad is gone: an optimizer or its hook dropped it."
+            )
+        if self._reads_storage and value.storage_offset():  # The trace took every offset to be zero.
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device).copy_(
+                value.detach()
+            )
+        return value  # type: ignore[no-any-return]
+
+    def _check(self, segment: Segment, frame: Frame, attempts: Attempts, outcomes: list[Any]) -> Miss | None:
+        for condition in segment.conditions:
+            # An outcome that is already known stands, or rounding could send two plans back and forth for ever.
+            is_known = len(outcomes) < len(attempts.known)
+            outcomes.append(attempts.known[len(outcomes)] if is_known else condition.evaluate(frame))
+            if condition.expected is UNKNOWN or outcomes[-1] != condition.expected:
+                attempts.sampled = {
+                    key: value for key, value in frame.sampled.items() if key[1] <= segment.commits_before
+                }
+                attempts.microbatches = self._blueprint.strategy.microbatches if self._is_random else None
+                return attempts.miss(outcomes, condition.source)
+        return None
+
+    def _commit(self, commit: Commit, frame: Frame, attempts: Attempts, may_be_taken_back: bool) -> None:
+        if commit.assignments:  # A buffer that is rebound in another process has no storage in this one.
+            for key, like in self._elsewhere.items():
+                frame.stored[key] = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+        swaps = committing.swaps_for_writes(commit, frame) if may_be_taken_back else []
+        committing.write_back(commit, frame)
+        self._residence.adopt_rebound(frame)
+        if may_be_taken_back:
+            attempts.record(swaps + committing.swaps_for_call(commit, frame))
+        for key in (*commit.data.values(), *commit.grad_data.values(), *commit.grads.values()):
+            frame.stored.pop(key, None)  # type: ignore[arg-type]
+        if commit.call is not None:
+            self._call(commit.call, frame, attempts)
+
+    def _call(self, call: Call, frame: Frame, attempts: Attempts) -> None:
+        if isinstance(call.owner, torch.amp.GradScaler):
+            scaler = call.owner
+            attempts.on_failure.append(lambda: internals.scaler_records(scaler).clear())
+            if not internals.scaler_is_started(scaler):
+                scaler.scale(torch.ones((), device=internals.scaler_device(scaler)))
+            if call.optimizer is not None and call.method == "step" and self._machine.rank is not None:
+                with optimizers.local_only([frame.tensors[slot] for slot in call.slots]):
+                    self._machine.share_overflow(scaler, call.optimizer)
+        optimizers.make_call(call, frame)
+
+
+def _by_device(instructions: list[Instruction]) -> dict[str, list[Instruction]]:
+    by_device = defaultdict(list)
+    for instruction in instructions:
+        by_device[instruction.device].append(instruction)
+    return dict(by_device)

@@ -1,0 +1,76 @@
+"""Moves parameters and buffers to their homes, in place, with their gradients and optimizer state."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fxplace import internals
+from fxplace.homes import Home, home_of
+from fxplace.planning.blueprint import Blueprint
+from fxplace.script import Frame
+
+_optimizers: "weakref.WeakKeyDictionary[Optimizer, None]" = weakref.WeakKeyDictionary()
+"""Every optimizer that a compiled step has used, since any step may be the one that moves its parameters."""
+
+
+def follow_optimizers(optimizers: Iterable[Optimizer]) -> None:
+    _optimizers.update(dict.fromkeys(optimizers))
+
+
+def inherited_homes(frame: Frame) -> dict[int, Home]:
+    return {slot: home for slot, tensor in enumerate(frame.tensors) if (home := home_of(tensor))}
+
+
+def can_settle(blueprint: Blueprint, frame: Frame) -> bool:
+    """Whether no training plan has since fixed a home elsewhere."""
+    for slot, device in blueprint.homes.items():
+        home = home_of(frame.tensors[slot])
+        if home is not None and home.is_fixed and home.device != device:
+            return False
+    return True
+
+
+def optimizers_of(tensor: Tensor) -> list[Optimizer]:
+    return [optimizer for optimizer in known_optimizers() if tensor in optimizer.state]
+
+
+def known_optimizers() -> list[Optimizer]:
+    """In the order of their first use, which is the same on every rank."""
+    return list(_optimizers)
+
+
+def move(tensor: Tensor, device: torch.device) -> None:
+    """Every copy is made before anything is replaced, so running out of memory loses nothing."""
+    with torch.inference_mode(False), torch.no_grad():
+        states = [
+            (each.state[tensor], moved_state(each, tensor, each.state[tensor], device))
+            for each in optimizers_of(tensor)
+        ]
+        if tensor.device != device:
+            replace(tensor, tensor.detach().to(device), None if tensor.grad is None else tensor.grad.to(device))
+        for state, moved in states:
+            state.update(moved)
+
+
+def replace(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:
+    tensor.grad = None
+    internals.replace_data(tensor, data)
+    tensor.grad = grad
+
+
+def moved_state(optimizer: Optimizer, parameter: Tensor, state: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """torch keeps step counts on the host, except for fused and capturable optimizers."""
+
+    def is_counted_on_device() -> bool:
+        groups = (group for group in optimizer.param_groups if group.get("fused") or group.get("capturable"))
+        return any(each is parameter for group in groups for each in group["params"])
+
+    def mover(key: str) -> Callable[[Tensor], Tensor]:
+        stays = key in ("step", "mu_product") and not is_counted_on_device()
+        return lambda value: value if stays and value.is_cpu else value.to(device)
+
+    return {key: internals.tree_map_only(Tensor, mover(key), value) for key, value in state.items()}

@@ -1,0 +1,232 @@
+"""`fxplace.compile`, and the step that it returns."""
+
+import functools
+import inspect
+import itertools
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, overload
+
+import torch.distributed as dist
+from torch import nn
+
+from fxplace import pinning
+from fxplace.capture.aliasing import refuse_shared_memory
+from fxplace.capture.trace import Request, capture, trace_device
+from fxplace.compiler import draw_up, make_search
+from fxplace.cost_model import CostModel
+from fxplace.devices import DeviceLike, canonical, device_of, require_present
+from fxplace.errors import FxplaceError, MissingKernelError, PlacementError
+from fxplace.options import Options, parse_options
+from fxplace.plan import Plan
+from fxplace.plan_cache import Entry, PlanCache
+from fxplace.planning.costs import Costs
+from fxplace.report.progress import showing_progress
+from fxplace.runtime.attempts import Attempts, Miss
+from fxplace.runtime.executable import Executable
+from fxplace.runtime.machine import Machine
+from fxplace.runtime.optimizers import footprints
+from fxplace.runtime.state import inherited_homes
+from fxplace.script import Frame
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_dump_numbers = itertools.count()
+
+
+class Step(Generic[P, R]):
+    """A compiled step. Call it as you called the function."""
+
+    def __init__(self, function: Callable[P, R], options: Options, costs: Costs | None, group: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._signature = _signature_of(function)
+        self._options = options
+        self._machine = Machine(options, costs, group)
+        self._cache = PlanCache(options.max_plans)
+        self._lock = threading.RLock()
+        self._receiver: tuple[Any, ...] = ()
+        _check_batch_dim(options, self._signature)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Step[..., R]":
+        """As a method, the step is bound to its instance and shares its plans and workers with the class."""
+        if instance is None:
+            return self
+        bound: Step[..., R] = object.__new__(type(self))
+        vars(bound).update(vars(self), _receiver=(instance,))
+        return bound
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if pinning.listener.get() is not None:  # Inside another step's capture, this one is ordinary code.
+            return self._eager(*args, **kwargs)  # type: ignore[no-any-return]
+        arguments = self._bind(args, kwargs)
+        with self._lock, self._machine.running(), Attempts() as attempts:
+            while True:
+                entry, frame = self._select(arguments, attempts)
+                entry.executable = entry.executable or Executable(entry.blueprint, entry.modules, self._machine)
+                outcome = entry.executable.run(frame, attempts)
+                if not isinstance(outcome, Miss):
+                    return outcome  # type: ignore[no-any-return]
+
+    def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
+        """Plan a call without running it or moving anything."""
+        with self._lock, self._machine.planning():
+            return self._select(self._bind(args, kwargs), Attempts())[0].plan
+
+    @property
+    def plans(self) -> list[Plan]:
+        """The plans in use, oldest first."""
+        return self._cache.in_use()
+
+    def gather(self, device: DeviceLike = "cpu", rank: int | None = None) -> None:
+        """Bring parameters, buffers, gradients and optimizer state to `device`, on `rank` or on every rank.
+
+        The next call places them again.
+        """
+        target = device_of(canonical(device))
+        require_present([target.name])
+        if target.rank is not None and rank not in (None, target.rank):
+            raise PlacementError(f'gather was given both "{target.name}" and rank={rank}. Name one rank.')
+        with self._lock:
+            self._machine.gather(target.torch, target.rank if rank is None else rank)
+
+    def _eager(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*self._receiver, *args, **kwargs)
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+        arguments = self._signature.bind(*self._receiver, *args, **kwargs)
+        arguments.apply_defaults()
+        return arguments
+
+    def _select(self, arguments: inspect.BoundArguments, attempts: Attempts) -> tuple[Entry, Frame]:
+        found = self._cache.find(arguments.arguments, attempts.known, attempts.sampled)
+        if found is not None:
+            return found
+        self._cache.note_miss(arguments.arguments, attempts.missed_branch)
+        with showing_progress(f"compiling {getattr(self, '__name__', 'the step')}") as progress:
+            try:
+                entry, frame = self._compile(arguments, attempts, progress, is_portable=False)
+            except MissingKernelError:
+                entry, frame = self._compile(arguments, attempts, progress, is_portable=True)
+        self._cache.add(entry)
+        if folder := os.environ.get("FXPLACE_DUMP"):
+            rank = "" if self._machine.rank is None else f"-rank{self._machine.rank}"
+            entry.plan.dump(Path(folder) / f"plan-{next(_dump_numbers)}{rank}")
+        return entry, frame
+
+    def _compile(
+        self, arguments: inspect.BoundArguments, attempts: Attempts, progress: Callable[[str], None], is_portable: bool
+    ) -> tuple[Entry, Frame]:
+        options, machine = self._options, self._machine
+        progress("capturing")
+        request = Request(
+            self._function,
+            arguments,
+            options.devices,
+            trace_device(options.devices),
+            options.models,
+            frozenset(self._cache.changing),
+            attempts.known,
+            attempts.sampled,
+            may_guess=machine.rank is None,  # A rank holds only its own weights.
+            is_portable=is_portable,
+        )
+        captured, frame = capture(request)
+        refuse_shared_memory(captured.script, frame, captured.guards.used)
+        machine.meet(captured.script, frame, captured.graph)
+        costs, budgets = machine.costs(progress), machine.budgets(frame)
+        progress("planning")
+        homes, sizes = inherited_homes(frame), footprints(captured.script, frame, options.devices)
+        count = options.microbatches or attempts.microbatches
+        search = make_search(captured, options, costs, budgets, homes, sizes, count, progress)
+        return Entry(draw_up(captured, search.best(), budgets), captured.guards, captured.modules), frame
+
+
+def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    if not callable(function):
+        raise FxplaceError(f"`compile` needs a function, and got {function!r}. Pass devices by name: `devices=[...]`.")
+    target = function.forward if isinstance(function, nn.Module) else function
+    try:
+        signature = inspect.signature(target, follow_wrapped=False)
+    except ValueError:
+        return inspect.signature(lambda *args, **kwargs: None)
+    # A decorator that passes everything on takes what the wrapped function takes.
+    is_open = all(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in signature.parameters.values())
+    return inspect.signature(target) if is_open else signature
+
+
+def _check_batch_dim(options: Options, signature: inspect.Signature) -> None:
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    for name in options.batch_dim if isinstance(options.batch_dim, Mapping) and not takes_any else ():
+        if name not in signature.parameters:
+            raise FxplaceError(f'`batch_dim` names "{name}", but the arguments are {list(signature.parameters)}.')
+
+
+@overload
+def compile(fn: Callable[P, R], **settings: Any) -> Step[P, R]: ...
+@overload
+def compile(fn: None = None, **settings: Any) -> Callable[[Callable[P, R]], Step[P, R]]: ...
+def compile(  # type: ignore[misc]
+    fn: Callable[P, R] | None = None,
+    *,
+    devices: Sequence[DeviceLike] | DeviceLike = "auto",
+    placement: Mapping[str, DeviceLike | Sequence[DeviceLike]] | str | os.PathLike[str] | None = None,
+    models: Mapping[str, nn.Module] | None = None,
+    microbatches: int | Literal["auto"] = "auto",
+    batch_dim: int | Mapping[str, int | None] = 0,
+    schedule: str = "auto",
+    memory: int | str | Mapping[DeviceLike, int | str] | None = None,
+    offload: bool | Literal["auto"] = "auto",
+    recompute: bool | Literal["auto"] = "auto",
+    backend: str = "aten",
+    cost_model: CostModel | None = None,
+    max_plans: int = 32,
+    group: "dist.ProcessGroup | None" = None,
+    timeout: float = 300.0,
+) -> Step[P, R] | Callable[[Callable[P, R]], Step[P, R]]:
+    """Compile a training or evaluation step to run across `devices`, with the result that eager gives on one.
+
+    Use it as `@compile`, `@compile(...)` or `compile(fn, ...)`.
+
+    Args:
+        devices: Names such as "cuda:1", "cpu", "cpu:0" or "rank:1/cuda:0". "auto": every local accelerator, else "cpu".
+        placement: Rules from a `MODULE[:PHASE]` selector to a device or a list of them, or the path of a TOML or JSON
+            file of rules. Later rules win, and the cost model places the rest.
+        models: Names for the models, where the step uses several.
+        microbatches: How many parts to cut the batch into.
+        batch_dim: The batch dimension of the tensor arguments, for all of them or by argument name.
+        schedule: "auto", "gpipe", "1f1b" or "zero-bubble".
+        memory: A budget such as "20GiB", for every device or by device. Default: what each has free.
+        offload: Whether to park activations on the host until backward. "auto": as far as the budget needs.
+        recompute: Whether to compute activations again in backward. "auto": as far as the budget needs.
+        backend: "aten", which needs no compiler, or "inductor".
+        cost_model: Default: this machine, measured once and cached.
+        max_plans: How many sets of shapes and paths through the step to keep plans for.
+        group: The process group whose ranks `devices` names. Default: the default group.
+        timeout: Seconds to wait for another process.
+    """
+    options = parse_options(
+        devices=devices,
+        placement=placement,
+        models=models,
+        microbatches=microbatches,
+        batch_dim=batch_dim,
+        schedule=schedule,
+        memory=memory,
+        offload=offload,
+        recompute=recompute,
+        backend=backend,
+        max_plans=max_plans,
+        timeout=timeout,
+    )
+    if cost_model is not None and not isinstance(cost_model, Costs):
+        raise FxplaceError(f"cost_model={cost_model!r} is not a CostModel. Use `CostModel.preset` or `CostModel.load`.")
+    if cost_model is None and not options.is_distributed:
+        require_present(options.devices)
+
+    def decorate(function: Callable[P, R]) -> Step[P, R]:
+        return Step(function, options, cost_model, group)
+
+    return decorate if fn is None else decorate(fn)

@@ -1,0 +1,185 @@
+"""Groups nodes into tasks."""
+
+import operator
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import fx
+
+from fxplace import ir
+from fxplace.devices import Devices, shares_memory
+from fxplace.passes.context import Context
+from fxplace.passes.work import work_of
+
+_PIECES = 8
+"""A device's traffic is spread over about this many tasks, so that copies overlap with compute."""
+_SHORTEST_PIECE = 3e-4
+"""Seconds. A shorter task is not worth its hand-over, unless memory is short."""
+
+
+class _Key(NamedTuple):
+    """Only nodes that agree in all of this can share a task."""
+
+    segment: int
+    devices: Devices
+    is_split: bool
+    role: str
+    barriers: int
+    """How many times all micro-batches must meet before it can run."""
+    is_setup: bool
+
+
+@dataclass(eq=False)
+class _Group:
+    key: _Key
+    level: int
+    """Higher than that of every group that it reads from, which keeps the groups free of cycles."""
+    nodes: list[fx.Node] = field(default_factory=list)
+    readers: set["_Group"] = field(default_factory=set)
+    traffic: float = 0.0
+    seconds: float = 0.0
+    is_full: bool = False
+
+
+def group_tasks(graph: fx.Graph, context: Context) -> None:
+    """Set `task` on every node that computes. Transfers, placeholders and remade nodes are in no group.
+
+    Nodes join the latest group of their kind, in program order, unless that would make it wait for something new.
+    """
+    work = [node for node in ir.values(graph) if _computes(node)]
+    keys = _keys(graph, work, context)
+    traffic = {node: _traffic(node, context) for node in work}
+    quanta = _quanta(traffic)
+    is_tight = bool(context.strategy.shed or context.options.memory) or context.options.offload is True
+    groups: list[_Group] = []
+    group_of: dict[fx.Node, _Group] = {}
+    open_groups: dict[_Key, _Group] = {}
+    for node in work:
+        key = keys[node]
+        sources = {
+            group_of[origin]
+            for origin in map(_origin, (*node.all_input_nodes, *node.meta.get("after", ())))
+            if origin in group_of
+        }
+        if node.target in (operator.getitem, ir.accumulate) and ir.operand(node) in group_of:
+            group = group_of[ir.operand(node)]
+        elif (
+            (group := open_groups.get(key)) is None
+            or group.is_full
+            or any(  # type: ignore[assignment]
+                source is not group and source.level >= group.level for source in sources
+            )
+        ):
+            previous = open_groups.get(key)
+            if previous is not None and previous.is_full:
+                sources.add(previous)
+                node.meta["after"] = [*node.meta.get("after", ()), previous.nodes[-1]]
+            group = open_groups[key] = _Group(key, max((source.level + 1 for source in sources), default=0))
+            groups.append(group)
+        for source in sources - {group}:
+            source.readers.add(group)
+        group.nodes.append(node)
+        group_of[node] = group
+        group.traffic += traffic[node]
+        group.seconds += context.costs.seconds(work_of(node), key.devices[0], context.share)
+        group.is_full = group.traffic > quanta[key.devices] and (is_tight or group.seconds > _SHORTEST_PIECE)
+    _number(groups)
+
+
+def _computes(node: fx.Node) -> bool:
+    is_exchange = node.target is ir.transfer or is_reduction(node)
+    return node.op == "call_function" and not (ir.is_remade(node) or is_exchange or node.target in (ir.update, ir.park))
+
+
+def is_reduction(node: fx.Node) -> bool:
+    """Whether it adds up the running sums of several devices."""
+    return node.target is ir.total and len(set(ir.devices_of(ir.operand(node)))) > 1
+
+
+def _origin(value: fx.Node) -> fx.Node:
+    """The node that computed a value, behind its views and copies."""
+    value = ir.base_of(value)
+    while value.target in (ir.transfer, ir.park) or is_reduction(value):
+        value = ir.base_of(ir.operand(value))
+    return value
+
+
+def _keys(graph: fx.Graph, work: list[fx.Node], context: Context) -> dict[fx.Node, _Key]:
+    strategy = context.strategy
+    is_serial = (
+        strategy.microbatches == 1 and len({ir.devices_of(node) for node in work if node.target is not ir.store}) <= 1
+    )
+    parts_backward = strategy.schedule == "zero-bubble"
+    heavy = ir.depending_on_weights(graph, context.script.slots)
+    setup: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        is_meeting = node.target in (ir.accumulate, ir.join)
+        if node not in heavy and (is_meeting or any(user in setup for user in node.users)):
+            setup.add(node)
+    barriers: dict[fx.Node, int] = {}
+    for node in ir.values(graph):
+        is_barrier = node.target in (ir.total, ir.join) and node in heavy
+        barriers[node] = max((barriers[source] for source in node.all_input_nodes), default=0) + is_barrier
+    keys = {}
+    for node in work:
+        role = "input_grad" if node.meta["phase"] == "weight_grad" and not parts_backward else node.meta["phase"]
+        if node.target in (ir.total, ir.store) and not ir.runs_per_microbatch(node):
+            role = "update" if node in heavy else "forward"
+        is_split = ir.runs_per_microbatch(node)
+        # Whole work on the inputs alone must not wait behind whole work that needs every forward.
+        is_setup = node in setup or (not is_split and node not in heavy and strategy.microbatches > 1)
+        details = ("forward", 0, False) if is_serial else (role, barriers[node], is_setup)
+        keys[node] = _Key(node.meta["segment"], ir.devices_of(node), is_split, *details)
+    return keys
+
+
+def _traffic(node: fx.Node, context: Context) -> float:
+    """The bytes that must arrive before a node can run, and that leave after it. Weights arrive only once."""
+    leaving = [reader for reader in ir.readers_of(node) if reader.target is ir.transfer or is_reduction(reader)]
+    arriving = [
+        base
+        for base in map(ir.base_of, node.all_input_nodes)
+        if base.target is ir.transfer
+        and ir.runs_per_microbatch(base) == ir.runs_per_microbatch(node)
+        and not shares_memory(ir.devices_of(ir.operand(base))[0], ir.devices_of(base)[0])
+        and ir.readers_of(base)[0] is node
+    ]
+    return sum(ir.local_bytes(copy, context.share) for copy in (*leaving[:1], *arriving))
+
+
+def _quanta(traffic: dict[fx.Node, float]) -> dict[Devices, float]:
+    """A plain pipeline stage, with one tensor in and one out, stays in one piece."""
+    amounts: dict[Devices, list[float]] = defaultdict(list)
+    for node, nbytes in traffic.items():
+        amounts[ir.devices_of(node)].append(nbytes)
+    return {devices: max(sum(sizes) / 2 / _PIECES, 2.5 * _typical(sizes)) for devices, sizes in amounts.items()}
+
+
+def _typical(sizes: list[float]) -> float:
+    """The size that half of the bytes reach."""
+    remaining = sum(sizes) / 2
+    for size in sorted(sizes, reverse=True):
+        remaining -= size
+        if remaining <= 0:
+            return size
+    return 0.0
+
+
+def _number(groups: list[_Group]) -> None:
+    """Fold each group that only feeds one later group of its kind into it, then number what is left."""
+    merged: dict[_Group, _Group] = {}
+    for group in sorted(groups, key=lambda group: -group.level):
+        readers = {merged.get(reader, reader) for reader in group.readers}
+        if len(readers) == 1 and not group.is_full:
+            (reader,) = readers
+            is_local = not any(user.target is ir.transfer for node in group.nodes for user in ir.readers_of(node))
+            if is_local and reader.key._replace(barriers=0) == group.key._replace(barriers=0):
+                merged[group] = reader
+    for number, group in enumerate(groups):
+        if group not in merged:
+            group.level = number
+    for group in groups:
+        owner = merged.get(group, group)
+        for node in group.nodes:
+            node.meta.update(task=owner.level, role=owner.key.role, is_setup=owner.key.is_setup)

@@ -1,0 +1,137 @@
+"""Splits the batch."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxplace import ir
+from fxplace.ir import PARTIAL, Layout, Split
+from fxplace.passes import split_rules
+from fxplace.passes.context import Context
+from fxplace.passes.split_labels import Labels
+
+aten = torch.ops.aten
+
+
+def split_batch(graph: fx.Graph, context: Context) -> None:
+    """Give a `layout` to every node that can run a micro-batch at a time.
+
+    Afterwards only `cut`, `join` and `total` cross between such nodes and whole ones. The graph serves any count.
+    """
+    seeds = batch_inputs(graph, context)
+    for node in ir.values(graph):  # Noise with a row for each sample is as good as an input.
+        if ir.is_random(node) and not node.all_input_nodes and node.meta["val"].shape[:1] == (context.batch,):
+            seeds[node] = Split(0)
+    labels = Labels(graph, seeds, context.batch, ir.depending_on_weights(graph, context.script.slots))
+    rewriter = _Rewriter(labels.layouts, context)
+    for node in list(ir.values(graph)):
+        node.meta["layout"] = labels.layouts.get(node)
+        if node.target is operator.getitem and node in labels.layouts:
+            continue
+        with graph.inserting_before(node):
+            wanted = labels.wanted(node)
+            is_renumbered = node in labels.choices and labels.choices[node].renumbers_rows
+            arguments = [
+                rewriter.local_rows(value, layout)
+                if is_renumbered and position == 1
+                else rewriter.as_layout(value, layout, node)
+                for position, (value, layout) in enumerate(wanted)
+            ]
+        _replace_arguments(node, arguments)
+        if node in labels.choices:
+            _note_size_argument(node)
+    ir.remove_unused(graph)
+
+
+def batch_inputs(graph: fx.Graph, context: Context) -> dict[fx.Node, Split]:
+    """The tensor arguments that have the batch, which is as long as the first of them says."""
+    given = context.options.batch_dim
+    found = []
+    for node in graph.find_nodes(op="placeholder"):
+        slot, shape = context.slot_of(node), node.meta["val"].shape
+        if slot and slot.kind == "argument" and node.meta["read"].kind == "tensor":
+            dim = given.get(slot.argument or "", 0) if isinstance(given, Mapping) else given
+            if dim is not None and -len(shape) <= dim < len(shape) and shape[dim] > 1:
+                found.append((node.meta["read"].index, node, dim % len(shape)))
+    found.sort(key=lambda entry: entry[0])
+    sizes = [node.meta["val"].shape[dim] for _, node, dim in found]
+    return {node: Split(dim) for (_, node, dim), size in zip(found, sizes, strict=True) if size == sizes[0]}
+
+
+def batch_size(graph: fx.Graph, context: Context) -> int:
+    """The rows to deal out; 1 if the step cannot be split."""
+    # `as_strided` reads storage, whose layout a cut does not keep.
+    if any("as_strided" in ir.op_name(node) for node in ir.values(graph)):
+        return 1
+    return next((int(node.meta["val"].shape[split.dim]) for node, split in batch_inputs(graph, context).items()), 1)
+
+
+class _Rewriter:
+    def __init__(self, layouts: Mapping[fx.Node, Any], context: Context) -> None:
+        self._layouts = layouts
+        self._context = context
+        self._made: dict[tuple[fx.Node, Layout], fx.Node] = {}
+
+    def as_layout(self, value: fx.Node, wanted: Layout, reader: fx.Node) -> fx.Node:
+        if self._layouts.get(value) == wanted:
+            return value
+        if (value, wanted) not in self._made:
+            is_cut = isinstance(wanted, Split)
+            made = (
+                self._cut(self.as_layout(value, None, reader), wanted, reader) if is_cut else self._whole(value, reader)
+            )
+            self._made[value, wanted] = made
+        return self._made[value, wanted]
+
+    def _cut(self, whole: fx.Node, split: Any, reader: fx.Node) -> fx.Node:
+        value = whole.meta["val"]
+        outside = ir.memory_order(value)[: ir.memory_order(value).index(split.dim)]
+        is_view = split.outer == 1 and (
+            value.stride(split.dim) == 0 or all(value.shape[dim] == 1 or value.stride(dim) == 0 for dim in outside)
+        )
+        return ir.add_node(whole.graph, ir.cut, (whole,), reader, val=value, layout=split, is_view=is_view)
+
+    def _whole(self, value: fx.Node, reader: fx.Node) -> fx.Node:
+        graph, example = value.graph, value.meta["val"]
+        if self._layouts[value] is not PARTIAL:
+            return ir.add_node(graph, ir.join, (value,), reader, val=example, needed_by=ir.op_name(reader))
+        with self._context.fake_mode:
+            wide = (
+                example.to(torch.promote_types(example.dtype, torch.float32))
+                if example.is_floating_point()
+                else example
+            )
+        with graph.inserting_after(value):
+            running = ir.add_node(graph, ir.accumulate, (value,), value, val=wide, layout=PARTIAL)
+        with graph.inserting_after(running):
+            return ir.add_node(graph, ir.total, (running,), value, val=example)
+
+    def local_rows(self, numbering: fx.Node, split: Any) -> fx.Node:
+        example = numbering.meta["val"]
+        rows = self._context.call(
+            numbering, aten.arange.default, example.numel(), dtype=example.dtype, device=example.device
+        )
+        rows.meta.update(layout=Split(0, split.outer), size_argument=0)
+        shaped = self._context.call(numbering, aten.view.default, rows, list(example.shape))
+        shaped.meta.update(layout=split, size_argument=1)
+        return shaped
+
+
+def _replace_arguments(node: fx.Node, arguments: list[fx.Node]) -> None:
+    if arguments != split_rules.tensor_arguments(node):
+        remaining = iter(arguments)
+        node.args, node.kwargs = fx.node.map_arg((node.args, node.kwargs), lambda _: next(remaining))
+
+
+def _note_size_argument(node: fx.Node) -> None:
+    if split_rules.RULES.get(ir.op_name(node)) is split_rules.reshape:
+        # `squeeze` would eat a micro-batch of one row.
+        node.target, node.args = aten.view.default, (node.args[0], list(node.meta["val"].shape))
+    if node.meta["layout"] is not PARTIAL:
+        names = list(ir.arguments(node))
+        node.meta["size_argument"] = next(
+            (names.index(name) for name in split_rules.SIZE_ARGUMENTS if name in names), None
+        )

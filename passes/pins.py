@@ -1,0 +1,60 @@
+"""Applies the user's rules and `fxplace.on` to the nodes."""
+
+import functools
+from collections.abc import Mapping
+
+from torch import fx
+
+from fxplace import ir
+from fxplace.devices import Devices
+from fxplace.errors import PlacementError
+from fxplace.homes import Home
+from fxplace.passes.context import Context
+from fxplace.rules import BACKWARD, last_match, require_matches
+
+
+def pin_nodes(graph: fx.Graph, context: Context) -> None:
+    """Set `pin` on every op: the devices that the user chose for it, or None."""
+    rules = context.options.rules
+    require_matches(rules, [name for names in context.module_names.values() for name in names])
+    backward_rules = [rule for rule in rules if rule.phase in ("backward", *BACKWARD)]
+
+    @functools.cache
+    def pin(module: str, phase: str, on: Devices | None) -> Devices | None:
+        if on and phase not in BACKWARD:
+            return on
+        rule = last_match(backward_rules if on else rules, context.module_names.get(module, (module,)), phase)
+        return rule.devices if rule else on
+
+    for node in ir.values(graph):
+        node.meta["pin"] = pin(node.meta["module"], node.meta["phase"], node.meta.get("on"))
+
+
+def required_homes(context: Context, inherited: Mapping[int, Home], is_training: bool) -> dict[int, Home]:
+    """The homes that `update` rules ask for, merged with those that earlier plans chose."""
+    devices = context.options.devices
+    homes = {}
+    for index, slot in enumerate(context.script.slots):
+        if not slot.has_home:
+            continue
+        modules = [name.rpartition(".")[0] for name in slot.names] or [""]
+        rule = last_match(context.options.rules, modules, "update")
+        old = inherited.get(index)
+        if old and old.is_fixed:
+            way_out = "Call `gather()` on the step that placed it first"
+            if old.device not in devices:
+                raise PlacementError(
+                    f'{slot.name} lives on "{old.device}", where an earlier step trains it, and that is not in '
+                    f"devices={list(devices)}. {way_out}, or add the device."
+                )
+            if rule and rule.devices[0] != old.device:
+                raise PlacementError(
+                    f'the rule "{rule.selector}" puts {slot.name} on "{rule.devices[0]}", but an earlier step trains '
+                    f'it on "{old.device}". {way_out}, or limit the rule to ":forward" and ":backward".'
+                )
+            homes[index] = old
+        elif rule:
+            homes[index] = Home(rule.devices[0], is_training)
+        elif old and old.device in devices and not is_training:
+            homes[index] = old
+    return homes

@@ -1,0 +1,86 @@
+"""Gives each node its device."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from fxplace import ir
+from fxplace.devices import Devices, device_of
+from fxplace.errors import MissingKernelError
+from fxplace.passes.blocks import is_planned, lacks_kernel, part_of
+from fxplace.passes.context import Context
+from fxplace.planning.runs import nearest
+
+_WITH_THEIR_INPUT = (operator.getitem, ir.accumulate, ir.total)
+
+
+def place_nodes(graph: fx.Graph, context: Context) -> None:
+    """Apply the pins and the strategy, and choose each parameter's home.
+
+    Afterwards every node has a device, but for the views and constants that are made where they are read.
+    """
+    context.homes = {slot: home.device for slot, home in context.required_homes.items()}
+    for node in filter(is_planned, ir.values(graph)):
+        _assign(node, node.meta["pin"] or context.strategy.assignment[part_of(node)])
+        for source in map(ir.base_of, node.all_input_nodes):
+            if source.op == "placeholder" and (slot := context.slot_of(source)) and slot.has_home:
+                context.homes.setdefault(source.meta["read"].index, ir.devices_of(node)[0])
+    for node in ir.values(graph):
+        if "device" not in node.meta and not ir.is_remade(node):
+            ir.set_devices(node, _following(node, context))
+    for node in graph.find_nodes(op="call_function", target=ir.join):
+        # Join where the result is due: the pieces of a data set's gradient never meet on the device.
+        readers = ir.readers_of(node)
+        if all(reader.target is ir.store for reader in readers):
+            _assign(node, [nearest(ir.devices_of(readers[0]), ir.devices_of(node)[0])])
+    for node in ir.values(graph):
+        for device in dict.fromkeys(ir.devices_of(node)) if "device" in node.meta else ():
+            if lacks_kernel(node, device):
+                raise MissingKernelError(
+                    f'{node.meta["source"]}: {node.target} has no kernel on "{device}". Place '
+                    f'"{node.meta["module"] or "*"}:{node.meta["phase"]}" on a device that has one.'
+                )
+
+
+def _assign(node: fx.Node, devices: Sequence[str]) -> None:
+    ir.set_devices(node, devices if ir.runs_per_microbatch(node) else devices[:1])
+
+
+def _following(node: fx.Node, context: Context) -> Devices:
+    if node.op == "placeholder" or node.target in (ir.store, ir.update):
+        return _due_on(node, context)
+    bases = [base for base in map(ir.base_of, node.all_input_nodes) if "device" in base.meta]
+    if node.target in _WITH_THEIR_INPUT:
+        devices = ir.devices_of(bases[0]) if bases else context.options.devices[:1]
+    elif node.meta["pin"]:
+        devices = node.meta["pin"]
+    else:
+        listed = [base for base in bases if ir.devices_of(base)[0] in context.options.devices]
+        devices = ir.devices_of(max(listed, key=ir.nbytes)) if listed else context.options.devices[:1]
+        if listed and max(listed, key=ir.nbytes).op == "placeholder":
+            devices = devices[:1]
+    return devices if ir.runs_per_microbatch(node) else devices[:1]
+
+
+def _due_on(node: fx.Node, context: Context) -> Devices:
+    slot, index = context.slot_of(node), ir.slot_index(node)
+    source = None if node.op == "placeholder" else ir.base_of(ir.operand(node)).meta.get("device")
+    source = source if source is None or isinstance(source, str) else source[0]
+    if slot and slot.has_home and index is not None:
+        default = source if source in context.options.devices else _beside_its_module(index, context)
+        return (context.homes.setdefault(index, default),)
+    if node.op == "placeholder":
+        return context.everywhere(slot.device if slot else torch.device("cpu"))
+    copies = context.everywhere(slot.device if slot else context.script.caller_device)
+    of_rank = ([name for name in copies if device_of(name).rank == rank] for rank in context.ranks)
+    return tuple(nearest(names, source or names[0]) for names in of_rank)
+
+
+def _beside_its_module(index: int, context: Context) -> str:
+    """For state that no layer reads, such as BatchNorm's counter or an averaged copy of the weights."""
+    slots = context.script.slots
+    module = slots[index].name.rpartition(".")[0]
+    siblings = (home for other, home in context.homes.items() if slots[other].name.rpartition(".")[0] == module)
+    return next(siblings, context.options.devices[0])

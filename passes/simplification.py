@@ -1,0 +1,97 @@
+"""Puts the captured graph into the plain form that the other passes expect."""
+
+import functools
+import operator
+
+import torch
+from torch import fx
+
+from fxplace import internals, ir
+from fxplace.passes.context import Context
+
+aten = torch.ops.aten
+_FILLS = {"ones_like": 1, "new_ones": 1, "ones": 1, "zeros_like": 0, "new_zeros": 0, "zeros": 0, "zero": 0}
+_GIVEN_FILLS = ("full_like", "new_full")
+_EMPTY = ("empty_like", "new_empty", "new_empty_strided")
+
+
+def simplify(graph: fx.Graph, context: Context) -> None:
+    """Turn tensors made in another's image into constants, take `_foreach` ops apart, and drop idle views.
+
+    Afterwards no node reads another for its shape alone, so backward's seed does not wait for the loss.
+    """
+    for node in list(graph.nodes):
+        if not isinstance(node.target, internals.OpOverload):
+            continue
+        if node.target is aten._unsafe_view.default:
+            node.target = aten.view.default
+            node.meta.pop("is_remade", None)
+        if ir.is_dynamic(node):
+            continue
+        with graph.inserting_before(node):
+            name = ir.op_name(node)
+            if name in _FILLS or name in _GIVEN_FILLS or name in _EMPTY:
+                node.replace_all_uses_with(_constant(node, context))
+            elif name.startswith("_foreach_"):
+                _take_apart(node, context)
+            elif ir.is_view(node):
+                _drop_if_idle(node)
+    ir.remove_unused(graph)
+
+
+def _constant(node: fx.Node, context: Context) -> fx.Node:
+    value, name = node.meta["val"], ir.op_name(node)
+    order = list(range(value.dim())) if value.is_contiguous() else ir.memory_order(value)
+    shape = [value.shape[dim] for dim in order]
+    if name in _EMPTY:
+        made = context.call(node, aten.empty.memory_format, shape, dtype=value.dtype, device=value.device)
+    else:
+        fill = _FILLS[name] if name in _FILLS else ir.arguments(node)["fill_value"]
+        made = context.call(node, aten.full.default, shape, fill, dtype=value.dtype, device=value.device)
+    if value.is_contiguous():
+        return made
+    return context.call(node, aten.permute.default, made, [order.index(dim) for dim in range(value.dim())])
+
+
+def _drop_if_idle(view: fx.Node) -> None:
+    """Replace a view with the earliest of its ancestors that shows the same elements in the same way."""
+    value, ancestor = view.meta["val"], view
+    same = None
+    while (
+        isinstance(value, torch.Tensor) and ir.is_view(ancestor) and ir.op_name(ancestor) not in ("_conj", "_neg_view")
+    ):
+        ancestor = ir.operand(ancestor)
+        if _geometry(ancestor.meta["val"]) == _geometry(value) and not ir.is_dynamic(ancestor):
+            same = ancestor
+    if same is not None:
+        view.replace_all_uses_with(same)
+
+
+def _geometry(value: object) -> object:
+    if not isinstance(value, torch.Tensor) or not all(isinstance(size, int) for size in value.shape):
+        return None
+    return value.shape, value.stride(), value.storage_offset(), value.dtype
+
+
+def _take_apart(node: fx.Node, context: Context) -> None:
+    """A `_foreach` op would drag the tensors of every device to one."""
+    name = ir.op_name(node).removeprefix("_foreach_")
+    packet = getattr(aten, "linalg_vector_norm" if name == "norm" else name, None)
+    for user in list(node.users):
+        if packet is None or user.target is not operator.getitem:
+            continue
+        args = [arg[user.args[1]] if isinstance(arg, list) else arg for arg in node.args]
+        single = _call_fitting_overload(functools.partial(context.call, user), packet, args, node.kwargs)
+        if single is not None and _geometry(single.meta["val"]) == _geometry(user.meta["val"]):
+            single.meta["module"] = (
+                ir.operand(single).meta["module"] if single.meta["phase"] == "update" else single.meta["module"]
+            )
+            user.replace_all_uses_with(single)
+
+
+def _call_fitting_overload(
+    call: "functools.partial[fx.Node]", packet: object, args: list[object], kwargs: object
+) -> fx.Node | None:
+    fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), lambda value: value.meta["val"])  # type: ignore[type-var]
+    overload = internals.resolve_overload(packet, fake_args, fake_kwargs)
+    return None if overload is None else call(overload, *args, **kwargs)  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from torch import fx
 
 from fxplace import ir
 from fxplace.planning.blueprint import Blueprint, Transfer
-from fxplace.report import dump, summary
+from fxplace.report import dump, page, summary
 
 
 class Plan:
@@ -49,3 +49,6 @@ class Plan:
         return summary.as_text(self._blueprint)
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return page.as_fragment(self._blueprint)

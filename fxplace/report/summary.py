@@ -1,3 +1,137 @@
-def as_text(blueprint):
-    s = blueprint.strategy
-    return f"{blueprint.busy_devices} {s.microbatches} {s.schedule} {s.has_all_cores} {s.shed} {blueprint.simulation.step_time} {blueprint.simulation.peak_memory} tasks {len(blueprint.tasks.tasks)}"
+"""The plan in a few lines of plain text. The HTML report is built from the same sentences."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from fxplace import ir
+from fxplace.planning.blueprint import Blueprint
+from fxplace.report.bottleneck import bottleneck
+from fxplace.report.outline import Row, outline
+from fxplace.report.usage import Lane, device_lanes
+from fxplace.report.wording import counted, module_phrase, percent, printable
+from fxplace.rules import BACKWARD
+from fxplace.units import format_bytes, format_seconds
+
+_MOST_NAMES = 4
+
+
+class JoinSite(NamedTuple):
+    """The joins of one op in one module, on one of the user's lines."""
+
+    op: str
+    module: str
+    source: str
+    nbytes: int
+    stalls: bool
+
+
+def as_text(blueprint: Blueprint) -> str:
+    lines = [headline(blueprint), "", *_table(blueprint), "", *notes(blueprint)]
+    for site in join_sites(blueprint):
+        effect = ", drains the pipeline" if site.stalls else ""
+        where = f"{module_phrase(site.module)} at {site.source}"
+        lines.append(f"  join: {site.op} {where} ({format_bytes(site.nbytes)}{effect})")
+    return "\n".join([*lines, f"Bottleneck: {bottleneck(blueprint)}"])
+
+
+def headline(blueprint: Blueprint) -> str:
+    strategy = blueprint.strategy
+    batches = counted(strategy.microbatches, "micro-batch", "micro-batches")
+    schedule = f", schedule {strategy.schedule}" if strategy.microbatches > 1 else ""
+    moved = format_bytes(sum(transfer.nbytes for transfer in blueprint.transfers))
+    return (
+        f"Plan: {format_seconds(blueprint.simulation.step_time)} a step (predicted), {batches}{schedule}, "
+        f"{moved} transferred in {counted(len(blueprint.transfers), 'copy', 'copies')}"
+    )
+
+
+def notes(blueprint: Blueprint) -> list[str]:
+    found = []
+    if blueprint.is_approximate:
+        found.append("This plan is approximate: it was traced on the host, for devices that this machine lacks.")
+    if blueprint.strategy.has_all_cores:
+        worker = next(iter(blueprint.busy_devices), blueprint.options.devices[0])
+        found.append(f"{worker} has all the cores: one host worker is predicted to beat several that divide them.")
+    recomputed = sum(1 for node in blueprint.graph.nodes if node.meta.get("is_recomputed") and not ir.is_remade(node))
+    if recomputed:
+        found.append(f"To save memory, backward recomputes {counted(recomputed, 'op')}.")
+    if parked := blueprint.graph.find_nodes(op="call_function", target=ir.park):
+        found.append(f"To save memory, {format_bytes(sum(map(ir.nbytes, parked)))} of activations wait on the host.")
+    if blueprint.strategy.microbatches > 1:
+        joins = counted(len(join_sites(blueprint)), "join") if blueprint.joins else "no joins"
+        found.append(f"{percent(blueprint.split_share)} of the work is split into micro-batches, with {joins}.")
+    return found
+
+
+def join_sites(blueprint: Blueprint) -> list[JoinSite]:
+    nbytes: Counter[tuple[str, str, str]] = Counter()
+    for join in blueprint.joins:
+        nbytes[join.op, join.module, join.source] += join.nbytes
+    stalling = {(join.op, join.module, join.source) for join in blueprint.joins if join.stalls}
+    return [
+        JoinSite(op, module, printable(source), total, (op, module, source) in stalling)
+        for (op, module, source), total in nbytes.items()
+    ]
+
+
+def peak_against_budget(blueprint: Blueprint, device: str) -> str:
+    peak, budget = blueprint.simulation.peak_memory.get(device, 0), blueprint.budgets.get(device)
+    return format_bytes(peak) + (f" of {format_bytes(budget)}" if budget else "")
+
+
+def _table(blueprint: Blueprint) -> list[str]:
+    rows = outline(blueprint, most_rows=6 + 2 * len(blueprint.options.devices))
+    cells = [("device", "busy", "peak memory", "runs")]
+    for lane in device_lanes(blueprint):
+        first, *more = _duties(lane.name, rows, blueprint) or [_other_duties(lane, blueprint)]
+        cells.append((lane.name, percent(lane.busy), peak_against_budget(blueprint, lane.name), first))
+        cells += [("", "", "", duty) for duty in more]
+    widths = [max(len(line[column]) for line in cells) for column in range(3)]
+    return [
+        f"{name:<{widths[0]}}  {busy:>{widths[1]}}  {peak:>{widths[2]}}  {runs}" for name, busy, peak, runs in cells
+    ]
+
+
+def _duties(device: str, rows: list[Row], blueprint: Blueprint) -> list[str]:
+    """A line for each set of phases that the device runs, with the modules that it runs them for."""
+    groups: dict[str, list[tuple[Row, str]]] = defaultdict(list)
+    for row in rows:
+        phases = [phase for phase, places in row.places.items() if any(device in devices for devices in places)]
+        is_part = any(device not in devices for phase in phases for devices in row.places[phase])
+        if phases:
+            groups[_phases_label(phases, row, blueprint)].append(
+                (row, f"part of {row.label}" if is_part else row.label)
+            )
+    lines = []
+    for phases_label, members in groups.items():
+        largest = sorted(members, key=lambda member: -len(member[0].modules))[:_MOST_NAMES]
+        names = ", ".join(member[1] for member in members if member in largest)
+        more = f" and {len(members) - len(largest)} more" if len(members) > len(largest) else ""
+        replicas = max(
+            len(devices)
+            for row, _ in members
+            for found in row.places.values()
+            for devices in found
+            if device in devices
+        )
+        lines.append(f"{phases_label}: {names}{more}" + (f" (1 of {replicas} replicas)" if replicas > 1 else ""))
+    return lines
+
+
+def _phases_label(phases: list[str], row: Row, blueprint: Blueprint) -> str:
+    if not blueprint.is_training:
+        return "forward" if "forward" in phases else "weights"
+    halves = [phase for phase in row.places if phase in BACKWARD]
+    if halves and set(halves) <= set(phases):
+        phases = list(dict.fromkeys("backward" if phase in BACKWARD else phase for phase in phases))
+    return "+".join(phases)
+
+
+def _other_duties(lane: Lane, blueprint: Blueprint) -> str:
+    duties = []
+    if any(span.run is None for span in lane.spans):
+        duties.append("the optimizer")
+    for holding, op, target in (("inputs", "placeholder", None), ("offloaded activations", "call_function", ir.park)):
+        if any(lane.name in ir.devices_of(node) for node in blueprint.graph.find_nodes(op=op, target=target)):
+            duties.append(f"holds {holding}")
+    return ", ".join(duties) or ("holds results" if lane.spans else "nothing")

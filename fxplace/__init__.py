@@ -1,5 +1,6 @@
 """Run an unmodified PyTorch training step across devices, with eager's result."""
 
+from fxplace.comparison import benchmark, check
 from fxplace.cost_model import CostModel
 from fxplace.errors import CaptureError, FxplaceError, MemoryBudgetError, MismatchError, PeerError, PlacementError
 from fxplace.pinning import on
@@ -16,6 +17,8 @@ __all__ = [
     "PlacementError",
     "Plan",
     "Step",
+    "benchmark",
+    "check",
     "compile",
     "on",
 ]

@@ -96,6 +96,20 @@ def below_autograd() -> contextlib.AbstractContextManager[Any]:
     return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[no-any-return]
 
 
+def without_decompositions() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._DisablePythonDispatcher()
+
+
+def assume(condition: torch.SymBool) -> None:
+    """Tell the trace that a condition on data-dependent sizes holds."""
+    torch._check(condition)
+
+
+def replaying_views() -> contextlib.AbstractContextManager[Any]:
+    """Make the backward of a write through a view repeat the view's ops, not call `as_strided`, which cannot split."""
+    return torch.autograd.grad_mode._force_original_view_tracking(True)
+
+
 def allow_nested_compile() -> contextlib.AbstractContextManager[Any]:
     """Trace through `torch.compile` instead of refusing it."""
     return importlib.import_module("torch._dynamo").config.patch(error_on_nested_fx_trace=False)  # type: ignore[no-any-return]
@@ -175,6 +189,10 @@ def is_profiling() -> bool:
 def is_profiling_one_thread() -> bool:
     """Whether a profiler is on that sees only the thread that started it, as one does by default."""
     return is_profiling() and torch.autograd._profiler_enabled()
+
+
+def without_jit_passes() -> contextlib.AbstractContextManager[Any]:
+    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
 
 
 def interpreted_function(graph: Any) -> Callable[..., Any]:

@@ -24,6 +24,7 @@ from fxplace.plan import Plan
 from fxplace.plan_cache import Entry, PlanCache
 from fxplace.planning.costs import Costs
 from fxplace.report.progress import showing_progress
+from fxplace.report.side_by_side import Subject, Watcher
 from fxplace.runtime.attempts import Attempts, Miss
 from fxplace.runtime.executable import Executable
 from fxplace.runtime.machine import Machine
@@ -52,28 +53,16 @@ class Step(Generic[P, R]):
 
     def __get__(self, instance: object, owner: type | None = None) -> "Step[..., R]":
         """As a method, the step is bound to its instance and shares its plans and workers with the class."""
-        if instance is None:
-            return self
-        bound: Step[..., R] = object.__new__(type(self))
-        vars(bound).update(vars(self), _receiver=(instance,))
-        return bound
+        return self if instance is None else self._variant(_receiver=(instance,))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if pinning.listener.get() is not None:  # Inside another step's capture, this one is ordinary code.
             return self._eager(*args, **kwargs)  # type: ignore[no-any-return]
-        arguments = self._bind(args, kwargs)
-        with self._lock, self._machine.running(), Attempts() as attempts:
-            while True:
-                entry, frame = self._select(arguments, attempts)
-                entry.executable = entry.executable or Executable(entry.blueprint, entry.modules, self._machine)
-                outcome = entry.executable.run(frame, attempts)
-                if not isinstance(outcome, Miss):
-                    return outcome  # type: ignore[no-any-return]
+        return self._run(args, kwargs)  # type: ignore[no-any-return]
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """Plan a call without running it or moving anything."""
-        with self._lock, self._machine.planning():
-            return self._select(self._bind(args, kwargs), Attempts())[0].plan
+        return self._plan(args, kwargs).plan
 
     @property
     def plans(self) -> list[Plan]:
@@ -92,10 +81,34 @@ class Step(Generic[P, R]):
         with self._lock:
             self._machine.gather(target.torch, target.rank if rank is None else rank)
 
+    def _run(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], watch: Watcher | None = None, busy: dict[str, float] | None = None
+    ) -> Any:
+        arguments = self._bind(args, kwargs)
+        with self._lock, self._machine.running(), Attempts() as attempts:
+            while True:
+                entry, frame = self._select(arguments, attempts)
+                entry.executable = entry.executable or Executable(entry.blueprint, entry.modules, self._machine)
+                if watch is not None:
+                    watch(entry.blueprint, frame)
+                outcome = entry.executable.run(frame, attempts, busy)
+                if not isinstance(outcome, Miss):
+                    return outcome
+
+    def _plan(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Entry:
+        with self._lock, self._machine.planning():
+            return self._select(self._bind(args, kwargs), Attempts())[0]
+
+    def _variant(self, **changes: Any) -> "Step[..., R]":
+        """A step that shares everything else with this one."""
+        variant: Step[..., R] = object.__new__(type(self))
+        vars(variant).update(vars(self), **changes)
+        return variant
+
     def _eager(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*self._receiver, *args, **kwargs)
 
-    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
         arguments = self._signature.bind(*self._receiver, *args, **kwargs)
         arguments.apply_defaults()
         return arguments
@@ -142,6 +155,20 @@ class Step(Generic[P, R]):
         count = options.microbatches or attempts.microbatches
         search = make_search(captured, options, costs, budgets, homes, sizes, count, progress)
         return Entry(draw_up(captured, search.best(), budgets), captured.guards, captured.modules), frame
+
+
+def subject_of(step: Step[..., Any]) -> Subject:
+    with step._machine.planning():  # Which rank this is shows only once the ranks have met.
+        rank = step._machine.rank
+    return Subject(
+        step._options,
+        rank,
+        eager=step._eager,
+        run=step._run,
+        plan=lambda *args, **kwargs: step._plan(args, kwargs).blueprint,
+        gather=step.gather,
+        afresh=lambda: subject_of(step._variant(_cache=PlanCache(step._options.max_plans))),
+    )
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:

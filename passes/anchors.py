@@ -10,8 +10,8 @@ def find_anchors(graph: fx.Graph, context: Context) -> None:
     """Set `anchor` on every node.
 
     Each module with weights of its own is an anchor, and so is any other unit that reads a weight or is pinned.
-    The remaining units join the anchor that feeds them, else the first that they feed. So rules that name the
-    weighted modules are enough to reproduce a placement.
+    The remaining units join the anchor that feeds them, else the first that they feed, and share its pins. So rules
+    that name the weighted modules are enough to fix a placement.
     """
     owners = {
         name.rpartition(".")[0] for slot in context.script.slots if slot.kind == "parameter" for name in slot.names
@@ -33,6 +33,10 @@ def find_anchors(graph: fx.Graph, context: Context) -> None:
         previous = anchors.setdefault(unit, previous)
     for node in ir.values(graph):
         node.meta["anchor"] = anchors[node.meta["unit"]]
+    work = [node for node in ir.values(graph) if _is_work(node) and node.meta["phase"] != "update"]
+    pins = {(node.meta["anchor"], node.meta["phase"]): node.meta["pin"] for node in work if node.meta["pin"]}
+    for node in work:
+        node.meta["pin"] = node.meta["pin"] or pins.get((node.meta["anchor"], node.meta["phase"]))
 
 
 def _is_work(node: fx.Node) -> bool:

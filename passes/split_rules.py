@@ -115,6 +115,16 @@ def along(busy: Callable[[dict[str, Any], int], set[int]]) -> Rule:
     return rule
 
 
+_along_dim = along(lambda arguments, rank: _dims(arguments["dim"], rank))
+
+
+def gather(node: fx.Node) -> Iterator[Option]:
+    yield from _along_dim(node)
+    if rank := len(_shape(node)):  # A table, in which each row looks up its own entries.
+        dim = ir.arguments(node)["dim"] % rank
+        yield Option([None, dim], [dim])
+
+
 def _last(count: int) -> Callable[[dict[str, Any], int], set[int]]:
     return lambda _, rank: set(range(rank - count, rank))
 
@@ -283,10 +293,11 @@ RULES = _table(
     ("view squeeze unsqueeze", reshape),
     (
         "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data slice slice_backward "
-        "slice_scatter split unsafe_split split_with_sizes unsafe_split_with_sizes cat cumsum cumprod gather scatter "
+        "slice_scatter split unsafe_split split_with_sizes unsafe_split_with_sizes cat cumsum cumprod scatter "
         "scatter_add topk sort glu glu_backward",
-        along(lambda arguments, rank: _dims(arguments["dim"], rank)),
+        _along_dim,
     ),
+    ("gather", gather),
     ("flip roll", along(lambda arguments, rank: _dims(arguments["dims"], rank))),
     ("constant_pad_nd", along(lambda arguments, rank: _last(len(arguments["pad"]) // 2)(arguments, rank))),
     (_with_backward("upsample_nearest1d upsample_linear1d reflection_pad1d replication_pad1d"), along(_last(1))),
@@ -314,7 +325,7 @@ RULES = _table(
     (_with_backward(" ".join(ELEMENTWISE_LOSSES)), elementwise_loss),
     ("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward", class_loss),
     ("index_select index_add", index_select),
-    ("index index_put", index),
+    ("index index_put _unsafe_index _unsafe_index_put", index),
 )
 SIZE_ARGUMENTS = ("size", "input_sizes", "input_size", "N")
 """The arguments that state the result's shape, or its rows, and so shrink with the micro-batch."""

@@ -1,6 +1,7 @@
 """Runs a step compiled and eager from one start, and compares everything that it can change."""
 
 import copy
+import itertools
 from types import SimpleNamespace
 
 import torch
@@ -56,7 +57,7 @@ def against_eager(build, batches, between=None, tolerance=None, **settings):
     for _ in range(2):
         torch.manual_seed(0)
         worlds.append(build())
-    eager, placed = worlds
+    placed = worlds[1]
     models = settings.pop("models", None)
     placed.step = compiled(placed.step, models=models and {name: getattr(placed, name) for name in models}, **settings)
     for call, batch in enumerate(batches):
@@ -93,7 +94,7 @@ def training(model, loss, optimizer=None, clip=None):
 
 
 def mlp(*widths):
-    layers = [layer for pair in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*pair), nn.Tanh())]
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.Tanh())]
     return nn.Sequential(*layers[:-1])
 
 

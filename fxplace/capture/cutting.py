@@ -110,7 +110,7 @@ def _name_tensors_once(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
         if not isinstance(op, internals.OpOverload):
             continue
         if torch.Tag.inplace_view in op.tags and hasattr(aten, name := ir.op_name(node)[:-1]) and name != "resize":
-            node.target = getattr(getattr(aten, name), "default" if name == "transpose" else op._overloadname)
+            node.target = getattr(getattr(aten, name), "int" if name == "transpose" else op._overloadname)
             continue
         schema = internals.schema_of(op)
         result = schema.returns[0].alias_info if len(schema.returns) == 1 else None

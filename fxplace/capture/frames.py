@@ -16,7 +16,7 @@ _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
 
 class Author(enum.Enum):
     TORCH = enum.auto()
-    """torch, or fxplace."""
+    """torch, the sympy that it reasons about sizes with, or fxplace."""
     PYTHON = enum.auto()
     LIBRARY = enum.auto()
     USER = enum.auto()
@@ -24,7 +24,7 @@ class Author(enum.Enum):
 
 @functools.cache
 def author_of_file(path: str) -> Author:
-    if path.startswith(_OURS):
+    if path.startswith(_OURS) or f"{os.sep}sympy{os.sep}" in path:
         return Author.TORCH
     if "site-packages" in path or "dist-packages" in path:
         return Author.LIBRARY
@@ -66,8 +66,9 @@ def blame(lines: list[tuple[str, int]]) -> str:
             return f"{path}:{number}" + (f" (in {library})" if library else "")
         if author is Author.LIBRARY and not library:
             library = f"{path}:{number}"
-    return library or "the step"
+    return library
 
 
 def current_line() -> str:
+    """Empty once the step has returned."""
     return blame([(frame.f_code.co_filename, frame.f_lineno) for frame in step_frames()])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from functorch.compile import aot_function
+from functorch.compile import aot_function  # type: ignore[import-untyped]
 from torch import Tensor, fx
 from torch.fx import traceback as fx_traceback
 
@@ -164,7 +164,10 @@ class JointGraph:
         if node.target in _ALIASES:
             return values[ir.operand(node)]
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        op: Any = node.target
+        # AOTAutograd would take upsampling apart into far slower gathers.
+        with internals.without_decompositions() if "upsample" in ir.op_name(node) else contextlib.nullcontext():
+            return op(*args, **kwargs)
 
 
 class _Functionalized(BaseException):

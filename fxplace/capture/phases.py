@@ -44,7 +44,8 @@ def _label_boundary(node: fx.Node, slots: Sequence[Slot]) -> None:
     node.meta["module"] = slot.names[0].rpartition(".")[0] if slot and slot.names else ""
     node.meta["phase"] = "update" if is_state or node.op != "placeholder" else "forward"
     node.meta["unit"] = 0 if node.op == "placeholder" else ir.operand(node).meta["unit"]
-    node.meta.setdefault("source", "")
+    is_placed_by_value = node.op != "placeholder" and not node.meta.get("source")
+    node.meta["source"] = ir.operand(node).meta["source"] if is_placed_by_value else node.meta.get("source", "")
 
 
 def _label_op(node: fx.Node, slots: Sequence[Slot], names: Mapping[nn.Module, str]) -> None:

@@ -58,6 +58,8 @@ class Recorder:
         """`known` lists the outcomes of the first conditions. The oracle guesses the others, if `guess` allows."""
         self.tracer = tracer
         self.twins = twins
+        self.definition = "the step"
+        """The line to blame for what shows only when the step has returned."""
         self.pieces = [Piece()]
         self.numbers: list[tuple[Expression, torch.dtype]] = []
         self.samples: list[Sample] = []
@@ -84,7 +86,7 @@ class Recorder:
         return len(self.pieces) - 1
 
     def refuse(self, what: str, way_out: str, line: str | None = None) -> NoReturn:
-        error = CaptureError(f"{line or current_line()}: {what}. {way_out}")
+        error = CaptureError(f"{line or current_line() or self.definition}: {what}. {way_out}")
         self.refusal = self.refusal or error  # The step's own `except` must not be able to swallow it.
         raise error
 

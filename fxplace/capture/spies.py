@@ -240,4 +240,4 @@ def first_mention(executed: Iterable[types.CodeType], path: str) -> str:
         for use in dis.get_instructions(code):
             if use.argval == name and use.positions and use.positions.lineno:
                 return f"{code.co_filename}:{use.positions.lineno}"
-    return "the step"
+    return ""

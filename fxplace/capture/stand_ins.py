@@ -72,19 +72,26 @@ class StandIns:
         if name == "step":
             return functools.partial(self._call, scheduler, name, None)
         if name == "get_last_lr":
-            return lambda: [
-                self._sample(scheduler, f"lr {group}", lambda group=group: float(scheduler.get_last_lr()[group]))
-                for group in range(len(vars(scheduler)["_last_lr"]))
-            ]
+            return functools.partial(self._last_rates, scheduler)
         return None if name == "optimizer" else self._unless_called(scheduler, name)
 
+    def _last_rates(self, scheduler: LRScheduler) -> list[Any]:
+        def rate(group: int) -> float:
+            return float(scheduler.get_last_lr()[group])
+
+        with self._spies.paused():
+            groups = range(len(scheduler.get_last_lr()))
+        return [self._sample(scheduler, f"lr {group}", functools.partial(rate, group)) for group in groups]
+
     def _of_scaler(self, scaler: GradScaler, name: str) -> Any:
-        self._survey.guards.equal.append(("a GradScaler's switch", scaler.is_enabled, scaler.is_enabled()))
         if not scaler.is_enabled():
             return None
+        get_scale = functools.partial(self._sample, scaler, "scale", scaler.get_scale)
         methods: dict[str, Callable[..., Any]] = {
-            "get_scale": lambda: self._sample(scaler, "scale", scaler.get_scale),
-            "scale": lambda outputs: internals.tree_map_only(Tensor, functools.partial(self._scale, scaler), outputs),
+            "get_scale": get_scale,
+            "scale": functools.partial(
+                internals.tree_map_only, Tensor, lambda output: output * get_scale().as_tensor(torch.float32)
+            ),
             "unscale_": lambda optimizer: self._call(scaler, name, optimizer, optimizer),
             "step": lambda optimizer, *args, **kwargs: self._call(scaler, name, optimizer, optimizer, *args, **kwargs),
             "update": functools.partial(self._call, scaler, name, None),
@@ -92,7 +99,7 @@ class StandIns:
         }
         return methods.get(name) or self._unless_called(scaler, name)
 
-    def _unless_called(self, owner: object, name: str) -> None:
+    def _unless_called(self, owner: object, name: str) -> Any:
         if id(owner) in self._called and name in vars(owner):
             what = f"the step reads `{name}` of a {type(owner).__name__} after stepping it"
             self._recorder.refuse(what, "Read it before, or outside the step.")
@@ -116,10 +123,6 @@ class StandIns:
                 slots.append(slot)
             self._called |= {id(owner), id(optimizer)}
             self.commit(Call(owner, method, self._committer.express((args, kwargs)), optimizer, tuple(slots)))
-
-    def _scale(self, scaler: GradScaler, output: Tensor) -> Tensor:
-        scale: Tensor = self._sample(scaler, "scale", scaler.get_scale).as_tensor(torch.float32)
-        return output * scale
 
     def _sample(self, owner: object, name: str, read: Callable[[], Any]) -> Any:
         with self._spies.paused():

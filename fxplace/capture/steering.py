@@ -1,8 +1,10 @@
 """Steers torch's Python functions while a step is traced: onto one device, and away from fake tensors' values."""
 
+import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -38,11 +40,14 @@ class Steering(TorchFunctionMode):
             _GRAD.__delete__: lambda tensor: self._set_grad(tensor, None),
             _DATA.__set__: self._set_data,
         }
+        for rank, pool in ((1, F.adaptive_avg_pool1d), (2, F.adaptive_avg_pool2d)):
+            self._handlers[pool] = functools.partial(_adaptive_pool, pool, rank)
         self._handlers |= dict.fromkeys(_DEVICE_MOVES, lambda tensor, *_, **__: tensor)
         self._handlers |= dict.fromkeys((torch.equal, Tensor.equal), _equal)
         self._handlers |= dict.fromkeys((torch.allclose, Tensor.allclose), _allclose)
         spies.patch(torch.autocast, "__init__", self._make_autocast)
         spies.patch(nn.RNNBase, "flatten_parameters", lambda *_: None)
+        spies.patch(torch.SymBool, "__bool__", self._branch_on_size)
         spies.patch(nn.Module, "_apply", self._convert_module)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -116,10 +121,26 @@ class Steering(TorchFunctionMode):
                 device_type = self._device.type
         original(context, device_type, *args, **kwargs)
 
+    def _branch_on_size(self, original: Any, condition: torch.SymBool) -> bool:
+        """As in `if selected.numel() > 0`."""
+        try:
+            return bool(original(condition))
+        except internals.GuardOnDataDependentSymNode:
+            outcome = bool(torch.full((), torch.sym_ite(condition, 1, 0), dtype=torch.int64))
+        with self._spies.paused():
+            internals.assume(condition if outcome else torch.sym_not(condition))
+        return outcome
+
     def _convert_module(self, _: object, module: nn.Module, convert: Any, recurse: bool = True) -> nn.Module:
         if any(convert(tensor) is not tensor for tensor in (*module.parameters(), *module.buffers())):
             self._recorder.refuse("the step changes a module's dtype or layout", "Convert it once, outside the step.")
         return module
+
+
+def _adaptive_pool(pool: Any, rank: int, input: Tensor, output_size: Any) -> Tensor:
+    """Global pooling is a mean. torch's own adds an `as_strided` for channels-last, which cannot be split."""
+    is_global = output_size in (1, (1,) * rank, [1] * rank)
+    return input.mean(tuple(range(-rank, 0)), keepdim=True) if is_global else pool(input, output_size)
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:

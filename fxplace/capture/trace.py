@@ -137,6 +137,8 @@ class _Trace:
         recorder = self._recorder = Recorder(
             tracer, twins, self._inventory.frame, self._guards, request.known, request.may_guess
         )
+        if code := getattr(inspect.unwrap(request.function), "__code__", None):
+            recorder.definition = f"{code.co_filename}:{code.co_firstlineno}"
         with contextlib.ExitStack() as undo:
             survey = self._survey = Survey(recorder, self._inventory, self._guards, request.changing, undo)
             spies = Spies(survey)
@@ -182,8 +184,7 @@ class _Trace:
             recorder.refuse(what, "Return the value, and format it outside the step.", line)
 
     def _check_autograd_ends_here(self, graph: fx.Graph, is_training: bool) -> None:
-        code = getattr(inspect.unwrap(self._request.function), "__code__", None)
-        line = f"{code.co_filename}:{code.co_firstlineno}" if code else "the step"
+        line = self._recorder.definition
         if self._differentiable_result and not is_training:
             raise CaptureError(
                 f"{line}: the step returns a tensor that requires grad, but never calls backward, and autograd "
@@ -214,10 +215,12 @@ def _tracing_modes(request: Request) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad_enabled))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(internals.replaying_views())
         stack.enter_context(internals.allow_nested_compile())
         # oneDNN's fused LSTM has no fake backward.
-        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-        torch.backends.mkldnn.enabled = False
+        onednn: Any = torch.backends.mkldnn
+        stack.callback(setattr, onednn, "enabled", onednn.enabled)
+        onednn.enabled = False
         stack.callback(torch.clear_autocast_cache)
         for _, dtype in autocasts:
             stack.enter_context(torch.autocast(request.device.type, dtype))
@@ -242,10 +245,10 @@ def _explain(error: Exception, recorder: Recorder) -> Exception:
         message = "a branch or size depends on the data in a way that cannot be checked. Use `torch.where` or a mask"
     elif author_of_file(lines[0][0]) is Author.TORCH or "Fake" in str(error) or "Live" in str(error):
         reason = str(error).strip().partition("\n")[0]
-        message = f"the step cannot be traced ({type(error).__name__}: {reason}). If it runs in eager, move this line out of it"
+        message = f"this cannot be traced ({type(error).__name__}: {reason}). If eager runs it, move it out of the step"
     else:
         error.args = tuple(recorder.guessed_text(arg) if isinstance(arg, str) else arg for arg in error.args)
         return error
-    explained = CaptureError(f"{blame(lines)}: {message}.")
+    explained = CaptureError(f"{blame(lines) or recorder.definition}: {message}.")
     explained.__cause__ = error
     return explained

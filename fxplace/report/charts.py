@@ -27,7 +27,8 @@ _FAR_BUDGET = 8
 
 
 def timeline(blueprint: Blueprint) -> str:
-    devices, links = device_lanes(blueprint), link_lanes(blueprint)
+    devices = [lane for lane in device_lanes(blueprint) if lane.busy or lane.name in blueprint.options.devices]
+    links = link_lanes(blueprint)
     left = round(_LETTER_WIDTH * max(len(lane.name) for lane in devices + links)) + 12
     step_time = blueprint.simulation.step_time or 1.0
     scale = (_WIDTH - left - _RIGHT_MARGIN) / step_time
@@ -96,7 +97,14 @@ def _ticks(step_time: float) -> list[tuple[float, str]]:
 
 def memory_curves(blueprint: Blueprint) -> str:
     colours = device_colours(blueprint)
-    return "".join(_memory_curve(blueprint, lane.name, colours[lane.name]) for lane in device_lanes(blueprint))
+    peaks = blueprint.simulation.peak_memory
+    # A host that holds little more than the inputs would only add an empty picture.
+    names = [
+        lane.name
+        for lane in device_lanes(blueprint)
+        if lane.name in blueprint.options.devices or peaks.get(lane.name, 0) > max(peaks.values(), default=0) / 20
+    ]
+    return "".join(_memory_curve(blueprint, name, colours[name]) for name in names)
 
 
 def _memory_curve(blueprint: Blueprint, device: str, colour: str) -> str:

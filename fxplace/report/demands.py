@@ -23,6 +23,8 @@ class Demand(NamedTuple):
     is_split: bool = False
     """What runs once a step goes to a list's first device, whatever the others are."""
     on: Devices | None = None
+    is_follower: bool = False
+    """Whether it gets there with no rule too, by following the layer that feeds it."""
 
     def accepts(self, devices: Devices | None) -> bool:
         return self.devices == (devices if self.is_split or devices is None else devices[:1])
@@ -58,13 +60,21 @@ def demands_of(blueprint: Blueprint) -> list[Demand]:
 
 def _of_ops(blueprint: Blueprint) -> Iterator[Demand]:
     aliases = getattr(blueprint, "module_names", {})
+    assignment = blueprint.strategy.assignment
+    parameters = [slot for slot in blueprint.script.slots if slot.kind == "parameter"]
+    weighted = {name.rpartition(".")[0] for slot in parameters for name in slot.names or [""]}
     # A norm's backward makes both halves' results. Rules that differ between the halves would part it.
     results = blueprint.graph.find_nodes(op="call_function", target=operator.getitem)
     halves = [node for node in results if node.meta["phase"] == "weight_grad" and not ir.is_remade(node)]
     for node in (*kernels(blueprint.graph), *halves):
         module, phase, on = node.meta["module"], node.meta["phase"], node.meta.get("on")
-        if not node.meta.get("is_recomputed") and (phase in BACKWARD or not on):
-            yield Demand(aliases.get(module, (module,)), phase, ir.devices_of(node), ir.runs_per_microbatch(node), on)
+        if node.meta.get("is_recomputed") or (on and phase not in BACKWARD):
+            continue
+        anchor = node.meta["anchor"]
+        is_parted = phase in BACKWARD and assignment.get((anchor, phase)) != assignment.get((anchor, "forward"))
+        is_follower = not (node.meta["pin"] or module in weighted or is_parted)
+        names = aliases.get(module, (module,))
+        yield Demand(names, phase, ir.devices_of(node), ir.runs_per_microbatch(node), on, is_follower)
 
 
 def _first_uses(graph: fx.Graph) -> dict[int, str]:

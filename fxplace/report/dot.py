@@ -65,7 +65,7 @@ def _boxes(blueprint: Blueprint) -> dict[fx.Node, _Box]:
             node: _Box(module_label(node.meta["module"]), _op_label(node, blueprint), devices[node], node.name)
             for node in nodes
         }
-    groups = {module: row.label for row in outline(blueprint, _MOST_GROUPS) for module in row.modules}
+    groups = {module: row.label for row in outline(blueprint, _MOST_GROUPS, is_brief=True) for module in row.modules}
     return {
         node: _Box(groups.get(node.meta["module"], module_label("")), _stage(node), devices[node]) for node in nodes
     }

@@ -10,9 +10,11 @@ from torch import fx
 from fxplace import ir
 from fxplace.devices import Devices
 from fxplace.planning.blueprint import Blueprint
-from fxplace.report.module_tree import Branch, as_range, grow_tree
+from fxplace.report.module_tree import Branch, as_range, grow_tree, is_index
 from fxplace.report.wording import OUTSIDE_MODULES, printable
 from fxplace.rules import PHASES
+
+_BRIEF_ROWS = 8
 
 Places = dict[str, set[Devices]]
 """For each phase, the devices that run it. Replicas are one entry."""
@@ -46,8 +48,11 @@ def kernels(graph: fx.Graph) -> Iterator[fx.Node]:
             yield node
 
 
-def outline(blueprint: Blueprint, most_rows: int) -> list[Row]:
-    """Start from the whole step, and open up the rows that span devices, the largest first, while they fit."""
+def outline(blueprint: Blueprint, most_rows: int, is_brief: bool = False) -> list[Row]:
+    """Start from the whole step, and open up the rows that span devices, the largest first, while they fit.
+
+    A brief outline that is long already leaves closed the numbered layer in which one stage ends and the next begins.
+    """
     places = _places_by_module(blueprint)
     if not places:
         return []
@@ -57,7 +62,8 @@ def outline(blueprint: Blueprint, most_rows: int) -> list[Row]:
         row = max(closed, key=lambda row: len(row.modules))
         tried.add(row)
         parts = _open(row, places)
-        if len(rows) + len(parts) - 1 <= most_rows:
+        is_detail = is_brief and is_index(row.path.rpartition(".")[2])
+        if len(rows) + len(parts) - 1 <= (_BRIEF_ROWS if is_detail else most_rows):
             position = rows.index(row)
             rows[position : position + 1] = parts
     return rows

@@ -17,10 +17,12 @@ from fxplace.planning.blueprint import Blueprint
 from fxplace.report.demands import Demand, demands_of
 from fxplace.report.module_tree import Branch, as_range, grow_tree, is_index
 from fxplace.report.wording import module_label
-from fxplace.rules import BACKWARD, PHASES, Rule
+from fxplace.rules import BACKWARD, PHASES, Rule, last_match
 
 _LAYERS: dict[str | None, tuple[str, ...]] = {None: PHASES, "backward": BACKWARD} | {each: (each,) for each in PHASES}
-_MISS = 1e6
+_MISS = 1e5
+_LEFT_TO_FOLLOW = 2.5
+"""Ops that would follow their inputs are worth a few rules, since a rule leaves the planner no choice."""
 _INDEX_RULE = 1 / 64
 """Rules for numbered siblings merge into ranges, so they are nearly free. Any other rule costs 1."""
 _MOST_NAMES = 6
@@ -40,8 +42,8 @@ def as_placement_file(blueprint: Blueprint) -> str:
     for word, phases in _LAYERS.items():
         rules += _Layer(word, [demand for demand in demands if demand.phase in phases], rules).rules()
     rules = _with_shared_names_settled(rules, demands)
-    remarks = _remarks(blueprint, [each for each in demands if each.devices is None or not each.is_met(rules)])
-    comment = "".join(f"# {line}\n" for remark in remarks for line in textwrap.wrap(remark, 110))
+    remarks = _remarks(blueprint, [each for each in demands if each.devices is None or _price(each, rules) == _MISS])
+    comment = "".join(f"# {line}\n" for remark in remarks for line in textwrap.wrap(remark, 118))
     return comment + format_rules((rule.selector, rule.devices) for rule in rules)
 
 
@@ -57,7 +59,9 @@ class _Layer:
                 own = self._demands[name]
                 if not own or demand.phase == own[0].phase or demand.devices is None:
                     own.append(demand)
-        self._unmet = {name: sum(not each.is_met(earlier) for each in own) for name, own in self._demands.items()}
+        self._unmet = {
+            name: max((_price(each, earlier) for each in own), default=0.0) for name, own in self._demands.items()
+        }
         self._fit = functools.cache(self._cheapest)
         self._choices = functools.cache(self._devices_below)
 
@@ -80,11 +84,20 @@ class _Layer:
 
     def _below(self, branch: Branch, devices: Devices | None) -> _Fit:
         if devices is None:
-            misses = self._unmet.get(branch.name, 0)
+            own = self._unmet.get(branch.name, 0.0)
         else:
-            misses = sum(not demand.accepts(devices) for demand in self._demands.get(branch.name, ()))
+            missed = [demand for demand in self._demands.get(branch.name, ()) if not demand.accepts(devices)]
+            # A wide layer leaves work to the narrower ones, rather than cover ops that must stay free.
+            is_too_wide = len(_LAYERS[self._word]) > 1 and any(demand.devices is None for demand in missed)
+            own = _MISS**2 if is_too_wide else _MISS if missed else 0.0
         fits = {segment: self._fit(child, devices) for segment, child in branch.children.items()}
-        return _Fit(misses * _MISS + sum(fit.cost for fit in fits.values()), _merged(branch, fits))
+        return _Fit(own + sum(fit.cost for fit in fits.values()), _merged(branch, fits))
+
+
+def _price(demand: Demand, rules: Sequence[Rule]) -> float:
+    if demand.is_met(rules):
+        return 0.0
+    return _LEFT_TO_FOLLOW if demand.is_follower and not last_match(rules, demand.names, demand.phase) else _MISS
 
 
 def _merged(branch: Branch, fits: dict[str, _Fit]) -> list[tuple[_Path, Devices]]:
@@ -145,15 +158,15 @@ def _is_selectable(module: str) -> bool:
 
 def _remarks(blueprint: Blueprint, unexpressed: list[Demand]) -> list[str]:
     strategy = blueprint.strategy
+    settings = f'microbatches={strategy.microbatches}, schedule="{strategy.schedule}"'
     remarks = [
-        f'Rules give devices only. For the same plan, also pass microbatches={strategy.microbatches}, schedule="'
-        f'{strategy.schedule}", and the same devices and memory.',
+        f"Rules give devices only. For the same plan, keep your other settings and pass {settings}.",
         "Selectors cannot express `fxplace.on`, which stays in your code and beats these rules, nor one module's "
-        "own ops on several devices.",
+        "own ops on several devices. Ops that no rule covers follow the layer that feeds them.",
     ]
     if names := list(dict.fromkeys(module_label(demand.names[0]) for demand in unexpressed)):
         more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-        remarks.append(f"No rule fits some ops of {', '.join(names[:_MOST_NAMES])}{more}. The planner places those.")
+        remarks.append(f"No rule fits some ops of {', '.join(names[:_MOST_NAMES])}{more}, so they may land elsewhere.")
     if strategy.has_all_cores:
         remarks.append("This plan gave one host worker all the cores. Under any rule, the workers divide them.")
     return remarks

@@ -80,7 +80,7 @@ def peak_against_budget(blueprint: Blueprint, device: str) -> str:
 
 
 def _table(blueprint: Blueprint) -> list[str]:
-    rows = outline(blueprint, most_rows=6 + 2 * len(blueprint.options.devices))
+    rows = outline(blueprint, most_rows=8 + 2 * len(blueprint.options.devices), is_brief=True)
     cells = [("device", "busy", "peak memory", "runs")]
     for lane in device_lanes(blueprint):
         first, *more = _duties(lane.name, rows, blueprint) or [_other_duties(lane, blueprint)]
@@ -95,13 +95,16 @@ def _table(blueprint: Blueprint) -> list[str]:
 def _duties(device: str, rows: list[Row], blueprint: Blueprint) -> list[str]:
     """A line for each set of phases that the device runs, with the modules that it runs them for."""
     groups: dict[str, list[tuple[Row, str]]] = defaultdict(list)
-    for row in rows:
+    shown: set[str] = set()
+    for row in sorted(rows, key=lambda row: "update" not in row.places):
         phases = [phase for phase, places in row.places.items() if any(device in devices for devices in places)]
+        # Activations, residual sums and the loss go without saying, beside the layers around them.
+        if not phases or ("update" not in row.places and shown.issuperset(phases)):
+            continue
+        if "update" in row.places:
+            shown.update([*phases, *(BACKWARD if "weight_grad" in phases and "input_grad" not in row.places else ())])
         is_part = any(device not in devices for phase in phases for devices in row.places[phase])
-        if phases:
-            groups[_phases_label(phases, row, blueprint)].append(
-                (row, f"part of {row.label}" if is_part else row.label)
-            )
+        groups[_phases_label(phases, row, blueprint)].append((row, f"part of {row.label}" if is_part else row.label))
     lines = []
     for phases_label, members in groups.items():
         largest = sorted(members, key=lambda member: -len(member[0].modules))[:_MOST_NAMES]
@@ -128,10 +131,8 @@ def _phases_label(phases: list[str], row: Row, blueprint: Blueprint) -> str:
 
 
 def _other_duties(lane: Lane, blueprint: Blueprint) -> str:
-    duties = []
-    if any(span.run is None for span in lane.spans):
-        duties.append("the optimizer")
-    for holding, op, target in (("inputs", "placeholder", None), ("offloaded activations", "call_function", ir.park)):
-        if any(lane.name in ir.devices_of(node) for node in blueprint.graph.find_nodes(op=op, target=target)):
-            duties.append(f"holds {holding}")
-    return ", ".join(duties) or ("holds results" if lane.spans else "nothing")
+    parked = blueprint.graph.find_nodes(op="call_function", target=ir.park)
+    duties = ["the optimizer"] if any(span.run is None for span in lane.spans) else []
+    if any(lane.name in ir.devices_of(node) for node in parked):
+        duties.append("holds offloaded activations")
+    return ", ".join(duties) or ("nothing" if lane.name in blueprint.options.devices else "holds inputs or results")

@@ -27,7 +27,7 @@ def device_lanes(blueprint: Blueprint) -> list[Lane]:
 
 def link_lanes(blueprint: Blueprint) -> list[Lane]:
     order = {lane.name: position for position, lane in enumerate(device_lanes(blueprint))}
-    spans = [span for span in blueprint.simulation.spans if is_link(span)]
+    spans = [span for span in blueprint.simulation.spans if is_link(span) and not _stays(span)]
 
     def by_ends(name: str) -> tuple[list[int], str]:
         return [order.get(end, len(order)) for end in name.split(" > ")], name
@@ -37,6 +37,11 @@ def link_lanes(blueprint: Blueprint) -> list[Lane]:
 
 def is_link(span: Span) -> bool:
     return span.run is not None and span.resource != span.run.device
+
+
+def _stays(span: Span) -> bool:
+    """A broadcast to replicas includes the device that has the value already."""
+    return span.run is not None and span.run.is_copy and span.run.source == span.run.device
 
 
 def span_kind(span: Span, blueprint: Blueprint) -> str:

@@ -14,22 +14,27 @@ from fxplace.planning.blueprint import Blueprint
 from fxplace.runtime.peers import Peers
 from fxplace.script import Frame, Script
 
+_PUBLIC_NAMES = {"rules": "placement"}
+
 
 def _digest(text: str | bytes) -> str:
     return hashlib.sha256(text.encode() if isinstance(text, str) else text).hexdigest()[:15]
 
 
 def checksum(tensor: Tensor) -> str:
-    flat = tensor.detach().cpu().contiguous().view(-1)
-    return _digest(flat.clone().view(torch.uint8).numpy().tobytes())
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return _digest(flat.view(torch.uint8).numpy().tobytes() if len(flat) else b"")
 
 
-def describe_call(options: Options, script: Script, frame: Frame, graph: fx.Graph) -> dict[str, str]:
+def describe_settings(options: Options) -> dict[str, str]:
+    names = [field.name for field in dataclasses.fields(options) if field.name not in ("models", "timeout")]
+    return {f"the setting `{_PUBLIC_NAMES.get(name, name)}`": repr(getattr(options, name)) for name in names}
+
+
+def describe_call(script: Script, frame: Frame, graph: fx.Graph) -> dict[str, str]:
     """Facts about a step's first call, in the order in which a difference is best reported."""
-    settings = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
-    facts = {
-        f"the setting `{name}`": repr(value) for name, value in settings.items() if name not in ("models", "timeout")
-    }
+    facts = {}
     for slot, tensor in zip(script.slots, frame.tensors, strict=True):
         facts[f"`{slot.name}`"] = f"{tensor.dtype} {tuple(tensor.shape)}" + (
             "" if tensor.requires_grad else " without grad"
@@ -37,6 +42,7 @@ def describe_call(options: Options, script: Script, frame: Frame, graph: fx.Grap
     for slot, tensor in zip(script.slots, frame.tensors, strict=True):
         if slot.kind == "argument" and not tensor.is_meta:
             facts[f"the batch: the checksum of `{slot.name}`"] = checksum(tensor)
+            facts[f"the batch: the strides of `{slot.name}`"] = str(tensor.stride())
     for number, optimizer in enumerate(dict.fromkeys(call.optimizer for call in script.calls if call.optimizer)):
         groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
         facts[f"the settings of optimizer {number}"] = f"{type(optimizer).__name__} {groups}"
@@ -71,8 +77,9 @@ def _listing(graph: fx.Graph) -> str:
             (
                 ir.op_name(node),
                 node.args,
+                {key: value for key, value in node.kwargs.items() if key != "device"},
                 node.meta.get("device"),
-                [(tuple(each.shape), each.dtype) for each in ir.tensors_of(node)],
+                [(tuple(each.shape), each.stride(), each.dtype) for each in ir.tensors_of(node)],
             )
             for node in ir.values(graph)
         ]

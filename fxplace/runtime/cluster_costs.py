@@ -1,7 +1,6 @@
 """Measures the devices of every rank, and the links between ranks."""
 
 import itertools
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -14,7 +13,9 @@ from fxplace.runtime.measurement import measure_machine
 from fxplace.runtime.peers import Peers
 from fxplace.runtime.timing import synchronize
 
-_PROBE_BYTES = 2**22
+_PROBE_BYTES = (2**14, 2**17, 2**20, 2**23)
+_LONG_ENOUGH = 0.02
+"""A probe grows until it takes this many seconds more than an empty message, so a slow link is not flooded."""
 
 
 def measure_cluster(peers: Peers, devices: Devices, progress: Callable[[str], None]) -> Costs:
@@ -49,8 +50,9 @@ def _with_rank(link: str, rank: int) -> str:
 
 def _ping_pong(peers: Peers, first: str, second: str) -> Link:
     backend, wire = peers.wire([first, second])
-    is_first = peers.rank == device_of(first).rank
-    peer = device_of(second if is_first else first).rank
+    low, high = device_of(first).rank or 0, device_of(second).rank or 0
+    is_first = peers.rank == low
+    peer = high if is_first else low
 
     def one_way_seconds(nbytes: int, repeats: int) -> float:
         data, times = torch.zeros(nbytes, dtype=torch.uint8, device=wire), []
@@ -61,6 +63,12 @@ def _ping_pong(peers: Peers, first: str, second: str) -> Link:
                     operation([data], peer, 0).wait()
                 synchronize(wire)
                 times.append((time.perf_counter() - start) / 2)
-        return statistics.median(times[1:])
+        return min(times[1:])
 
-    return Link(one_way_seconds(1, repeats=9), _PROBE_BYTES / one_way_seconds(_PROBE_BYTES, repeats=3))
+    latency = one_way_seconds(1, repeats=9)
+    for nbytes in _PROBE_BYTES:
+        seconds = one_way_seconds(nbytes, repeats=3)
+        # The first rank's clock decides for both, or one would wait for a probe that never comes.
+        if peers.share(seconds - latency > _LONG_ENOUGH, low, [high]):
+            break
+    return Link(latency, nbytes / max(seconds - latency, seconds / 2))

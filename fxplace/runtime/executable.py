@@ -45,13 +45,13 @@ class Executable:
             if script.commits and not any(map(machine.owns, ir.devices_of(node)))
         }
 
-    def run(self, frame: Frame, attempts: Attempts) -> Any:
-        """The step's result, or a `Miss`."""
+    def run(self, frame: Frame, attempts: Attempts, busy: dict[str, float] | None = None) -> Any:
+        """The step's result, or a `Miss`. Adds to `busy` the seconds for which each worker ran tasks."""
         with torch.inference_mode(False):
             seed = self._machine.begin(self._residence, frame, attempts.seed() if self._is_seeded else 0)
             if self._is_random and not self._is_seeded and self._last_check >= 0:
                 attempts.keep_generators(device_of((self._blueprint.busy_devices or ["cpu"])[0]).torch)
-            execution = Execution(CallState(seed, frame.stored), self._devices)
+            execution = Execution(CallState(seed, frame.stored), self._devices, busy)
             try:
                 return self._follow_script(execution, frame, attempts)
             finally:

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any
 
@@ -19,14 +19,15 @@ from fxplace.runtime.workers import Aborted, Workers
 class Execution:
     """Each worker keeps its own values and has one inbox, so nothing is locked."""
 
-    def __init__(self, call: CallState, devices: Iterable[str]) -> None:
+    def __init__(self, call: CallState, devices: Iterable[str], busy: dict[str, float] | None) -> None:
         self._call = call
-        self._values: dict[str, dict[int, Any]] = defaultdict(dict, {device: {} for device in devices})
+        self._values: dict[str, dict[int, Any]] = {device: {} for device in devices}
         self._inboxes: dict[str, SimpleQueue[tuple[int, Any] | None]] = {
             device: SimpleQueue() for device in self._values
         }
         self._is_aborted = False
-        self._is_profiled = internals.is_profiling()
+        self._busy = busy
+        self._is_observed = busy is not None or internals.is_profiling()
 
     def load(self, key: int, value: Any, readers: Sequence[str]) -> None:
         for device in readers:
@@ -43,7 +44,7 @@ class Execution:
         by_device: Mapping[str, Sequence[Instruction]],
         workers: Workers,
         threads: Mapping[str, int],
-        on_abort: Any,
+        on_abort: Callable[[], None],
     ) -> None:
         # Workers adopt the caller's streams, so that the step is ordered with the caller's own work.
         streams = {
@@ -81,16 +82,21 @@ class Execution:
         for key in instruction.frees:
             del values[key]
         try:
-            if self._is_profiled:
-                with torch.profiler.record_function(f"fxplace {instruction.device} {instruction.name}"):
-                    results = instruction.operation(inputs, self._call)
-            else:
-                results = instruction.operation(inputs, self._call)
+            results = self._observe(instruction, inputs) if self._is_observed else instruction.operation(inputs, self._call)
         except Exception as error:
             error.add_note(f"fxplace was running `{instruction.name}` on {instruction.device}.")
             raise
         inputs.clear()
         self._post(instruction, list(results))
+
+    def _observe(self, instruction: Instruction, inputs: list[Any]) -> Sequence[Any]:
+        if self._busy is None:
+            with torch.profiler.record_function(f"fxplace {instruction.device} {instruction.name}"):
+                return instruction.operation(inputs, self._call)
+        start = time.perf_counter()
+        results = instruction.operation(inputs, self._call)
+        self._busy[instruction.device] += (time.perf_counter() - start) * instruction.is_task
+        return results
 
     def _post(self, instruction: Instruction, results: list[Any]) -> None:
         results += [None] * len(instruction.signals)
@@ -115,6 +121,6 @@ def _kernel_modes() -> Iterator[None]:
         torch.no_grad(),
         internals.without_autocast(),
         internals.below_autograd(),
-        torch.jit.optimized_execution(False),
+        internals.without_jit_passes(),
     ):
         yield

@@ -39,6 +39,7 @@ class Instruction:
 
     device: str
     name: str
+    is_task: bool
     operation: Operation
     reads: list[int]
     awaits: list[int] = field(default_factory=list)
@@ -97,6 +98,7 @@ class Program:
         return Instruction(
             action.device,
             name if run.microbatch is None else f"{name} #{run.microbatch}",
+            action.verb == "run",
             self._operations.of(action),
             reads=list(map(self._number, action.reads)),
             awaits=list(map(self._number, needed)),
@@ -139,7 +141,7 @@ class _Operations:
             return lambda inputs, call: route.land(*inputs[0])
         if device_of(run.source).is_host:
             return lambda inputs, call: [route.fetch(inputs, None, prepare)]
-        return lambda inputs, call: [route.fetch(*inputs[0], prepare)]
+        return lambda inputs, call: [route.fetch(inputs[0][0], inputs[0][1], prepare)]
 
     def _exchange(self, action: Action) -> Operation:
         run, messenger = action.run, self._machine.messenger

@@ -72,7 +72,7 @@ class Parcel:
         for places, size in self._layouts:
             first = dense[places[0][0]]
             if len(places) == 1 and first.numel():
-                buffers.append(first.contiguous().view(-1).to(device))
+                buffers.append(first.resolve_conj().resolve_neg().contiguous().view(-1).to(device))
                 continue
             buffers.append(torch.zeros(size, dtype=first.dtype, device=device))
             for position, offset in places:
@@ -103,6 +103,8 @@ class Pending:
     buffers: list[Tensor]
     parcel: Parcel | None = None
     device: torch.device | None = None
+    addends: Sequence[Tensor] = ()
+    """This rank's own part of a sum, to add to what arrives."""
 
 
 class Messenger:
@@ -116,23 +118,28 @@ class Messenger:
         backend, wire = self._peers.wire([source, target])
         buffers = parcel.pack(bundles, wire)
         with self._peers.talking_to(peer):
-            return Pending(peer, [backend.send([buffer], peer, 0) for buffer in buffers], buffers)
+            return Pending(peer, [backend.send([_as_bytes(buffer)], peer, 0) for buffer in buffers], buffers)
 
     def receive(self, parcel: Parcel, source: str, target: str) -> Pending:
         peer = device_of(source).rank
         backend, wire = self._peers.wire([source, target])
         buffers = parcel.blank(wire)
         with self._peers.talking_to(peer):
-            works = [backend.recv([buffer], peer, 0) for buffer in buffers]
+            works = [backend.recv([_as_bytes(buffer)], peer, 0) for buffer in buffers]
         return Pending(peer, works, buffers, parcel, device_of(target).torch)
 
     def reduce(self, parcel: Parcel, bundles: Bundles, own: str, members: Sequence[str]) -> Pending:
         """Sum the bundles of `members` onto the first of them."""
-        ranks = [device_of(name).rank or 0 for name in members]
+        if len(members) == 2:  # One message does it, with half the traffic of an all-reduce.
+            if own != members[0]:
+                return self.send(parcel, bundles, own, members[0])
+            pending = self.receive(parcel, members[1], own)
+            pending.addends = parcel.pack(bundles, device_of(own).torch)
+            return pending
+        backend, wire = self._peers.wire(members, among=[device_of(name).rank or 0 for name in members])
+        buffers = parcel.pack(bundles, wire)
         with self._peers.talking_to(None):
-            backend, wire = self._peers.wire(members, among=ranks)
-            buffers = parcel.pack(bundles, wire)
-            works = [backend.allreduce([buffer]) for buffer in buffers]
+            works = [backend.allreduce([torch.view_as_real(each) if each.is_complex() else each]) for each in buffers]
         return Pending(None, works, buffers, parcel if own == members[0] else None, device_of(own).torch)
 
     def finish(self, pending: Pending) -> Bundles:
@@ -141,4 +148,12 @@ class Messenger:
                 work.wait()
         if pending.parcel is None:
             return []
-        return pending.parcel.unpack([buffer.to(pending.device) for buffer in pending.buffers])
+        arrived = [buffer.to(pending.device) for buffer in pending.buffers]
+        for total, addend in zip(arrived, pending.addends, strict=False):
+            total.add_(addend)
+        return pending.parcel.unpack(arrived)
+
+
+def _as_bytes(buffer: Tensor) -> Tensor:
+    """NCCL lacks some dtypes, such as int16 and the complex ones."""
+    return buffer.view(torch.uint8)

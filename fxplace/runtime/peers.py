@@ -1,26 +1,26 @@
-"""The other processes of a step: how to reach them, and how to tell which of them failed.
+"""The other processes of a step: how to reach them, and what to raise when one of them fails."""
 
-Each step has its own gloo and NCCL backends, so it can cut its connections without touching the user's group.
-"""
-
+import atexit
 import contextlib
 import io
 import os
-from collections import Counter
+import weakref
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from fxplace import internals
 from fxplace.devices import Devices, device_of
 from fxplace.errors import PeerError, PlacementError
+from fxplace.runtime.backends import Backends
+from fxplace.runtime.timing import synchronize
 from fxplace.runtime.watchdog import Watchdog
 
-_connections: Counter[str] = Counter()
-"""By group. Every rank connects its steps in the same order, so the count names the same step on each."""
+_HOST = torch.device("cpu")
 
 
 class _Broken(Exception):
@@ -31,126 +31,140 @@ class Peers:
     def __init__(self, devices: Devices, group: Any, timeout: float) -> None:
         group = group or _default_group(timeout)
         self.rank: int = dist.get_rank(group)
+        if self.rank < 0:
+            raise PlacementError(f"rank {dist.get_rank()} is not in `group`. Call the step only on the group's ranks.")
         self.size: int = dist.get_world_size(group)
-        _require_every_rank(devices, self.size)
-        _connections[group.group_name] += 1
-        self._store = dist.PrefixStore(f"fxplace/{_connections[group.group_name]}", internals.store_of(group))
+        self._everyone = tuple(range(self.size))
+        # Every rank connects its steps in the same order, so the count names the same step on each.
+        store = internals.store_of(group)
+        store = dist.PrefixStore(f"fxplace/{store.add(f'fxplace/steps of {self.rank}', 1)}", store)
         # Finding the culprit takes a moment too, and the error is due within the timeout.
         grace = min(2.0, timeout / 5)
-        self._patience = timedelta(seconds=timeout - 2 * grace)
-        self._backends: dict[tuple[str, tuple[int, ...]], Any] = {}
-        self._gpu = next(
-            (each.torch for each in map(device_of, devices) if (each.type, each.rank) == ("cuda", self.rank)), None
-        )
-        self._death: PeerError | None = None
-        backends = self._backends
-        self._watchdog = Watchdog(self._store, self.rank, self.size, grace, on_alarm=lambda: _sever(backends))
+        self._patience = timeout - 2 * grace
+        self._backends = Backends(store, self.rank, self._patience)
+        gpus = (each.torch for each in map(device_of, devices) if (each.type, each.rank) == ("cuda", self.rank))
+        self._gpu = next(gpus, None) if dist.is_nccl_available() else None
+        self._has_work_on_gpu = False
+        self._death: str | None = None
+        # A clone, because a store serves one thread at a time, and connecting blocks it.
+        self._watchdog = Watchdog(store.clone(), self.rank, self.size, grace, on_alarm=self._backends.sever)
+        weakref.finalize(self, _close, self._watchdog, self._backends)
 
     def connect(self) -> None:
         """Wait for every rank to reach its first call."""
         with self.talking_to(None):
-            self._watchdog.wait_for_all(self._patience.total_seconds())
-            self._backend("gloo", range(self.size))
+            self._watchdog.wait_for_all(self._patience)
+            self._backends.among("gloo", self._everyone)
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """Whatever goes wrong in here ends the step on every rank."""
         if self._death is not None:
             raise PeerError(f"this step is dead: {self._death} Restart from a checkpoint.")
         try:
             yield
         except _Broken as broken:
-            self._death = PeerError(self._watchdog.diagnose(str(broken)))
-            self.sever()
-            raise self._death from broken.__cause__
+            self.give_up(broken)
+            self._death = self._watchdog.verdict(str(broken))
+            raise PeerError(self._death) from broken.__cause__
         except BaseException as error:
-            description = f"rank {self.rank} raised {type(error).__name__}: {error}"
-            self._death = error if isinstance(error, PeerError) else PeerError(f"{description}.")
-            self._watchdog.report(str(error) if isinstance(error, PeerError) else description)
-            self.sever()
+            self._death = self._describe(error)
+            self.give_up(error)
+            self._watchdog.verdict("the other ranks")
             raise
+
+    def give_up(self, error: BaseException | None) -> None:
+        self._watchdog.raise_alarm(None if error is None or isinstance(error, _Broken) else self._describe(error))
+        self._backends.sever()
+
+    def _describe(self, error: BaseException) -> str:
+        culprit = "" if isinstance(error, PeerError) else f"rank {self.rank} raised {type(error).__name__}: "
+        return f"{culprit}{error}".rstrip(":. ") + "."
 
     @contextlib.contextmanager
     def talking_to(self, peer: int | None) -> Iterator[None]:
+        """Only torch.distributed's own calls belong in here: any error counts as a lost connection."""
+        self._watchdog.waits.append(None)
         try:
-            with self._watchdog.waiting():
-                yield
+            yield
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, TimeoutError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
             raise _Broken("the other ranks" if peer is None else f"rank {peer}") from error
-
-    def sever(self) -> None:
-        _sever(self._backends)
+        self._watchdog.waits.pop()
 
     def wire(self, devices: Sequence[str], among: Sequence[int] | None = None) -> tuple[Any, torch.device]:
         """The backend for an exchange between `devices`, and the device on which this rank's buffers must lie."""
-        ranks = range(self.size) if among is None else sorted(among)
-        if (
-            self._gpu is not None
-            and dist.is_nccl_available()
-            and all(device_of(name).type == "cuda" for name in devices)
-        ):
+        ranks = self._everyone if among is None else sorted(among)
+        with self.talking_to(None):
+            if self._gpu is None or any(device_of(name).type != "cuda" for name in devices):
+                return self._backends.among("gloo", ranks), _HOST
             # NCCL knows one GPU for each rank, so a rank's other GPUs go through its first.
-            return self._backend("nccl", ranks), self._gpu
-        return self._backend("gloo", ranks), torch.device("cpu")
+            self._has_work_on_gpu = True
+            return self._backends.among("nccl", ranks), self._gpu
 
-    def _backend(self, kind: str, ranks: Sequence[int]) -> Any:
-        key = (kind, tuple(ranks))
-        if key not in self._backends:
-            store, position = dist.PrefixStore(str(key), self._store), key[1].index(self.rank)
-            if kind == "gloo":
-                self._backends[key] = dist.ProcessGroupGloo(store, position, len(ranks), self._patience)
-            else:
-                self._backends[key] = internals.nccl_backend(store, position, len(ranks), self._patience)
-        return self._backends[key]
+    def finish_on_gpu(self) -> None:
+        """NCCL's `wait` only orders streams, so it does not show that the data has arrived."""
+        if self._gpu is not None and self._has_work_on_gpu:
+            self._has_work_on_gpu = False
+            with self.talking_to(None):
+                synchronize(self._gpu)
+                self._backends.require_sound()
 
     def swap_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Every rank's `numbers`. Also a barrier."""
-        backend = self._backend("gloo", range(self.size))
-        table = torch.zeros(self.size, len(numbers), dtype=torch.int64, device="cpu")
-        table[self.rank] = torch.tensor(numbers, device="cpu")
-        with self.talking_to(None):
-            backend.allreduce([table]).wait()
-        return table.tolist()
+        """Every rank's `numbers`, none of them negative. Also a barrier.
+
+        Each round doubles the ranks heard from. Unlike gloo's collectives, this needs no hand-over to another thread.
+        """
+        # One width for every purpose: gloo ends the process on a message that is longer than expected.
+        known, heard = np.zeros((2, self.size, 3), dtype=np.int64)
+        known[self.rank, : len(numbers)] = numbers
+        distance = 1
+        while distance < self.size:
+            source, target = (self.rank - distance) % self.size, (self.rank + distance) % self.size
+            with self.talking_to(source):
+                backend = self._backends.among("gloo", self._everyone)
+                receiving = backend.recv([torch.from_numpy(heard)], source, 0)
+                backend.send([torch.from_numpy(known)], target, 0).wait()
+                receiving.wait()
+            known |= heard
+            distance *= 2
+        return known[:, : len(numbers)].tolist()  # type: ignore[no-any-return]
 
     def share(self, value: Any, source: int, targets: Sequence[int] | None = None) -> Any:
         """Send tensors and plain data from `source` to `targets`, by default everyone. Others get None."""
-        backend = self._backend("gloo", range(self.size))
-        receivers = [rank for rank in (range(self.size) if targets is None else targets) if rank != source]
-        size = torch.zeros(1, dtype=torch.int64, device="cpu")
+        receivers = [rank for rank in (self._everyone if targets is None else targets) if rank != source]
         if self.rank == source:
             if receivers:
-                torch.save(value, file := io.BytesIO())
-                data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-            for rank in receivers:
-                with self.talking_to(rank):
-                    backend.send([size.fill_(len(data))], rank, 0).wait()
-                    backend.send([data], rank, 0).wait()
+                self._send(value, receivers)
             return value
-        if self.rank not in receivers:
-            return None
-        with self.talking_to(source):
-            backend.recv([size], source, 0).wait()
-            received = bytearray(int(size))
-            backend.recv([torch.frombuffer(received, dtype=torch.uint8)], source, 0).wait()
-        return torch.load(io.BytesIO(received), map_location="cpu", weights_only=True)
+        return self._receive(source) if self.rank in receivers else None
 
     def swap(self, value: Any) -> list[Any]:
         """Every rank's `value`."""
-        return [self.share(value, source) for source in range(self.size)]
+        return [self.share(value, source) for source in self._everyone]
+
+    def _send(self, value: Any, receivers: Sequence[int]) -> None:
+        torch.save(value, file := io.BytesIO())
+        data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+        for rank in receivers:
+            with self.talking_to(rank):
+                backend = self._backends.among("gloo", self._everyone)
+                backend.send([torch.tensor([len(data)], device=_HOST)], rank, 0).wait()
+                backend.send([data], rank, 0).wait()
+
+    def _receive(self, source: int) -> Any:
+        size = torch.zeros(1, dtype=torch.int64, device=_HOST)
+        with self.talking_to(source):
+            backend = self._backends.among("gloo", self._everyone)
+            backend.recv([size], source, 0).wait()
+            received = bytearray(int(size))
+            backend.recv([torch.frombuffer(received, dtype=torch.uint8)], source, 0).wait()
+        return torch.load(io.BytesIO(received), map_location="cpu", weights_only=True, mmap=False)
 
 
-def _sever(backends: dict[tuple[str, tuple[int, ...]], Any]) -> None:
-    """Close the connections, which wakes whoever waits on them, here and on the other ranks."""
-    for (kind, ranks), backend in list(backends.items()):
-        for peer in range(len(ranks)):
-            with contextlib.suppress(RuntimeError):
-                if kind == "nccl":
-                    backend.abort()
-                elif peer != backend.rank():
-                    # gloo has no abort, but closes its connections when a wait runs out. Nothing is sent under tag 1.
-                    backend.recv([torch.empty(1, device="cpu")], peer, 1).wait(timedelta(milliseconds=1))
+def _close(watchdog: Watchdog, backends: Backends) -> None:
+    watchdog.close()
+    backends.close()
 
 
 def _default_group(timeout: float) -> Any:
@@ -164,13 +178,5 @@ def _default_group(timeout: float) -> Any:
             dist.init_process_group("gloo", timeout=timedelta(seconds=timeout))
         except RuntimeError as error:
             raise PeerError(f"the other ranks did not all start within {timeout:g} s: {error}") from error
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return dist.group.WORLD
-
-
-def _require_every_rank(devices: Devices, size: int) -> None:
-    named = {device_of(name).rank for name in devices}
-    if named != set(range(size)):
-        raise PlacementError(
-            f"`devices` names ranks {sorted(named)}, but the group has ranks 0 to {size - 1}. Give each rank a device, "  # type: ignore[type-var]
-            "or pass a smaller `group`."
-        )

@@ -1,14 +1,14 @@
 """Moves state between processes. A rank keeps only a `meta` shell of what lives on another."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim import Optimizer
 
 from fxplace import internals
 from fxplace.devices import device_of
-from fxplace.errors import FxplaceError, PlacementError
 from fxplace.homes import home_of
 from fxplace.runtime import state
 from fxplace.runtime.peers import Peers
@@ -20,25 +20,22 @@ def holder_of(tensor: Tensor) -> int:
     return (device_of(home.device).rank or 0) if home else 0
 
 
+def is_elsewhere(tensor: Tensor) -> bool:
+    return tensor.is_meta and home_of(tensor) is not None
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def relocate(peers: Peers, tensor: Tensor, ranks: Sequence[int]) -> None:
     """Put a tensor, its gradient and its optimizer state in the host memory of `ranks`, and free it on all others."""
     source, content = holder_of(tensor), None
-    if peers.rank == source and tensor.is_meta:
-        raise PlacementError(
-            f"a weight of shape {tuple(tensor.shape)} is on `meta` on rank {source}, so the step can be planned but not "
-            "run. Load weights first, for example with `load_state_dict(torch.load(path, mmap=True), assign=True)`."
-        )
-    optimizers = [
-        optimizer
-        for optimizer in state.known_optimizers()
-        if any(each is tensor for group in optimizer.param_groups for each in group["params"])
-    ]
-    if peers.rank == source and any(rank != source for rank in ranks):
-        parts = (tensor, tensor.grad, [dict(optimizer.state.get(tensor, {})) for optimizer in optimizers])
-        # A copy, because saving a view would send all of its storage.
-        content = internals.tree_map_only(Tensor, lambda each: each.detach().to("cpu", copy=True), parts)
-    content = peers.share(content, source, ranks)
-    with torch.no_grad():
+    optimizers = [each for each in state.known_optimizers() if id(tensor) in map(id, parameters_of(each))]
+    with torch.inference_mode(False), torch.no_grad():
+        if peers.rank == source and any(rank != source for rank in ranks):
+            content = _on_host((tensor, tensor.grad, [dict(each.state.get(tensor, {})) for each in optimizers]))
+        content = peers.share(content, source, ranks)
         if peers.rank not in ranks:
             state.replace(tensor, _shell(tensor), None if tensor.grad is None else _shell(tensor.grad))
             for optimizer in optimizers:
@@ -46,45 +43,40 @@ def relocate(peers: Peers, tensor: Tensor, ranks: Sequence[int]) -> None:
         elif peers.rank != source:
             data, grad, states = content
             state.replace(tensor, data, grad)
-            for optimizer, received in zip(optimizers, states, strict=True):
+            # An optimizer that the script has dropped may be collected sooner on one rank. The newest are in use.
+            for optimizer, received in zip(reversed(optimizers), reversed(states), strict=False):
                 optimizer.state.pop(tensor, None)
                 optimizer.state.update({tensor: received} if received else {})
 
 
+def hand_over_stranded_state(peers: Peers, optimizer: Optimizer) -> None:
+    """Send on what rank 0 holds for parameters that left it in a step without this optimizer, such as an evaluation."""
+    parameters = parameters_of(optimizer)
+
+    def is_stranded(parameter: Tensor) -> bool:
+        values = internals.tree_leaves(optimizer.state.get(parameter, {}))
+        return is_elsewhere(parameter) and bool(values) and not any(getattr(each, "is_meta", False) for each in values)
+
+    for position in peers.share([index for index, each in enumerate(parameters) if is_stranded(each)], 0):
+        parameter = parameters[position]
+        own = optimizer.state.pop(parameter, {})
+        received = peers.share(_on_host(dict(own)) if peers.rank == 0 else None, 0, [holder_of(parameter)])
+        if not parameter.is_meta:
+            optimizer.state[parameter] = received
+
+
+def copy_from_first_rank(peers: Peers, tensor: Tensor) -> None:
+    """For a tensor of which every rank keeps a copy."""
+    own = _on_host(tensor)
+    first = peers.share(own, 0)
+    if not torch.equal(first, own):
+        tensor.detach().copy_(first)
+
+
+def _on_host(value: Any) -> Any:
+    """A copy, because saving a view would send all of its storage."""
+    return internals.tree_map_only(Tensor, lambda each: each.detach().to("cpu", copy=True), value)
+
+
 def _shell(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, device="meta")
-
-
-class Elsewhere(Tensor):
-    """A `state_dict` entry that lives on another rank. torch.distributed.checkpoint passes over it."""
-
-    def __create_write_items__(self, *_: object) -> list[Any]:
-        return []
-
-    def __create_chunk_list__(self) -> list[Any]:
-        return []
-
-    def __get_tensor_shard__(self, _: object) -> NoReturn:
-        raise AssertionError("it has no shards")
-
-    def __reduce_ex__(self, _: object) -> NoReturn:
-        raise FxplaceError(
-            "this rank holds only part of the model, so saving its state_dict would lose the rest. Call "
-            "`step.gather()` on every rank first, or save with torch.distributed.checkpoint."
-        )
-
-
-def mark_absent_entries(modules: Iterable[nn.Module]) -> None:
-    for module in modules:
-        has_state = any(True for _ in (*module.parameters(recurse=False), *module.buffers(recurse=False)))
-        if has_state and _mark_entries not in internals.state_dict_hooks(module):
-            module.register_state_dict_post_hook(_mark_entries)
-
-
-def _mark_entries(module: nn.Module, entries: dict[str, Any], prefix: str, _: object) -> None:
-    for name, tensor in (
-        *module.named_parameters(recurse=False, remove_duplicate=False),
-        *module.named_buffers(recurse=False),
-    ):
-        if tensor.is_meta and home_of(tensor) and prefix + name in entries:
-            entries[prefix + name] = tensor.detach().as_subclass(Elsewhere)

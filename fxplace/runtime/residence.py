@@ -1,7 +1,7 @@
 """Keeps one plan's parameters and buffers at their homes."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,19 +13,19 @@ from fxplace.planning.blueprint import Blueprint
 from fxplace.runtime import state
 from fxplace.script import Frame, stored_keys
 
-Move = tuple[int, Tensor, Home]
-Mover = Callable[[list[tuple[Tensor, str]]], None]
+
+class Move(NamedTuple):
+    slot: int
+    tensor: Tensor
+    home: Home
 
 
 class Residence:
-    def __init__(
-        self, blueprint: Blueprint, placed: dict[int, Tensor], rank: int | None, move_between_ranks: Mover | None
-    ) -> None:
+    def __init__(self, blueprint: Blueprint, placed: dict[int, Tensor], rank: int | None) -> None:
         """`placed` collects, by `id`, the tensors that `gather` must bring back."""
-        self.fingerprint = 0
-        self._blueprint = blueprint
+        self.blueprint = blueprint
         self._placed = placed
-        self._move_between_ranks = move_between_ranks
+        self.runs_optimizer = bool(blueprint.script.calls)
         self._places = {
             slot: device_of(name).torch if device_of(name).rank == rank else None
             for slot, name in blueprint.homes.items()
@@ -48,7 +48,7 @@ class Residence:
 
     def moves(self, frame: Frame) -> list[Move]:
         """The tensors that are not at home. On the first call all count, since their optimizer state may not be."""
-        blueprint = self._blueprint
+        blueprint = self.blueprint
         moves = []
         for slot, name in blueprint.homes.items():
             tensor, place = frame.tensors[slot], self._places[slot]
@@ -61,17 +61,22 @@ class Residence:
                 or home.device != name
                 or home.is_fixed < blueprint.is_training
             ):
-                moves.append((slot, tensor, Home(name, blueprint.is_training or (home is not None and home.is_fixed))))
+                is_fixed = blueprint.is_training or (home is not None and home.is_fixed)
+                moves.append(Move(slot, tensor, Home(name, is_fixed)))
         return moves
 
-    def settle(self, moves: list[Move]) -> None:
-        if self._move_between_ranks is not None:
-            self._move_between_ranks([(tensor, home.device) for _, tensor, home in moves])
-        elif meta := [slot for slot, tensor, _ in moves if tensor.is_meta]:
-            raise PlacementError(
-                f"{self._blueprint.script.slots[meta[0]].name} is on `meta`, so the step can be planned but not run. Load "
-                "weights first, for example with `load_state_dict(torch.load(path, mmap=True), assign=True)`."
-            )
+    def require_weights(self, moves: Sequence[Move]) -> None:
+        for move in moves:
+            if move.tensor.is_meta:
+                raise PlacementError(
+                    f"{self.blueprint.script.slots[move.slot].name} is on `meta`, so the step can be planned but not "
+                    "run. Load weights first, for example with `load_state_dict(torch.load(path, mmap=True), "
+                    "assign=True)`."
+                )
+
+    def settle(self, moves: Sequence[Move]) -> None:
+        """Each tensor must already be in the process of its home."""
+        self.require_weights([move for move in moves if self._places[move.slot] is not None])
         for slot, tensor, home in moves:
             if (place := self._places[slot]) is not None:
                 state.move(tensor, place)
@@ -83,6 +88,6 @@ class Residence:
         """A buffer that the step rebinds is a new tensor, which takes over its forerunner's home."""
         for key, slot in self._rebound.items():
             if key in frame.stored:
-                set_home(frame.stored[key], Home(self._blueprint.homes[slot], self._blueprint.is_training))
+                set_home(frame.stored[key], Home(self.blueprint.homes[slot], self.blueprint.is_training))
                 self._placed.pop(id(frame.tensors[slot]), None)
                 self._placed[id(frame.stored[key])] = frame.stored[key]

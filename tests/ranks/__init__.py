@@ -1,0 +1,1 @@
+"""Runs test functions on real processes that talk over loopback."""

@@ -1,0 +1,110 @@
+"""The cost model, and the planner's choices under it."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+
+import fxplace
+from fxplace import CostModel
+from fxplace.runtime import measurement
+from tests.harness import A, B, compiled, mlp, regression, training
+
+GPUS = [f"cuda:{index}" for index in range(4)]
+
+
+def plan_for(widths, rows, **settings):
+    with torch.device("meta"):
+        world = training(mlp(*widths), regression, torch.optim.AdamW)
+        batch = torch.empty(rows, widths[0]), torch.empty(rows, widths[-1])
+    return compiled(world.step, **{"devices": GPUS, **settings}).plan(*batch)
+
+
+def work_by_device(plan):
+    seconds = dict.fromkeys(plan._blueprint.options.devices, 0.0)
+    for span in plan._blueprint.simulation.spans:
+        if span.run and span.run.kind == "compute" and span.resource in seconds:
+            seconds[span.resource] += plan._blueprint.tasks.tasks[span.run.task].work[:, 2].sum() * plan._blueprint.tasks.share(span.run.microbatch)
+    return {device: amount / sum(seconds.values()) for device, amount in seconds.items()}
+
+
+def test_a_small_model_with_a_large_batch_is_replicated():
+    plan, alone = plan_for([512] * 5, 2**18), plan_for([512] * 5, 2**18, devices=GPUS[:1])
+    assert tuple(GPUS) in {node.meta.get("device") for node in plan.graph_module.graph.nodes}
+    assert plan.step_time < alone.step_time / 3.5
+
+
+def test_a_model_that_fits_no_device_is_pipelined():
+    plan = plan_for([8192] * 9, 2**14, memory="4GiB")
+    assert plan.microbatches > 4
+    assert max(plan.peak_memory[name] for name in GPUS) <= 4 * 2**30
+    assert all(0.2 < share < 0.3 for share in work_by_device(plan).values())
+
+
+def test_fewer_devices_are_used_when_more_would_be_slower():
+    links = {name: dataclasses.replace(link, latency=0.01) for name, link in CostModel.preset("t4-pcie").links.items()}
+    plan = plan_for([256] * 5, 64, cost_model=CostModel("slow", CostModel.preset("t4-pcie").devices, links))
+    assert (plan._blueprint.busy_devices, plan.microbatches) == (GPUS[:1], 1)
+
+
+def test_a_faster_device_gets_more_work():
+    preset = CostModel.preset("a100-nvlink")
+    slow = preset.devices["accelerator"]
+    fast = dataclasses.replace(slow, matmul=3 * slow.matmul)
+    costs = CostModel("mixed", {**preset.devices, "cuda:1": fast}, preset.links)
+    assert work_by_device(plan_for([4096] * 13, 2**15, devices=GPUS[:2], cost_model=costs))["cuda:1"] > 0.65
+
+
+def test_backward_is_parted_from_forward_when_one_layer_is_all_the_work():
+    plan = plan_for([64, 16384, 16384], 512, devices=GPUS[:2], memory="9GiB", microbatches=1)
+    places = {node.meta["phase"]: node.meta["device"] for node in plan.graph_module.graph.nodes if "mm" in str(node.target) and node.meta["module"] == "2"}
+    assert places["input_grad"] != places["weight_grad"]
+
+
+def test_planning_is_deterministic():
+    first, second = (plan_for([1024] * 7, 4096) for _ in range(2))
+    assert (first.transfers, first.step_time) == (second.transfers, second.step_time)
+
+
+def test_measurements_are_cached_and_a_damaged_cache_is_measured_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("FXPLACE_CACHE", str(tmp_path))
+    state, measured, rates = torch.get_rng_state(), [], measurement._rates
+    monkeypatch.setattr(measurement, "_rates", lambda device, threads: measured.append(device.type) or rates(device, threads))
+    first = CostModel.measure([A, B])
+    assert CostModel.measure([A, B]) == first
+    assert measured == ["cpu", "sim"]
+    for number, path in enumerate(tmp_path.iterdir()):
+        path.write_text(["{", "[]", '{"latency": -1, "bandwidth": 1}'][number % 3])
+    assert CostModel.measure([A, B]).link(A, B).bandwidth > 0
+    assert measured == ["cpu", "sim"] * 2
+    assert torch.get_rng_state().equal(state)
+
+
+def test_save_and_load(tmp_path):
+    preset = CostModel.preset(" A100-PCIe")
+    preset.save(path := tmp_path / "costs.json")
+    assert CostModel.load(path) == preset
+    assert isinstance(CostModel.load(str(path)), CostModel)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda document: document.update(version=2), "version is 2"),
+        (lambda document: document.pop("links"), '"links" must be a table'),
+        (lambda document: document["links"]["peer"].update(bandwith=1), 'Did you mean "bandwidth"'),
+        (lambda document: document["devices"]["cpu"].update(matmul="fast"), 'devices "cpu": "matmul" is \'fast\''),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, damage, words):
+    damage(document := CostModel.preset("t4-pcie").to_json())
+    (path := tmp_path / "costs.json").write_text(json.dumps(document))
+    with pytest.raises(fxplace.FxplaceError, match=r"costs\.json") as raised:
+        CostModel.load(path)
+    assert words in str(raised.value)
+
+
+def test_an_unknown_preset_offers_the_nearest():
+    with pytest.raises(fxplace.FxplaceError, match='Did you mean "h100-nvlink"'):
+        CostModel.preset("h100-nvlnk")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._C import _current_autograd_node as current_autograd_node
+from torch._higher_order_ops.effects import with_effects
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx, track_tensor_tree
@@ -31,11 +32,14 @@ __all__ = [
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "with_effects",
 ]
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 RNN_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
+DYNAMO_WRAPPERS = ("torch._compile", "torch._dynamo.eval_frame")
+"""The modules whose frames stand between a caller and a function that torch shields from Dynamo."""
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 

@@ -112,6 +112,7 @@ def update(parameter: Tensor, grad: Tensor) -> Tensor:
 
 
 OWN_OPS = frozenset({transfer, park, cut, join, accumulate, total, store, update})
+_LOSSES_IN_PLACE = ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
 _INHERITED = ("phase", "module", "source", "unit", "anchor", "on", "pin", "segment")
 
 
@@ -193,6 +194,11 @@ def is_random(node: fx.Node) -> bool:
         return False
     # Attention is tagged as random even without dropout, and its backward replays the forward's seed.
     return "backward" not in op_name(node) and arguments(node).get("dropout_p") != 0
+
+
+def keeps_unreduced(node: fx.Node) -> bool:
+    """Whether it is a loss whose kernel works out every term, and returns their sum in the terms' storage."""
+    return op_name(node) in _LOSSES_IN_PLACE and arguments(node)["reduction"] != 0
 
 
 def is_view(node: fx.Node) -> bool:

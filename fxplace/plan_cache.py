@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from fxplace.capture.aliasing import minds_aliases
 from fxplace.capture.guards import Guards, same_value
 from fxplace.plan import Plan
 from fxplace.planning.blueprint import Blueprint
@@ -32,6 +33,7 @@ class Entry:
     def __post_init__(self) -> None:
         self.plan = Plan(self.blueprint)
         self.path = [condition.expected for condition in self.blueprint.script.conditions]
+        self.minds_aliases = minds_aliases(self.blueprint.script, self.blueprint.graph)
 
 
 class PlanCache:

@@ -116,6 +116,9 @@ class Step(Generic[P, R]):
     def _select(self, arguments: inspect.BoundArguments, attempts: Attempts) -> tuple[Entry, Frame]:
         found = self._cache.find(arguments.arguments, attempts.known, attempts.sampled)
         if found is not None:
+            entry, frame = found
+            if entry.minds_aliases:
+                refuse_shared_memory(entry.blueprint.script, frame, entry.guards.used)
             return found
         self._cache.note_miss(arguments.arguments, attempts.missed_branch)
         with showing_progress(f"compiling {getattr(self, '__name__', 'the step')}") as progress:

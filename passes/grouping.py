@@ -107,9 +107,9 @@ def _origin(value: fx.Node) -> fx.Node:
 
 def _keys(graph: fx.Graph, work: list[fx.Node], context: Context) -> dict[fx.Node, _Key]:
     strategy = context.strategy
-    is_serial = (
-        strategy.microbatches == 1 and len({ir.devices_of(node) for node in work if node.target is not ir.store}) <= 1
-    )
+    places = {ir.devices_of(node) for node in work if node.target is not ir.store}
+    parks = graph.find_nodes(op="call_function", target=ir.park)
+    is_serial = strategy.microbatches == 1 and len(places) <= 1 and not parks
     parts_backward = strategy.schedule == "zero-bubble"
     heavy = ir.depending_on_weights(graph, context.script.slots)
     setup: set[fx.Node] = set()

@@ -175,6 +175,9 @@ def _follow_memory(task: Task, bundle_of: dict[fx.Node, int]) -> None:
         is_renaming = node.target in (operator.getitem, ir.total)
         if _allocates(node) and not is_renaming:
             task.memory.append(MemoryStep(size_of(node)))
+        if ir.keeps_unreduced(node):
+            terms = size_of(ir.operand(node))
+            task.memory += [MemoryStep(terms), MemoryStep(released(terms))]
         for value in dying[node]:
             if _is_stored(value):
                 task.kept += size_of(value).at(1.0) if value in own and value not in bundle_of else 0

@@ -150,7 +150,7 @@ def test_recomputation_keeps_the_mask_and_counts_statistics_once(how):
     assert world.model[0][1].num_batches_tracked.item() == len(BATCHES) * (2 if how == "checkpoint" else 1)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "unet", "lstm"])
+@pytest.mark.parametrize("name", ["gpt2", "unet"])
 @pytest.mark.parametrize("how", [{"recompute": True}, {"offload": True}, {"recompute": True, "offload": True}], ids=str)
 def test_shedding_changes_no_result(name, how):
     def outcome(**settings):

@@ -16,9 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 import fxplace
 from fxplace import ir, pipeline, search
-from fxplace.capture import trace
+from fxplace.capture import frames, trace
 from fxplace.passes.verifier import VerificationError
 from fxplace.runtime import copies, kernels
+from fxplace.runtime.timing import using_threads
 from tests import strict, zoo
 from tests.harness import (
     SCHEDULES,
@@ -149,6 +150,9 @@ def test_one_device_draws_what_eager_draws(device, reentrant):
 def test_a_trace_on_the_accelerator_itself(monkeypatch):
     """CUDA takes this path. The strict devices are otherwise traced on the host."""
     monkeypatch.setattr(trace, "_TRACEABLE_TYPES", ("sim",))
+    # A real device's kernels are no Python code, so the capture must not take these for the user's.
+    monkeypatch.setattr(frames, "_OURS", (*frames._OURS, os.path.dirname(strict.__file__)))
+    frames.author_of_file.cache_clear()
 
     def loss(model, x, y):
         hidden = model(x.cpu() + torch.arange(4) * torch.tensor([1.0, 0.5, 2.0, 0.0]))
@@ -244,6 +248,7 @@ def test_two_threads_calling_one_step_are_serialised():
     assert_same(on_host(vars(world)), on_host(vars(reference)))
 
 
+@using_threads(2)
 def test_2000_steps_leave_memory_and_threads_flat_and_dropping_the_step_frees_its_workers():
     gc.collect()
     threads, cores = threading.active_count(), torch.get_num_threads()
@@ -256,11 +261,12 @@ def test_2000_steps_leave_memory_and_threads_flat_and_dropping_the_step_frees_it
     try:
         for _ in range(1000):
             step(*BATCHES[0])
+        cycles = gc.collect()  # Which also empties Python's free lists.
         grown, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert grown < 100_000
+    assert (cycles, grown < 20_000) == (0, True)
     assert threading.active_count() == threads + 2
     seen = []
     (later := threading.Thread(target=lambda: seen.append(torch.get_num_threads()))).start()

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from fxplace.errors import CaptureError
 from fxplace.script import Frame, Script
@@ -28,6 +28,14 @@ def refuse_shared_memory(script: Script, frame: Frame, used: Collection[int]) ->
         reach[device] = max((earlier_end, earlier), (end, slot))
 
 
+def minds_aliases(script: Script, graph: fx.Graph) -> bool:
+    """Whether every call must be checked, because a write could come between two reads of one piece of memory."""
+    reads_after_commit = any(node.meta["read"].commit for node in graph.find_nodes(op="placeholder"))
+    return reads_after_commit or any(commit.data for commit in script.commits)
+
+
 def _span(tensor: Tensor) -> tuple[int, int]:
+    if tensor.is_contiguous():
+        return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()

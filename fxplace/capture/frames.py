@@ -71,4 +71,6 @@ def blame(lines: list[tuple[str, int]]) -> str:
 
 def current_line() -> str:
     """Empty once the step has returned."""
-    return blame([(frame.f_code.co_filename, frame.f_lineno) for frame in step_frames()])
+    frames = list(step_frames())
+    is_inside = frames[-1].f_back is not None
+    return blame([(frame.f_code.co_filename, frame.f_lineno) for frame in frames]) if is_inside else ""

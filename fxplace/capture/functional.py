@@ -18,7 +18,6 @@ from fxplace.errors import CaptureError
 from fxplace.script import Read
 
 aten = torch.ops.aten
-_CHECKS = ("_assert_async", "_linalg_check_errors")
 _ALIASES = (aten.detach.default, aten.alias.default)
 
 
@@ -99,6 +98,7 @@ class JointGraph:
     def _inline(self, cut: Cut, inputs: dict[fx.Node, fx.Node]) -> tuple[list[fx.Node], dict[fx.Node, fx.Node]]:
         """Copy the piece's functional form into the joint graph. Returns its results and its mutated inputs."""
         module = self._functionalize(cut, [value.meta["val"] for value in inputs.values()])
+        _drop_effect_tokens(module.graph, len(inputs))
         placeholders = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         copies = {node: inputs[raw] for node, raw in placeholders.items()}
         mutated = {}
@@ -113,7 +113,7 @@ class JointGraph:
                 copy = copies[node] = self.graph.node_copy(node, copies.__getitem__)
                 copy.meta = {"val": node.meta.get("val"), "tag": tag}
                 # A check has no result, and an unused draw still moves the generator on.
-                if ir.is_random(copy) or ir.op_name(copy) in _CHECKS:
+                if ir.is_random(copy) or ir.op_name(copy) == "_assert_async" or node.meta.get("has_effect"):
                     self._effects.append(copy)
                 if node.op == "get_attr":
                     copy.target = f"constant_{len(self.constants)}"
@@ -175,6 +175,28 @@ class _Functionalized(BaseException):
 
     def __init__(self, module: fx.GraphModule) -> None:
         self.module = module
+
+
+def _drop_effect_tokens(graph: fx.Graph, input_count: int) -> None:
+    """AOTAutograd keeps an op with an effect alive by threading a token through it. Here the output does that."""
+    placeholders = graph.find_nodes(op="placeholder")
+    tokens = placeholders[: len(placeholders) - input_count]
+    output = graph.output_node()
+    output.args = (output.args[0][len(tokens) :],)  # type: ignore[index]
+    for node in reversed(graph.find_nodes(op="call_function", target=internals.with_effects)):
+        _, op, *args = node.args
+        node.target, node.args = op, tuple(args)
+        token_and_results = node.meta.get("val") or (None, None)
+        is_single = len(token_and_results) == 2
+        node.meta.update(has_effect=True, val=token_and_results[1] if is_single else tuple(token_and_results[1:]))
+        for user in list(node.users):
+            if user.args[1] == 0 or is_single:
+                user.replace_all_uses_with(node)
+                graph.erase_node(user)
+            else:
+                user.update_arg(1, user.args[1] - 1)
+    for token in tokens:
+        graph.erase_node(token)
 
 
 def _results(cut: Cut) -> list[fx.Node]:

@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import copy
 import dis
+import inspect
 import io
 import logging
 import random
@@ -20,6 +21,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from fxplace import internals
 from fxplace.capture import numbers
 from fxplace.capture.cells import MISSING, class_cell
 from fxplace.capture.frames import Author, author_of_file, line_of, step_frames
@@ -30,7 +32,10 @@ _FORBIDDEN_BUILTINS = {id(open), id(input), *map(id, (time.time, time.perf_count
 _FORBIDDEN_CODE = {
     logging.Logger.handle.__code__: "writes to a log",
     torch.save.__code__: "saves a file",
-    torch.manual_seed.__code__: "seeds the random generator",
+    **{
+        inspect.unwrap(function).__code__: "seeds the random generator"
+        for function in (torch.manual_seed, torch.seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all)
+    },
 }
 _SHRINKING = ("clear", "pop", "popleft")
 _MUTATING = ("append", "appendleft", "extend", "insert", "add", "update", *_SHRINKING)
@@ -216,7 +221,7 @@ def _caller(frame: types.FrameType | None) -> Author:
     """Who asked Python's own library for this. Imports do all sorts of things, once."""
     for each in step_frames(frame):
         author = author_of_file(each.f_code.co_filename)
-        if author is not Author.PYTHON:
+        if author is not Author.PYTHON and each.f_globals.get("__name__") not in internals.DYNAMO_WRAPPERS:
             return Author.TORCH if each.f_code.co_name == "<module>" else author
     return Author.TORCH
 

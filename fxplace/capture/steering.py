@@ -43,7 +43,6 @@ class Steering(TorchFunctionMode):
         for rank, pool in ((1, F.adaptive_avg_pool1d), (2, F.adaptive_avg_pool2d)):
             self._handlers[pool] = functools.partial(_adaptive_pool, pool, rank)
         self._handlers |= dict.fromkeys(_DEVICE_MOVES, lambda tensor, *_, **__: tensor)
-        self._handlers |= dict.fromkeys((torch.equal, Tensor.equal), _equal)
         self._handlers |= dict.fromkeys((torch.allclose, Tensor.allclose), _allclose)
         spies.patch(torch.autocast, "__init__", self._make_autocast)
         spies.patch(nn.RNNBase, "flatten_parameters", lambda *_: None)
@@ -141,10 +140,6 @@ def _adaptive_pool(pool: Any, rank: int, input: Tensor, output_size: Any) -> Ten
     """Global pooling is a mean. torch's own adds an `as_strided` for channels-last, which cannot be split."""
     is_global = output_size in (1, (1,) * rank, [1] * rank)
     return input.mean(tuple(range(-rank, 0)), keepdim=True) if is_global else pool(input, output_size)
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and bool((first == second).all())
 
 
 def _allclose(*args: Any, **kwargs: Any) -> bool:

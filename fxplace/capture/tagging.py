@@ -19,6 +19,7 @@ from fxplace.rules import listed_devices
 
 aten = torch.ops.aten
 _HEAVY = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.embedding)
+_AS_NUMBER = aten._local_scalar_dense.default
 _ENGINE_ENTRIES = ("_engine_run_backward", "_make_grads")
 
 
@@ -91,7 +92,10 @@ class Tagger(internals.TorchDispatchMode):
                     node.meta["tag"] = tag
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if op is aten._local_scalar_dense.default and not args[0].is_floating_point() and args[0].constant is None:
+        if op is aten.equal.default:
+            first, second = args
+            return first.shape == second.shape and self._run(_AS_NUMBER, [first.eq(second).all()], {})
+        if op is _AS_NUMBER and not args[0].is_floating_point() and args[0].constant is None:
             return self._recorder.item(args[0]).settle()
         result = op(*args, **kwargs)
         for tensor in internals.tree_leaves(result):

@@ -40,7 +40,7 @@ class Executable:
         self._last_check = max((number for number, each in enumerate(script.segments) if each.conditions), default=-1)
         self._has_run = False
         self._elsewhere = {
-            node.args[1]: node.meta["val"]
+            node.args[1]: ir.operand(node)
             for node in blueprint.graph.find_nodes(op="call_function", target=ir.store)
             if script.commits and not any(map(machine.owns, ir.devices_of(node)))
         }
@@ -125,8 +125,8 @@ class Executable:
 
     def _commit(self, commit: Commit, frame: Frame, attempts: Attempts, may_be_taken_back: bool) -> None:
         if commit.assignments:  # A buffer that is rebound in another process has no storage in this one.
-            for key, like in self._elsewhere.items():
-                frame.stored[key] = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+            blanks = {value: _blank_like(value.meta["val"]) for value in self._elsewhere.values()}
+            frame.stored.update({key: blanks[value] for key, value in self._elsewhere.items()})
         swaps = committing.swaps_for_writes(commit, frame) if may_be_taken_back else []
         committing.write_back(commit, frame)
         self._residence.adopt_rebound(frame)
@@ -147,6 +147,10 @@ class Executable:
                 with optimizers.local_only([frame.tensors[slot] for slot in call.slots]):
                     self._machine.share_overflow(scaler, call.optimizer)
         optimizers.make_call(call, frame)
+
+
+def _blank_like(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _by_device(instructions: list[Instruction]) -> dict[str, list[Instruction]]:

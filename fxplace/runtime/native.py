@@ -37,7 +37,24 @@ class NativeBackend:
         builder = _Builder(inputs)
         for node in nodes:
             builder.add(node)
-        return builder.finish(outputs)
+        function = builder.finish(outputs)
+
+        def run(*values: Any) -> Sequence[Any]:
+            try:
+                return function(*values)  # type: ignore[no-any-return]
+            except RuntimeError as error:
+                failure = error
+            # The interpreter makes every error a RuntimeError. Run from Python, the op raises what eager would.
+            _replay(nodes, dict(zip(inputs, values, strict=True)))
+            raise failure
+
+        return run
+
+
+def _replay(nodes: Sequence[fx.Node], values: dict[fx.Node, Any]) -> None:
+    for node in nodes:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 class _Builder:

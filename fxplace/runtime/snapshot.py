@@ -130,7 +130,7 @@ def _optimizer_restorer(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
     def restore() -> None:
         optimizer.state.clear()
         for parameter, values in states.items():
-            optimizer.state[parameter] = internals.tree_map(unpark, values, lambda each: isinstance(each, _Parked))
+            optimizer.state[parameter] = internals.tree_map(unpark, values, is_leaf=lambda each: isinstance(each, _Parked))
         for group, settings in groups:
             group.clear()
             group.update(settings)

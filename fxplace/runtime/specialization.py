@@ -107,6 +107,8 @@ class Specialization:
             kwargs = {**kwargs, "device": variant.device}
         if ir.is_random(node) and variant.is_seeded:
             return self._call(node, SeededOp(op, node.meta["draw"], variant.device), self.seed, *args, **kwargs)
+        if ir.keeps_unreduced(node):
+            return self._call(node, aten.clone.default, self._call(node, op, *args, **kwargs))  # type: ignore[arg-type]
         if self._prefers_onednn(node):
             return self._onednn(node, args[-2], args[-1], bias=args[0] if len(args) == 3 else None)
         # A cut, a copy or a compiler may have changed the strides on which the traced view relied.

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH_VERSIONS ?= 2.11.0 2.16.0
+# Each test worker keeps a core busy, so more threads would only contend.
+PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test lint wheel-test test-versions bench
+
+demo: .venv/installed
+	$(BIN)/python examples/quickstart.py
+
+test: .venv/installed-dev
+	$(BIN)/python $(PYTEST)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Runs the quick start from a built wheel, outside the checkout, which shows that the wheel is whole.
+wheel-test: .venv/installed-dev
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; python=$$PWD/$(BIN)/python; \
+	$$python -m build --outdir "$$scratch" . > "$$scratch/build.log" 2>&1 || { cat "$$scratch/build.log"; exit 1; }; \
+	$$python -m pip install -q --no-deps --target "$$scratch" "$$scratch"/*.whl; \
+	cp examples/quickstart.py "$$scratch"; cd "$$scratch"; \
+	$$python -c 'import os, fxplace.passes as p; assert os.path.realpath(p.__file__).startswith(os.getcwd())'; \
+	$$python quickstart.py --steps 10
+
+test-versions:
+	set -e; for version in $(TORCH_VERSIONS); do \
+		$(PYTHON) -m venv .venv-$$version; \
+		grep -v '^torch==' constraints.txt > .venv-$$version/constraints.txt; \
+		.venv-$$version/bin/python -m pip install -q -c .venv-$$version/constraints.txt torch==$$version -e '.[dev]'; \
+		.venv-$$version/bin/python $(PYTEST); \
+	done
+
+bench: .venv/installed-dev
+	$(BIN)/python benchmarks/compare.py
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -c constraints.txt $$(grep '^torch==' constraints.txt) -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[dev]'
+	touch $@

@@ -135,7 +135,9 @@ def draw(report, path):
         bars = {position + (offset - len(CHARTED) / 2 + 0.5) * width: ratio for position, ratio in found if ratio}
         spread = [[abs(ratio[end] - ratio["median"]) for ratio in bars.values()] for end in ("low", "high")]
         label = "fxplace, Inductor" if name == "inductor" else name
-        axes.bar(list(bars), [ratio["median"] for ratio in bars.values()], width, yerr=spread, label=label, color=colour)
+        axes.bar(
+            list(bars), [ratio["median"] for ratio in bars.values()], width, yerr=spread, label=label, color=colour
+        )
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(results)), list(results))
     hardware = report["environment"]

@@ -112,7 +112,9 @@ _SCHEDULES = {
 def _pipeline(workload, kind, microbatches):
     own, count = _SCHEDULES[kind][dist.get_rank()], 2 * len(_SCHEDULES[kind][0])
     modules = _stages(workload.model, count)
-    stages = [pipelining.PipelineStage(modules[each], each, count, workload.x.device, group=_peer_group()) for each in own]
+    stages = [
+        pipelining.PipelineStage(modules[each], each, count, workload.x.device, group=_peer_group()) for each in own
+    ]
     schedule = kind(stages if count > 2 else stages[0], microbatches, loss_fn=workload.loss)
     optimizer = torch.optim.AdamW(nn.ModuleList(modules[each] for each in own).parameters(), lr=1e-4, fused=True)
 

@@ -34,7 +34,9 @@ def main(device):
     lean = fxplace.compile(step, devices=[device], memory=needed // 4)
     print(f"loss {lean(data).item():.3f}")
     print(lean.plans[0])
-    print(f"Unsplit, the step needs {needed / 1e6:.1f} MB. This plan: {lean.plans[0].peak_memory[device] / 1e6:.1f} MB.")
+    print(
+        f"Unsplit, the step needs {needed / 1e6:.1f} MB. This plan: {lean.plans[0].peak_memory[device] / 1e6:.1f} MB."
+    )
 
     torch.testing.assert_close(data.grad, expected)
     print("The input gradients equal eager's.")

@@ -42,7 +42,9 @@ def benchmark(
     return Rounds(_sides(step, args, kwargs, device)).run(repeats)
 
 
-def _sides(step: object, args: Sequence[Any], kwargs: Mapping[str, Any] | None, device: DeviceLike | None) -> SideBySide:
+def _sides(
+    step: object, args: Sequence[Any], kwargs: Mapping[str, Any] | None, device: DeviceLike | None
+) -> SideBySide:
     if not isinstance(step, Step):
         raise FxplaceError(f"{step!r} is not a compiled step. Pass what `fxplace.compile` returned.")
     return SideBySide(subject_of(step), args, kwargs, device)

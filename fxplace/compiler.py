@@ -114,8 +114,9 @@ def _warn_if_defeated(blueprint: Blueprint) -> None:
     stall = next((join for join in blueprint.joins if join.stalls), None)
     if stall and (wants_split or wants_schedule):
         message = (
-            f"{stall.source}: `{stall.op}`{f' in {stall.module}' if stall.module else ''} needs the whole batch, so the "
-            f"{count} micro-batches join there. The result is exact, but the pipeline drains and holds every activation."
+            f"{stall.source}: `{stall.op}`{f' in {stall.module}' if stall.module else ''} needs the whole batch, so "
+            f"the {count} micro-batches join there. The result is exact, but the pipeline drains and holds every "
+            "activation."
         )
     elif wants_split and count > 1 and blueprint.split_share < _POORLY_SPLIT:
         cause = (

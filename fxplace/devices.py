@@ -40,7 +40,7 @@ class Device:
     @functools.cached_property
     def torch(self) -> torch.device:
         """Where its tensors live. Host workers share one memory."""
-        return torch.device("cpu") if self.is_host else torch.device(self.type, self.index)
+        return torch.device("cpu") if self.is_host else torch.device(self.type, self.index or 0)
 
 
 @functools.cache

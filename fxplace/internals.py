@@ -67,7 +67,7 @@ def has_kernel(op: OpOverload, device_type: str) -> bool:
 
 def next_sequence_number() -> int:
     """The number that the next autograd node made on this thread will get."""
-    return int(torch.autograd._get_sequence_nr())
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
 
 
 def sequence_number(autograd_node: Any) -> int:
@@ -97,7 +97,7 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
 
 def below_autograd() -> contextlib.AbstractContextManager[Any]:
     """Skip autograd's kernels and its view tracking: the graph already holds the backward."""
-    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[no-any-return]
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def without_decompositions() -> contextlib.AbstractContextManager[Any]:
@@ -161,6 +161,10 @@ def store_of(group: Any) -> Any:
     return torch.distributed.distributed_c10d._get_process_group_store(group)
 
 
+def prefixed(store: Any, prefix: str) -> Any:
+    return torch._C._distributed_c10d.PrefixStore(prefix, store)
+
+
 def nccl_backend(store: Any, rank: int, size: int, timeout: Any) -> Any:
     backend: Any = torch.distributed.ProcessGroupNCCL
     options = backend.Options()
@@ -192,7 +196,7 @@ def is_profiling() -> bool:
 
 def is_profiling_one_thread() -> bool:
     """Whether a profiler is on that sees only the thread that started it, as one does by default."""
-    return is_profiling() and torch.autograd._profiler_enabled()
+    return is_profiling() and torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
 
 
 def without_jit_passes() -> contextlib.AbstractContextManager[Any]:

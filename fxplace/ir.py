@@ -334,4 +334,5 @@ def local_bytes(node: fx.Node, share: float) -> int:
 
 def memory_order(tensor: Tensor) -> list[int]:
     """Its dimensions from the outermost in memory to the innermost."""
-    return sorted(range(tensor.dim()), key=lambda dim: -(tensor.stride(dim) or math.inf))
+    strides = tensor.stride()
+    return sorted(range(tensor.dim()), key=lambda dim: -(strides[dim] or math.inf))

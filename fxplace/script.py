@@ -4,7 +4,7 @@ Capture writes the script; the runtime follows it. Neither holds on to the user'
 bound afresh on every call.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -22,7 +22,7 @@ class Frame:
     containers: list[Any]
     stored: dict[int, torch.Tensor] = field(default_factory=dict)
     """What the graph's `store` nodes delivered, by key."""
-    sampled: dict[Hashable, Any] = field(default_factory=dict)
+    sampled: dict[tuple[str, int], Any] = field(default_factory=dict)
     """Numbers read from optimizers, schedulers and scalers, each as it stood at some commit."""
 
 
@@ -118,7 +118,7 @@ class Read(NamedTuple):
     """What a placeholder of the graph stands for, once `commit` commits have been made."""
 
     kind: Literal["tensor", "grad", "number"]
-    index: int
+    index: int  # type: ignore[assignment]
     commit: int
 
 

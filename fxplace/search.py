@@ -191,8 +191,9 @@ class Search:
         return (
             f'no plan fits "{device}": its budget is {format_bytes(self._budgets[device])}, and the leanest plan needs '
             f"{format_bytes(peaks[device])} there, {format_bytes(self._resident(context)[device])} of it for weights, "
-            f"gradients, optimizer state and inputs. The largest tensors are {largest}. A budget of memory={enough} would "
-            'do. Or add devices, allow `offload` and `recompute`, or list "cpu" and place "*:update" on it.'
+            f"gradients, optimizer state and inputs. The largest tensors are {largest}. "
+            f"A budget of memory={enough} would do. Or add devices, allow `offload` and `recompute`, or list "
+            '"cpu" and place "*:update" on it.'
         )
 
     def _try(self, strategy: Strategy) -> Trial:

@@ -82,7 +82,11 @@ class Step(Generic[P, R]):
             self._machine.gather(target.torch, target.rank if rank is None else rank)
 
     def _run(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], watch: Watcher | None = None, busy: dict[str, float] | None = None
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        watch: Watcher | None = None,
+        busy: dict[str, float] | None = None,
     ) -> Any:
         arguments = self._bind(args, kwargs)
         with self._lock, self._machine.running(), Attempts() as attempts:

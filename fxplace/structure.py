@@ -37,7 +37,7 @@ def has_attributes(value: object) -> bool:
     """Whether `value` is an instance that can be rebuilt from its attributes."""
     if isinstance(value, (torch.Tensor, *_ACTORS, *_CODE)):
         return False
-    return hasattr(value, "__dict__") or bool(_slots(type(value)))
+    return hasattr(value, "__dict__") or bool(_slot_names(value))
 
 
 def children(container: Any) -> Children:
@@ -55,7 +55,7 @@ def children(container: Any) -> Children:
 
 def builder(container: Any) -> Callable[[Children], Any]:
     """A function that makes a container of the same class from children. It does not keep `container` alive."""
-    kind = type(container)
+    kind: Any = type(container)
     if hasattr(kind, "_make"):
         return lambda items: kind._make(child for _, child in items)
     if isinstance(container, tuple):
@@ -107,11 +107,16 @@ def _dict_base(container: dict[Any, Any]) -> Any:
 def _attributes(value: object) -> Children:
     names = getattr(value, "__dict__", {})
     found = [] if names is value else [(Attribute(name), child) for name, child in names.items()]
-    return found + [(Attribute(name), getattr(value, name)) for name in _slots(type(value)) if hasattr(value, name)]
+    return found + [(Attribute(name), getattr(value, name)) for name in _slot_names(value) if hasattr(value, name)]
+
+
+def _slot_names(value: Any) -> Sequence[str]:
+    kind: Any = type(value)
+    return _slots(kind)
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots(kind: type) -> Sequence[str]:
+def _slots(kind: Any) -> Sequence[str]:
     return [
         name
         for base in kind.__mro__

@@ -58,7 +58,7 @@ def summarise(graph: fx.Graph, context: Context, footprints: Mapping[int, Footpr
         block.barred.update(name for name in context.options.devices if missing and device_of(name).type in missing)
         for source in sources:
             slot = ir.slot_index(source)
-            if slot in footprints and source.op == "placeholder":
+            if slot is not None and slot in footprints and source.op == "placeholder":
                 block.weights.add(slot)
                 home = context.required_homes.get(slot)
                 weights.setdefault(slot, footprints[slot].as_weight(block.part, home.device if home else None))

@@ -62,16 +62,12 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
             for origin in map(_origin, (*node.all_input_nodes, *node.meta.get("after", ())))
             if origin in group_of
         }
+        previous = open_groups.get(key)
         if node.target in (operator.getitem, ir.accumulate) and ir.operand(node) in group_of:
             group = group_of[ir.operand(node)]
-        elif (
-            (group := open_groups.get(key)) is None
-            or group.is_full
-            or any(  # type: ignore[assignment]
-                source is not group and source.level >= group.level for source in sources
-            )
-        ):
-            previous = open_groups.get(key)
+        elif previous and not previous.is_full and all(each.level < previous.level for each in sources - {previous}):
+            group = previous
+        else:
             if previous is not None and previous.is_full:
                 sources.add(previous)
                 node.meta["after"] = [*node.meta.get("after", ()), previous.nodes[-1]]

@@ -99,7 +99,9 @@ class _Rewriter:
         if self._layouts[value] is not PARTIAL:
             if ir.is_remade(value):  # The join's task runs once, so it cannot remake a view for each micro-batch.
                 layout = self._layouts[value]
-                value = ir.add_node(graph, aten.alias.default, (value,), value, val=example, layout=layout, is_remade=False)
+                value = ir.add_node(
+                    graph, aten.alias.default, (value,), value, val=example, layout=layout, is_remade=False
+                )
             return ir.add_node(graph, ir.join, (value,), reader, val=example, needed_by=ir.op_name(reader))
         with self._context.fake_mode:
             wide = (

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from typing import Any
 
 import torch
 from torch import fx
@@ -80,7 +81,8 @@ def _take_apart(node: fx.Node, context: Context) -> None:
     for user in list(node.users):
         if packet is None or user.target is not operator.getitem:
             continue
-        args = [arg[user.args[1]] if isinstance(arg, list) else arg for arg in node.args]
+        position: Any = user.args[1]
+        args = [arg[position] if isinstance(arg, list) else arg for arg in node.args]
         single = _call_fitting_overload(functools.partial(context.call, user), packet, args, node.kwargs)
         if single is not None and _geometry(single.meta["val"]) == _geometry(user.meta["val"]):
             single.meta["module"] = (

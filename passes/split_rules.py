@@ -188,7 +188,9 @@ def embedding(node: fx.Node) -> Iterator[Option]:
 def layer_norm(node: fx.Node) -> Iterator[Option]:
     arguments = ir.arguments(node)
     for dim in range(len(_shape(arguments["input"])) - len(arguments["normalized_shape"])):
-        outputs = [dim, PARTIAL, PARTIAL] if "grad_out" in arguments else _all_outputs(node, dim)
+        outputs: Sequence[int | ir.Unsplit | None] = (
+            [dim, PARTIAL, PARTIAL] if "grad_out" in arguments else _all_outputs(node, dim)
+        )
         yield Option(_by_name(node, input=dim, grad_out=dim, mean=dim, rstd=dim), outputs)
 
 
@@ -221,7 +223,7 @@ def class_loss(node: fx.Node) -> Iterator[Option]:
     is_per_row = arguments["reduction"] == NONE
     if len(_shape(arguments["self"])) > 1 and (is_per_row or "grad_output" in arguments):
         dims = {"self": 0, "target": 0, "grad_output": 0 if is_per_row else None}
-        yield Option(_by_name(node, **dims), [0, OPAQUE][: len(_all_outputs(node, 0))])
+        yield Option(_by_name(node, **dims), (0, OPAQUE)[: len(_all_outputs(node, 0))])
 
 
 def index_select(node: fx.Node) -> Iterator[Option]:

@@ -57,7 +57,7 @@ def _members(graph: fx.Graph, context: Context) -> dict[Hashable, list[fx.Node]]
         if node.op == "placeholder":
             return "load", first_segment[node.meta["read"].commit], ir.devices_of(node)
         if "task" in node.meta:
-            return node.meta["task"]
+            return int(node.meta["task"])
         source = producer(ir.base_of(ir.operand(node)))
         return "reduce" if is_reduction(node) else "copy", source, ir.devices_of(node), ir.runs_per_microbatch(node)
 
@@ -150,7 +150,7 @@ def _bundle(
     for value in sorted(readers, key=order.__getitem__):
         kind = "running" if value.target is ir.accumulate else "each" if ir.runs_per_microbatch(value) else "whole"
         grouped[task_of[value], tuple(readers[value]), kind, _is_stored(value)].append(value)
-    bundles = []
+    bundles: list[Bundle] = []
     for (producer, reading, kind, is_kept), values in grouped.items():
         size = Size(*(sum(amounts) for amounts in zip(*map(size_of, values), strict=True)))
         tasks[producer].outputs.append(len(bundles))

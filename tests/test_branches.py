@@ -75,7 +75,10 @@ def test_a_count_that_comes_from_a_tensor(run):
             x = model(x)
         return x[:, : int(times[0])].sum() / x.abs().max().item()
 
-    run(lambda: training(mlp(4, 4, 4), loss), [(x, torch.tensor([1 + call % 2, 2])) for call, (x, _) in enumerate(BATCHES)])
+    run(
+        lambda: training(mlp(4, 4, 4), loss),
+        [(x, torch.tensor([1 + call % 2, 2])) for call, (x, _) in enumerate(BATCHES)],
+    )
 
 
 def test_a_branch_on_the_updated_model_steps_each_optimizer_once(run):
@@ -158,7 +161,9 @@ def test_a_random_branch_draws_as_eager_does_on_one_device():
     assert len(against_eager(lambda: training(mlp(4, 4), loss), BATCHES, devices=[A], microbatches=1).step.plans) == 2
 
 
-@pytest.mark.parametrize(("limit", "goes_on"), [("MAX_BRANCHES", lambda x: x.sum() > 0), ("MAX_GRAPH_NODES", lambda x: True)])
+@pytest.mark.parametrize(
+    ("limit", "goes_on"), [("MAX_BRANCHES", lambda x: x.sum() > 0), ("MAX_GRAPH_NODES", lambda x: True)]
+)
 def test_a_loop_that_never_ends_is_refused(monkeypatch, limit, goes_on):
     monkeypatch.setattr(limits, limit, 50)
 

@@ -160,7 +160,14 @@ def test_every_kind_of_setting_takes_effect_at_the_next_call(run):
 
         def step(x, y):
             model.zero_grad()
-            factor = SCALE * settings.derived * Settings.shared * config.rate * sum(settings.table["weights"]) / slotted.value
+            factor = (
+                SCALE
+                * settings.derived
+                * Settings.shared
+                * config.rate
+                * sum(settings.table["weights"])
+                / slotted.value
+            )
             loss = F.mse_loss(model(x) * torch.from_numpy(array), y) * factor
             loss.backward()
             optimizer.step()

@@ -90,7 +90,9 @@ def test_the_environment_variable_dumps_each_plan(tmp_path, monkeypatch):
 def test_the_python_computes_the_step(tmp_path):
     model, (x,) = mlp(4, 4, 2), random_batches((3, 4))[0]
     function = torch.no_grad()(lambda x: model(x).clamp(max=float("inf")).double())
-    plan = compiled(function, devices=["cpu:0", "cpu:1"], placement={"0": "cpu:0", "2": "cpu:1"}, microbatches=1).plan(x)
+    plan = compiled(function, devices=["cpu:0", "cpu:1"], placement={"0": "cpu:0", "2": "cpu:1"}, microbatches=1).plan(
+        x
+    )
     path = plan.dump(tmp_path) / "placed.py"
     assert re.search(r"# cpu:1 \| forward \| 2 \| \S+test_dump\.py:\d+\n", path.read_text())
     tensors = {"x": x, **model.state_dict()}

@@ -99,7 +99,9 @@ def test_a_budget_is_met_or_refused_with_one_that_is(baseline, settings, kib):
 
 def test_an_impossible_budget_names_the_device_and_the_largest_tensors():
     world = training(mlp(32, 512, 32), regression)
-    with pytest.raises(fxplace.MemoryBudgetError, match=r'"sim:0".*budget is 10\.0 KiB.*0\.weight \(64\.0 KiB\).*memory=\d+'):
+    with pytest.raises(
+        fxplace.MemoryBudgetError, match=r'"sim:0".*budget is 10\.0 KiB.*0\.weight \(64\.0 KiB\).*memory=\d+'
+    ):
         compiled(world.step, devices=[A], memory="10KiB")(*BATCHES[0])
     assert world.model[0].weight.device.type == "cpu"
 
@@ -142,7 +144,9 @@ def test_a_coupled_loss_over_a_data_set_on_the_host(baseline):
 def test_recomputation_keeps_the_mask_and_counts_statistics_once(how):
     def build():
         blocks = (nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Dropout(), nn.GELU()) for _ in range(4))
-        forward = (lambda model, x: checkpoint(model, x, use_reentrant=False)) if how == "checkpoint" else nn.Module.__call__
+        forward = (
+            (lambda model, x: checkpoint(model, x, use_reentrant=False)) if how == "checkpoint" else nn.Module.__call__
+        )
         return training(nn.Sequential(*blocks), lambda model, x, y: F.mse_loss(forward(model, x), y))
 
     world = against_eager(build, BATCHES, devices=[A], **({} if how == "checkpoint" else {how: True}))

@@ -100,7 +100,9 @@ def test_uneven_and_short_batches(schedule):
 @every_schedule
 def test_more_devices_than_microbatches(schedule):
     placement = {"0": A, "2": B, "4": C, "6": D}
-    run(regression, random_batches((4, 4), (4, 4)), schedule, lambda: mlp(*[4] * 5), placement=placement, microbatches=1)
+    run(
+        regression, random_batches((4, 4), (4, 4)), schedule, lambda: mlp(*[4] * 5), placement=placement, microbatches=1
+    )
 
 
 @pytest.mark.filterwarnings("ignore:fxplace")
@@ -121,7 +123,14 @@ def test_sizes_do_not_identify_the_batch_and_a_wrong_dim_costs_only_speed(batch_
     ids=["more for backward", "data parallel", "replicated stages", "two stages on one device"],
 )
 def test_replicas(placement, schedule):
-    run(regression, random_batches((11, 4), (11, 4)), schedule, lambda: mlp(4, 8, 8, 4), placement=placement, microbatches=5)
+    run(
+        regression,
+        random_batches((11, 4), (11, 4)),
+        schedule,
+        lambda: mlp(4, 8, 8, 4),
+        placement=placement,
+        microbatches=5,
+    )
 
 
 def test_replicas_get_each_weight_once_a_step_and_take_turns():
@@ -129,7 +138,9 @@ def test_replicas_get_each_weight_once_a_step_and_take_turns():
     step = compiled(world.step, placement={"*:forward": A, "*:backward": [B, C]}, microbatches=6)
     transfers = step.plan(*random_batches((12, 4), (12, 4))[0]).transfers
     assert [each.target for each in transfers if each.nbytes == 4 * 64 * 4 and each.source == A] == [B, C]
-    assert {(each.microbatch % 2, each.target) for each in transfers if each.source == A and each.microbatch is not None} == {(0, B), (1, C)}
+    assert {
+        (each.microbatch % 2, each.target) for each in transfers if each.source == A and each.microbatch is not None
+    } == {(0, B), (1, C)}
 
 
 def test_writes_through_views_and_global_pooling_do_not_stop_the_split():

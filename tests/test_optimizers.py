@@ -26,7 +26,20 @@ from tests.harness import (
 
 BATCHES = random_batches((6, 4), (6, 4), count=6)
 HALVES = {"0": A, "2": B}
-NAMES = "SGD Adam AdamW Adamax Adadelta Adagrad Adafactor ASGD NAdam RAdam RMSprop Rprop".split()
+NAMES = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Adadelta",
+    "Adagrad",
+    "Adafactor",
+    "ASGD",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+]
 FORMS = [(name, form) for name in NAMES for form in ("default", "foreach")]
 FORMS += [(name, "fused") for name in ("SGD", "Adam", "AdamW", "Adagrad")]
 
@@ -173,7 +186,9 @@ def test_a_rule_that_conflicts_with_a_home_is_refused_until_gather():
     world = training(mlp(4, 4, 4), regression)
     first, second = compiled(world.step, placement=HALVES), compiled(world.step, placement={"*": C})
     first(*BATCHES[0])
-    with pytest.raises(fxplace.PlacementError, match=r'0\.weight on "sim:2".*earlier step trains it on "sim:0".*gather'):
+    with pytest.raises(
+        fxplace.PlacementError, match=r'0\.weight on "sim:2".*earlier step trains it on "sim:0".*gather'
+    ):
         second(*BATCHES[0])
     with pytest.raises(fxplace.PlacementError, match="not in devices"):
         compiled(world.step, devices=[C])(*BATCHES[0])

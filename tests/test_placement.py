@@ -278,7 +278,11 @@ def test_each_phase_of_a_layer_on_its_own_device(layer, microbatches):
 
     placement = {"*": A, "1:input_grad": B, "1:weight_grad": C, "1:update": D}
     world = against_eager(build, random_batches((6, 4, 4), (6, 4, 4)), placement=placement, microbatches=microbatches)
-    assert [devices_used(world.step, phase, "1") for phase in ("forward", "input_grad", "weight_grad")] == [{A}, {B}, {C}]
+    assert [devices_used(world.step, phase, "1") for phase in ("forward", "input_grad", "weight_grad")] == [
+        {A},
+        {B},
+        {C},
+    ]
     assert str(world.model[1].weight.device) == D
 
 
@@ -302,7 +306,9 @@ def test_the_plan_lists_the_copies_that_really_happen():
     step(*BATCHES[0])
     strict.reset()
     step(*BATCHES[0])
-    assert sorted((each.source, each.target, each.nbytes) for each in step.plans[0].transfers) == sorted(strict.copies())
+    assert sorted((each.source, each.target, each.nbytes) for each in step.plans[0].transfers) == sorted(
+        strict.copies()
+    )
 
 
 def test_every_op_is_labelled():

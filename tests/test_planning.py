@@ -25,7 +25,9 @@ def work_by_device(plan):
     seconds = dict.fromkeys(plan._blueprint.options.devices, 0.0)
     for span in plan._blueprint.simulation.spans:
         if span.run and span.run.kind == "compute" and span.resource in seconds:
-            seconds[span.resource] += plan._blueprint.tasks.tasks[span.run.task].work[:, 2].sum() * plan._blueprint.tasks.share(span.run.microbatch)
+            seconds[span.resource] += plan._blueprint.tasks.tasks[span.run.task].work[
+                :, 2
+            ].sum() * plan._blueprint.tasks.share(span.run.microbatch)
     return {device: amount / sum(seconds.values()) for device, amount in seconds.items()}
 
 
@@ -58,7 +60,11 @@ def test_a_faster_device_gets_more_work():
 
 def test_backward_is_parted_from_forward_when_one_layer_is_all_the_work():
     plan = plan_for([64, 16384, 16384], 512, devices=GPUS[:2], memory="9GiB", microbatches=1)
-    places = {node.meta["phase"]: node.meta["device"] for node in plan.graph_module.graph.nodes if "mm" in str(node.target) and node.meta["module"] == "2"}
+    places = {
+        node.meta["phase"]: node.meta["device"]
+        for node in plan.graph_module.graph.nodes
+        if "mm" in str(node.target) and node.meta["module"] == "2"
+    }
     assert places["input_grad"] != places["weight_grad"]
 
 
@@ -70,7 +76,9 @@ def test_planning_is_deterministic():
 def test_measurements_are_cached_and_a_damaged_cache_is_measured_again(tmp_path, monkeypatch):
     monkeypatch.setenv("FXPLACE_CACHE", str(tmp_path))
     state, measured, rates = torch.get_rng_state(), [], measurement._rates
-    monkeypatch.setattr(measurement, "_rates", lambda device, threads: measured.append(device.type) or rates(device, threads))
+    monkeypatch.setattr(
+        measurement, "_rates", lambda device, threads: measured.append(device.type) or rates(device, threads)
+    )
     first = CostModel.measure([A, B])
     assert CostModel.measure([A, B]) == first
     assert measured == ["cpu", "sim"]

@@ -61,7 +61,9 @@ def test_random_models_with_a_random_device_for_every_node(monkeypatch, seed):
         pipeline.place_nodes(graph, context)
 
     for owner, name in ((pipeline, "PASSES"), (search, "PLACING")):
-        monkeypatch.setattr(owner, name, [place_nodes if each is pipeline.place_nodes else each for each in getattr(owner, name)])
+        monkeypatch.setattr(
+            owner, name, [place_nodes if each is pipeline.place_nodes else each for each in getattr(owner, name)]
+        )
     against_eager(
         lambda: random_world(seed),
         random_batches((5, 4, 4), (5, 4, 4), count=2, dtype=torch.float64),
@@ -88,7 +90,9 @@ def test_deleting_rules_at_random_changes_no_result(monkeypatch, seed):
         return training(zoo.without_dropout(model), loss)
 
     monkeypatch.setattr(split_rules, "rule_for", sometimes)
-    against_eager(build, [zoo.NEVER_JOIN[name]()[2]], devices=["cpu"], microbatches=4, batch_dim=int("sequence" in name))
+    against_eager(
+        build, [zoo.NEVER_JOIN[name]()[2]], devices=["cpu"], microbatches=4, batch_dim=int("sequence" in name)
+    )
     assert any(deleted.values())
 
 
@@ -96,43 +100,150 @@ def every_op(x, weight, labels):
     """Uses each op that has a rule, and its backward, on tensors whose dimensions all have one size."""
     image, rows, volume = x, x[0, 0], x.unsqueeze(0).expand(4, -1, -1, -1, -1)
     index, vector = labels[0], weight[0, 0, 0]
-    unary = [F.gelu, F.silu, F.mish, F.elu, F.leaky_relu, F.hardtanh, F.hardswish, F.hardsigmoid, F.softplus, F.relu, F.logsigmoid]
-    along = [torch.softmax, torch.log_softmax, torch.cumsum, F.glu, aten._safe_softmax, torch.logsumexp, torch.sum, torch.amax]
-    along += [torch.amin, torch.var, torch.std, torch.mean, lambda x, dim: x.norm(dim=dim), lambda x, dim: x.sort(dim)[0]]
-    along += [lambda x, dim: x.max(dim)[0] + x.min(dim)[0] + torch.var_mean(x, dim)[0], lambda x, dim: x.topk(2, dim)[0]]
-    along += [lambda x, dim: x.flip(dim).roll(1, dim), lambda x, dim: x.index_select(dim, index), lambda x, dim: x.select(dim, 1)]
+    unary = [
+        F.gelu,
+        F.silu,
+        F.mish,
+        F.elu,
+        F.leaky_relu,
+        F.hardtanh,
+        F.hardswish,
+        F.hardsigmoid,
+        F.softplus,
+        F.relu,
+        F.logsigmoid,
+    ]
+    along = [
+        torch.softmax,
+        torch.log_softmax,
+        torch.cumsum,
+        F.glu,
+        aten._safe_softmax,
+        torch.logsumexp,
+        torch.sum,
+        torch.amax,
+    ]
+    along += [
+        torch.amin,
+        torch.var,
+        torch.std,
+        torch.mean,
+        lambda x, dim: x.norm(dim=dim),
+        lambda x, dim: x.sort(dim)[0],
+    ]
+    along += [
+        lambda x, dim: x.max(dim)[0] + x.min(dim)[0] + torch.var_mean(x, dim)[0],
+        lambda x, dim: x.topk(2, dim)[0],
+    ]
+    along += [
+        lambda x, dim: x.flip(dim).roll(1, dim),
+        lambda x, dim: x.index_select(dim, index),
+        lambda x, dim: x.select(dim, 1),
+    ]
     along += [lambda x, dim: torch.cat(x.split(2, dim)[::-1], dim), lambda x, dim: torch.stack(x.unbind(dim), 1)]
     along += [lambda x, dim: x.split([1, 3], dim)[1].narrow(dim, 1, 2), lambda x, dim: x.gather(dim, x.argsort(dim))]
-    along += [lambda x, dim: x.detach().prod(dim) + x.argmax(dim) + x.argmin(dim) + (x > 1).any(dim) + (x > -1).all(dim)]
-    along += [lambda x, dim: x.detach().cumprod(dim) + torch.unsafe_split(x, 4, dim)[0] + x.unsafe_split_with_sizes([4], dim)[0]]
-    losses = [F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits]
+    along += [
+        lambda x, dim: x.detach().prod(dim) + x.argmax(dim) + x.argmin(dim) + (x > 1).any(dim) + (x > -1).all(dim)
+    ]
+    along += [
+        lambda x, dim: (
+            x.detach().cumprod(dim) + torch.unsafe_split(x, 4, dim)[0] + x.unsafe_split_with_sizes([4], dim)[0]
+        )
+    ]
+    losses = [
+        F.mse_loss,
+        F.smooth_l1_loss,
+        F.huber_loss,
+        F.soft_margin_loss,
+        F.binary_cross_entropy,
+        F.binary_cross_entropy_with_logits,
+    ]
     written = x.clone()
     written[:, 1], written[:, :, 1:3], written[:, index] = x[0], 2.0, x.detach()[:, :1]
     written[1].copy_(x[2])
     results = [op(x) for op in unary] + [op(x, dim) for op in along for dim in (0, 2)] + [written]
-    results += [loss(x.sigmoid(), weight.detach().sigmoid(), reduction=how) for loss in losses for how in ("none", "mean")]
+    results += [
+        loss(x.sigmoid(), weight.detach().sigmoid(), reduction=how) for loss in losses for how in ("none", "mean")
+    ]
     results += [F.cross_entropy(rows, index, vector.detach().abs(), reduction=how) for how in ("none", "mean", "sum")]
-    results += [F.cross_entropy(image, labels.expand(4, 4, 4)), F.embedding(labels, rows), F.prelu(x, vector), rows @ vector]
-    results += [F.linear(rows, weight[0, 0], vector), x @ weight, torch.baddbmm(rows, x[0], weight[0]), rows.t().repeat(2, 1, 1)]
-    results += [x.permute(2, 0, 3, 1).transpose(0, 1), x.tril() + x.triu(), x.masked_fill(x > 0, 1), torch.where(x > 0, x, vector)]
-    results += [x.float(), x.detach() // 0.3, x[torch.arange(4), index], x[:, labels], x[index, :, index], F.pad(x, (1, 0, 0, 2))]
-    results += [F.layer_norm(x, (4, 4), weight[0, 0], rows), F.group_norm(x, 2, vector, vector), F.conv2d(image, weight, vector)]
-    results += [F.batch_norm(image, vector.detach(), vector.detach().abs(), vector, vector), F.scaled_dot_product_attention(x, weight, x, x.detach()[:1])]
-    results += [F.max_pool2d(x, 2), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 3), F.adaptive_max_pool2d(x, 3), F.max_pool3d(volume, 2), F.avg_pool3d(volume, 2)]
+    results += [
+        F.cross_entropy(image, labels.expand(4, 4, 4)),
+        F.embedding(labels, rows),
+        F.prelu(x, vector),
+        rows @ vector,
+    ]
+    results += [
+        F.linear(rows, weight[0, 0], vector),
+        x @ weight,
+        torch.baddbmm(rows, x[0], weight[0]),
+        rows.t().repeat(2, 1, 1),
+    ]
+    results += [
+        x.permute(2, 0, 3, 1).transpose(0, 1),
+        x.tril() + x.triu(),
+        x.masked_fill(x > 0, 1),
+        torch.where(x > 0, x, vector),
+    ]
+    results += [
+        x.float(),
+        x.detach() // 0.3,
+        x[torch.arange(4), index],
+        x[:, labels],
+        x[index, :, index],
+        F.pad(x, (1, 0, 0, 2)),
+    ]
+    results += [
+        F.layer_norm(x, (4, 4), weight[0, 0], rows),
+        F.group_norm(x, 2, vector, vector),
+        F.conv2d(image, weight, vector),
+    ]
+    results += [
+        F.batch_norm(image, vector.detach(), vector.detach().abs(), vector, vector),
+        F.scaled_dot_product_attention(x, weight, x, x.detach()[:1]),
+    ]
+    results += [
+        F.max_pool2d(x, 2),
+        F.avg_pool2d(x, 2),
+        F.adaptive_avg_pool2d(x, 3),
+        F.adaptive_max_pool2d(x, 3),
+        F.max_pool3d(volume, 2),
+        F.avg_pool3d(volume, 2),
+    ]
     results += [F.interpolate(x, size=6, mode=mode) for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")]
-    results += [F.interpolate(each, size=6, mode=mode) for each, linear in ((x[0], "linear"), (volume, "trilinear")) for mode in ("nearest", linear)]
-    results += [F.pad(each, pad, mode) for each, pad in ((x[0], (1, 1)), (x, (1, 1, 1, 1))) for mode in ("reflect", "replicate")]
-    sum(each.sin().sum() for each in results).backward()
+    results += [
+        F.interpolate(each, size=6, mode=mode)
+        for each, linear in ((x[0], "linear"), (volume, "trilinear"))
+        for mode in ("nearest", linear)
+    ]
+    results += [
+        F.pad(each, pad, mode) for each, pad in ((x[0], (1, 1)), (x, (1, 1, 1, 1))) for mode in ("reflect", "replicate")
+    ]
+    total = sum(each.sin().sum() for each in [*results, F.threshold(x, 0.1, 2.0)])
+    total.backward()
+    return total
 
 
 # Checked elsewhere: reshapes and constants by the models, random ops by their statistics. The rest need a GPU.
-UNCHECKED = ("view", "squeeze", "rand", "bernoulli", "dropout", "normal", "uniform", "empty", "_fused_rms", "_scaled_dot")
+UNCHECKED = (
+    "view",
+    "squeeze",
+    "rand",
+    "bernoulli",
+    "dropout",
+    "normal",
+    "uniform",
+    "empty",
+    "_fused_rms",
+    "_scaled_dot",
+)
 
 
 @pytest.mark.parametrize("seed", range(2))
 def test_each_rule_against_the_unsplit_op(seed):
     torch.manual_seed(seed)
-    inputs = [torch.randn(4, 4, 4, 4, dtype=torch.float64, requires_grad=True) for _ in range(2)] + [torch.randint(4, (4, 4))]
+    inputs = [torch.randn(4, 4, 4, 4, dtype=torch.float64, requires_grad=True) for _ in range(2)] + [
+        torch.randint(4, (4, 4))
+    ]
     plan = compiled(every_op, devices=["cpu"], microbatches=1).plan(*inputs)
     checked = set()
 
@@ -148,15 +259,24 @@ def test_each_rule_against_the_unsplit_op(seed):
             return whole
 
     Checker(plan.graph_module).run()
-    missing = {name for name in split_rules.RULES if name not in checked and not any(word in name for word in UNCHECKED)}
-    assert missing <= {"native_batch_norm", "_unsafe_index", "_unsafe_index_put", "binary_cross_entropy_with_logits_backward"}
+    missing = {
+        name for name in split_rules.RULES if name not in checked and not any(word in name for word in UNCHECKED)
+    }
+    assert missing <= {
+        "native_batch_norm",
+        "_unsafe_index",
+        "_unsafe_index_put",
+        "binary_cross_entropy_with_logits_backward",
+    }
 
 
 def check_option(node, option, values, whole, chance):
     """Run the op on two random parts, and put the results together as the option says."""
     arguments = split_rules.tensor_arguments(node)
     wholes = list(whole) if isinstance(whole, tuple | list) else [whole]
-    sizes = [values[each].shape[dim] for each, dim in zip(arguments, option.inputs, strict=True) if isinstance(dim, int)]
+    sizes = [
+        values[each].shape[dim] for each, dim in zip(arguments, option.inputs, strict=True) if isinstance(dim, int)
+    ]
     size = sizes[0] if sizes else wholes[0].shape[option.outputs[0]]
     if size < 2:
         return False
@@ -180,5 +300,7 @@ def check_option(node, option, values, whole, chance):
     for expected, dim, *pieces in zip(wholes, option.outputs, *parts, strict=False):
         if expected is not None and dim is not OPAQUE:
             actual = sum(pieces) if dim is PARTIAL else torch.cat(pieces, dim)
-            torch.testing.assert_close(actual, expected, equal_nan=True, msg=lambda text: f"{node.target} {option}: {text}")
+            torch.testing.assert_close(
+                actual, expected, equal_nan=True, msg=lambda text: f"{node.target} {option}: {text}"
+            )
     return True

@@ -91,7 +91,8 @@ def test_a_browser_lays_it_out_legibly(tmp_path, build):
         text,
         tmp_path,
         """(() => {
-            const all = selector => [...document.querySelectorAll(selector)], box = each => each.getBoundingClientRect();
+            const all = selector => [...document.querySelectorAll(selector)];
+            const box = each => each.getBoundingClientRect();
             const frame = box(document.querySelector(".fx-timeline"));
             const labels = all(".fx-lane > text:first-child"), boxes = labels.map(box);
             return {

@@ -59,7 +59,9 @@ def test_the_verifier_and_the_strict_devices_both_catch_a_removed_transfer(monke
             patch.setattr(owner, name, [insert_transfers if each is insert else each for each in getattr(owner, name)])
         with pytest.raises(VerificationError, match=r"after insert_transfers, .* without a transfer"):
             compiled(training(mlp(4, 4, 4), regression).step, placement=HALVES)(*BATCHES[0])
-    monkeypatch.setattr(copies.Route, "_copy", lambda route, value: value if route._target.index == 1 else value.to(route._target))
+    monkeypatch.setattr(
+        copies.Route, "_copy", lambda route, value: value if route._target.index == 1 else value.to(route._target)
+    )
     with pytest.raises(RuntimeError, match="same device"):
         compiled(training(mlp(4, 4, 4), regression).step, placement=HALVES)(*BATCHES[0])
     strict.reset()
@@ -85,7 +87,13 @@ def test_the_strict_devices_catch_a_removed_wait(monkeypatch, owner, name, witho
 
 
 def test_a_host_op_waits_for_the_copy_that_feeds_it():
-    against_eager(lambda: training(mlp(4, 4, 4, 4), regression), BATCHES, devices=[A, "cpu"], placement={"*": A, "2": "cpu"}, microbatches=3)
+    against_eager(
+        lambda: training(mlp(4, 4, 4, 4), regression),
+        BATCHES,
+        devices=[A, "cpu"],
+        placement={"*": A, "2": "cpu"},
+        microbatches=3,
+    )
 
 
 def test_the_step_follows_the_callers_stream():
@@ -118,7 +126,9 @@ def test_one_seed_and_count_give_one_result_whatever_runs_where():
     assert_same(outcome(placement={"*:forward": A, "*:backward": B}, recompute=True, offload=True), expected)
 
 
-@pytest.mark.parametrize("drop", [F.dropout, lambda x: torch.native_dropout(x, 0.5, True)[0]], ids=["own generator", "shared"])
+@pytest.mark.parametrize(
+    "drop", [F.dropout, lambda x: torch.native_dropout(x, 0.5, True)[0]], ids=["own generator", "shared"]
+)
 def test_masks_are_shared_by_forward_and_backward_but_not_by_microbatches_or_steps(drop):
     def step(x):
         output = checkpoint(drop, x, use_reentrant=False)
@@ -176,7 +186,8 @@ def interrupt():
 @pytest.mark.filterwarnings("ignore:fxplace")
 @pytest.mark.parametrize("devices", [[A, B], [A, A]], ids=["workers", "inline"])
 @pytest.mark.parametrize(
-    ("fault", "error"), [(fail, ArithmeticError), (out_of_memory, torch.OutOfMemoryError), (interrupt, KeyboardInterrupt)]
+    ("fault", "error"),
+    [(fail, ArithmeticError), (out_of_memory, torch.OutOfMemoryError), (interrupt, KeyboardInterrupt)],
 )
 def test_a_fault_at_any_task_leaves_the_calls_start(fault, error, devices):
     def build():
@@ -289,11 +300,15 @@ def test_the_process_exits_with_a_live_step():
 
 
 def test_tasks_appear_by_name_in_the_profiler():
-    step = compiled(training(mlp(4, 4, 4), regression).step, devices=HOST, placement={"0-1": HOST[0], "2": HOST[1]}, microbatches=2)
+    step = compiled(
+        training(mlp(4, 4, 4), regression).step, devices=HOST, placement={"0-1": HOST[0], "2": HOST[1]}, microbatches=2
+    )
     step(*BATCHES[0])
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step(*BATCHES[0])
-    assert {"fxplace cpu:0 forward 0 .. 1 #0", "fxplace cpu:1 forward 2 #1"} <= {event.name for event in profile.events()}
+    assert {"fxplace cpu:0 forward 0 .. 1 #0", "fxplace cpu:1 forward 2 #1"} <= {
+        event.name for event in profile.events()
+    }
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -311,7 +326,11 @@ def test_inductor_equals_eager(name):
         model, loss, _ = zoo.NEVER_JOIN[name]()
         return training(zoo.without_dropout(model), loss)
 
-    settings = {"devices": HOST, "placement": {"*": HOST[1], "0": HOST[0]}, "microbatches": 2} if name == "mlp" else {"devices": ["cpu"]}
+    settings = (
+        {"devices": HOST, "placement": {"*": HOST[1], "0": HOST[0]}, "microbatches": 2}
+        if name == "mlp"
+        else {"devices": ["cpu"]}
+    )
     against_eager(build, [zoo.NEVER_JOIN[name]()[2]] * 3, backend="inductor", schedule="1f1b", **settings)
 
 

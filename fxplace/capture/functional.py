@@ -105,7 +105,7 @@ class JointGraph:
         tag = Tag()
         for node in ir.values(module.graph):
             if node.target is aten.copy_.default:
-                copies[node] = mutated[placeholders[ir.operand(node)]] = copies[node.args[1]]  # type: ignore[index]
+                copies[node] = mutated[placeholders[ir.operand(node)]] = copies[node.args[1]]
             elif node.target in _ALIASES:
                 copies[node] = copies[ir.operand(node)]
             elif node.op != "placeholder":

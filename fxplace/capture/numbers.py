@@ -41,7 +41,7 @@ class Live:
         """For a number that came out of a tensor: computes it again within the graph."""
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return self.kind  # So that the user's `isinstance(number, float)` holds.
 
     def as_tensor(self, dtype: torch.dtype) -> Tensor:
@@ -119,7 +119,7 @@ def apply(function: Callable[..., Any], *operands: Any) -> Any:
         ]
         if function is operator.truediv:
             tensors = [each.double() if isinstance(each, Tensor) else each for each in tensors]
-        tensor_op = _AS_TENSOR_OP.get(function, function)
+        tensor_op: Any = _AS_TENSOR_OP.get(function, function)
         if function.__module__ == "math":
             tensor_op = getattr(torch, function.__name__)
         result: Tensor = tensor_op(*tensors)
@@ -137,13 +137,16 @@ def _add_operators() -> None:
 
         return method
 
+    def unary(function: Callable[[Any], Any]) -> Callable[[Live], Any]:
+        return lambda self: apply(function, self)
+
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
         setattr(Live, f"__{name}__", binary(getattr(operator, f"__{name}__"), reflected=False))
         setattr(Live, f"__r{name}__", binary(getattr(operator, f"__{name}__"), reflected=True))
     for name in ("lt", "le", "gt", "ge", "eq", "ne"):
         setattr(Live, f"__{name}__", binary(getattr(operator, name), reflected=False))
     for name in ("neg", "pos", "abs"):
-        setattr(Live, f"__{name}__", lambda self, function=getattr(operator, name): apply(function, self))
+        setattr(Live, f"__{name}__", unary(getattr(operator, name)))
 
 
 def _settled(function: Callable[[Any, Any], Any], number: Live, other: Any, reflected: bool) -> Any:

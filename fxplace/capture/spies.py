@@ -194,7 +194,7 @@ class Spies:
         before = value.copy()
         self._survey.guards.equal.append((name, lambda: _content(value), _content(before)))
         self._contents.append((value, before, name))
-        self._survey.undo.callback(lambda: _content(value) == _content(before) or _put_back(value, before))
+        self._survey.undo.callback(_put_back, value, before)
 
     def refuse_late_effects(self, executed: Iterable[types.CodeType]) -> None:
         """Refuse the effects that show only once the step has run."""
@@ -231,6 +231,8 @@ def _content(value: Any) -> Any:
 
 
 def _put_back(value: Any, before: Any) -> None:
+    if _content(value) == _content(before):
+        return
     if isinstance(value, set):
         value.clear()
         value.update(before)

@@ -41,7 +41,7 @@ class Tag:
 
 class Tagger(internals.TorchDispatchMode):
     def __init__(self, recorder: Recorder, spies: Spies, devices: Devices) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
         self._spies = spies
         self._devices = devices

@@ -174,7 +174,7 @@ def _read_table(document: dict[str, Any], section: str, row: Any, origin: str) -
         for name in entry.keys() - names:
             raise FxplaceError(f'{place}: unknown key "{name}".{suggestion(name, names)}')
         for name in names:
-            value = entry.get(name)
+            value: Any = entry.get(name)
             if type(value) not in (int, float) or not (0 < value < math.inf or (name == "latency" and value == 0)):
                 raise FxplaceError(f'{place}: "{name}" is {value!r}. Give a positive number.')
     return {key: row(**entry) for key, entry in table.items()}

@@ -7,7 +7,7 @@ import numpy as np
 
 from fxplace.devices import Devices
 from fxplace.planning.costs import Costs
-from fxplace.planning.workload import Assignment, Block, Workload
+from fxplace.planning.workload import Assignment, Block, Part, Workload
 
 _SHEDDING_SLOWDOWN = 4 / 3
 _DOES_NOT_FIT = 1e6
@@ -32,7 +32,7 @@ class Estimate:
 
     def _price_weights(self, workload: Workload, assignment: Assignment) -> float:
         readers: dict[int, set[str]] = defaultdict(set)
-        first_device = {}
+        first_device: dict[Part, str] = {}
         for block, devices in zip(self._blocks, self._devices, strict=True):
             first_device.setdefault(block.part, devices[0])
             for slot in block.weights:

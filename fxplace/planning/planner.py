@@ -1,6 +1,7 @@
 """Proposes placements and micro-batch counts, the most promising first. The simulator has the last word."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -158,7 +159,7 @@ class Planner:
         """Times are those of a whole step, with enough micro-batches to fill the pipeline."""
         workload = self.split or self.whole
         count = self.microbatches or (min(workload.batch, 4 * len(stages) * len(stages[0])) if self.split else 1)
-        hops = [self.costs.link(one[0], other[0]) for one, other in zip(stages, stages[1:], strict=False)]
+        hops = [self.costs.link(one[0], other[0]) for one, other in itertools.pairwise(stages)]
         bandwidth = min((hop.bandwidth for hop in hops), default=math.inf)
         latency = max((hop.latency for hop in hops), default=0.0)
         pinned_anchors = {

@@ -53,16 +53,28 @@ class Benchmark:
             [f"eager on {self.eager_device}", *eager],
             ["compiled", *timing(self.compiled_times), format_seconds(self.predicted_time)],
             *(
-                [f"  {name}", "", "", "", memory(peak), memory(self.predicted_memory.get(name, 0)), f"{self.busy[name]:.0%}"]
+                [
+                    f"  {name}",
+                    "",
+                    "",
+                    "",
+                    memory(peak),
+                    memory(self.predicted_memory.get(name, 0)),
+                    f"{self.busy[name]:.0%}",
+                ]
                 for name, peak in self.memory.items()
             ),
         ]
         widths = [max(len(row[column]) for row in rows if column < len(row)) for column in range(len(rows[0]))]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         if not self.eager_times:
-            return "\n".join([*lines, f"Eager runs out of memory on {self.eager_device}, so there is no speedup to give."])
+            return "\n".join(
+                [*lines, f"Eager runs out of memory on {self.eager_device}, so there is no speedup to give."]
+            )
         low, high = _quartiles(self._ratios)
-        return "\n".join([*lines, f"Speedup: {self.speedup:.2f}x ({low:.2f}x to {high:.2f}x over {len(self._ratios)} rounds)"])
+        return "\n".join(
+            [*lines, f"Speedup: {self.speedup:.2f}x ({low:.2f}x to {high:.2f}x over {len(self._ratios)} rounds)"]
+        )
 
     __repr__ = __str__
 
@@ -84,7 +96,8 @@ class Rounds:
 
     def run(self, repeats: int) -> Benchmark:
         sides = self._sides
-        eager_times, compiled_times = [], []
+        eager_times: list[float] = []
+        compiled_times: list[float] = []
         with sides.restoring():
             self._compiled(is_timed=False)
             fits = self._eager_fits()
@@ -101,7 +114,14 @@ class Rounds:
         simulation = sides.blueprint.simulation
         busy = {name: self._busy[name] / sum(compiled_times) for name in self._names}
         return Benchmark(
-            eager_times, compiled_times, simulation.step_time, str(sides.device), eager_memory, memory, simulation.peak_memory, busy
+            eager_times,
+            compiled_times,
+            simulation.step_time,
+            str(sides.device),
+            eager_memory,
+            memory,
+            simulation.peak_memory,
+            busy,
         )
 
     def _eager_fits(self) -> bool:
@@ -126,7 +146,9 @@ class Rounds:
     def _compiled(self, is_timed: bool) -> float:
         sides = self._sides
         args, kwargs = sides.arguments()
-        return _timed(lambda: sides.subject.run(args, kwargs, sides.watch, self._busy if is_timed else None), self._devices)
+        return _timed(
+            lambda: sides.subject.run(args, kwargs, sides.watch, self._busy if is_timed else None), self._devices
+        )
 
 
 def _timed(work: Callable[[], object], devices: Sequence[torch.device]) -> float:

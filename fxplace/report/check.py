@@ -63,7 +63,12 @@ class Check:
                         "For the check, pass them in as an argument."
                     )
                 sides.watch(blueprint, frame)
-                dtypes = {tensor.dtype for node in ir.values(blueprint.graph) for tensor in ir.tensors_of(node) if tensor.dim()}
+                dtypes = {
+                    tensor.dtype
+                    for node in ir.values(blueprint.graph)
+                    for tensor in ir.tensors_of(node)
+                    if tensor.dim()
+                }
                 self._precision = max([self._precision, *(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)])
                 for optimizer in sides.snapshot.optimizers.keys() - patched:
                     stack.enter_context(_before_each_step(optimizer, self._record_grads))
@@ -81,10 +86,17 @@ class Check:
             return self._outcome(self._sides.subject.eager(*args, **kwargs), (args, kwargs))
 
     def _outcome(self, result: Any, arguments: Any) -> dict[str, Any]:
-        state = {name: value for name, value in self._sides.snapshot.present_values()}
-        own = {slot.name for slot in self._sides.blueprint.script.slots if slot.kind == "argument"} if self._sides.blueprint else set()
+        state = dict(self._sides.snapshot.present_values())
+        own = (
+            {slot.name for slot in self._sides.blueprint.script.slots if slot.kind == "argument"}
+            if self._sides.blueprint
+            else set()
+        )
         state = {name: value for name, value in state.items() if name.removesuffix(".grad") not in own}
-        return {name: _frozen(value) for name, value in {"the result": result, "the arguments": _with_grads(arguments), **state}.items()}
+        return {
+            name: _frozen(value)
+            for name, value in {"the result": result, "the arguments": _with_grads(arguments), **state}.items()
+        }
 
     def _record_grads(self, optimizer: Optimizer) -> None:
         local = (each for group in optimizer.param_groups for each in group["params"] if not each.is_meta)
@@ -114,14 +126,20 @@ class Check:
             if type(compiled) is not type(eager) or (isinstance(eager, int | str | dict) and compiled != eager):
                 raise MismatchError(f"{name} differs: compiled gives {compiled!r}, and eager gives {eager!r}.")
             return
-        default = max(self._precision, _TOLERANCES.get(eager.dtype, 0.0)) if eager.is_floating_point() or eager.is_complex() else 0.0
+        default = (
+            max(self._precision, _TOLERANCES.get(eager.dtype, 0.0))
+            if eager.is_floating_point() or eager.is_complex()
+            else 0.0
+        )
         rtol = default if self._rtol is None else self._rtol
         # A gradient that should be zero is all rounding, which only its neighbours' size can excuse.
         atol = default * max(_largest([eager]), (scale or 0.0) / 100) if self._atol is None else self._atol
         try:
             torch.testing.assert_close(compiled, eager, rtol=rtol, atol=atol, equal_nan=True)
         except AssertionError as error:
-            raise MismatchError(f"{name} differs between the compiled step and eager. {' '.join(str(error).split())}") from None
+            raise MismatchError(
+                f"{name} differs between the compiled step and eager. {' '.join(str(error).split())}"
+            ) from None
 
 
 def _draws(blueprint: Blueprint) -> list[str]:
@@ -129,7 +147,11 @@ def _draws(blueprint: Blueprint) -> list[str]:
 
 
 def _largest(tensors: list[Any]) -> float:
-    sizes = [each.abs().double().nan_to_num(0, 0, 0).max() for each in tensors if isinstance(each, Tensor) and each.is_floating_point() and each.numel()]
+    sizes = [
+        each.abs().double().nan_to_num(0, 0, 0).max()
+        for each in tensors
+        if isinstance(each, Tensor) and each.is_floating_point() and each.numel()
+    ]
     return max(map(float, sizes), default=0.0)
 
 
@@ -142,10 +164,14 @@ def _frozen(value: Any) -> Any:
 def _with_grads(value: Any) -> Any:
     if isinstance(value, Tensor):
         return {structure.Attribute("data"): value, structure.Attribute("grad"): value.grad}
-    return {key: _with_grads(child) for key, child in structure.children(value)} if structure.is_container(value) else None
+    return (
+        {key: _with_grads(child) for key, child in structure.children(value)} if structure.is_container(value) else None
+    )
 
 
-def _before_each_step(optimizer: Optimizer, look: Callable[[Optimizer], None]) -> contextlib.AbstractContextManager[Any]:
+def _before_each_step(
+    optimizer: Optimizer, look: Callable[[Optimizer], None]
+) -> contextlib.AbstractContextManager[Any]:
     """Not a step hook: an optimizer with hooks is run differently."""
     step = optimizer.step
 
@@ -159,10 +185,14 @@ def _before_each_step(optimizer: Optimizer, look: Callable[[Optimizer], None]) -
 
 @contextlib.contextmanager
 def _without_dropout() -> Iterator[None]:
-    attend = F.scaled_dot_product_attention
+    attend: Callable[..., Tensor] = F.scaled_dot_product_attention
 
     def attention(*args: Any, **kwargs: Any) -> Tensor:
-        return attend(*args[:4], 0.0, *args[5:], **kwargs) if len(args) > 4 else attend(*args, **kwargs | {"dropout_p": 0.0})
+        return (
+            attend(*args[:4], 0.0, *args[5:], **kwargs)
+            if len(args) > 4
+            else attend(*args, **kwargs | {"dropout_p": 0.0})
+        )
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(F, "scaled_dot_product_attention", attention))

@@ -98,7 +98,8 @@ def _edges(blueprint: Blueprint, box_of: dict[fx.Node, _Box]) -> dict[tuple[_Box
     for reader, box in box_of.items():
         for value in reader.all_input_nodes:
             trail = list(_trail(value))
-            nbytes, targets = 0, set()
+            nbytes = 0
+            targets: set[str] = set()
             for node in trail:
                 nbytes += sum(unclaimed.pop((node.name, target), 0) for target in targets)
                 if node.target in (ir.transfer, ir.total):

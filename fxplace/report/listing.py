@@ -67,7 +67,8 @@ def _input_name(node: fx.Node, script: Script) -> str:
     read = node.meta["read"]
     if read.kind == "number":
         return f"number {read.index}"
-    return script.slots[read.index].name + (".grad" if read.kind == "grad" else "")
+    slot = script.slots[int(read.index)]
+    return f"{slot.name}.grad" if read.kind == "grad" else slot.name
 
 
 def _devices(node: fx.Node) -> str:

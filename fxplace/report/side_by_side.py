@@ -34,7 +34,9 @@ class Subject:
 
 
 class SideBySide:
-    def __init__(self, subject: Subject, args: Sequence[Any], kwargs: Mapping[str, Any] | None, device: DeviceLike | None):
+    def __init__(
+        self, subject: Subject, args: Sequence[Any], kwargs: Mapping[str, Any] | None, device: DeviceLike | None
+    ):
         self.subject = subject
         self.snapshot = Snapshot()
         self.blueprint: Blueprint | None = None

@@ -30,7 +30,7 @@ class Backends:
             raise RuntimeError("the step's connections are closed")
         key = (kind, tuple(ranks))
         if key not in self._open:
-            arguments = (dist.PrefixStore(str(key), self._store), ranks.index(self._rank), len(ranks), self._patience)
+            arguments = (internals.prefixed(self._store, str(key)), ranks.index(self._rank), len(ranks), self._patience)
             if kind == "gloo":
                 self._open[key] = dist.ProcessGroupGloo(*arguments)
             else:

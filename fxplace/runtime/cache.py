@@ -8,7 +8,7 @@ import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import platformdirs
 import torch
@@ -28,7 +28,7 @@ def processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def remembered(subject: str, measure: Callable[[], object], parse: Callable[[object], T]) -> T:
+def remembered(subject: str, measure: Callable[[], object], parse: Callable[[Any], T]) -> T:
     """`parse(measure())`, where `measure` gives JSON and is skipped if `parse` accepts an earlier result."""
     key = f"{_METHOD} {torch.__version__} {processor_name()} {torch.backends.cpu.get_cpu_capability()} {subject}"
     folder = Path(os.environ.get("FXPLACE_CACHE") or platformdirs.user_cache_dir("fxplace"))

@@ -14,6 +14,7 @@ from fxplace.runtime.attempts import Attempts, Miss
 from fxplace.runtime.execution import Execution
 from fxplace.runtime.instructions import CallState, Instruction, Program, keeps_eager_draws
 from fxplace.runtime.machine import Machine
+from fxplace.runtime.scalers import make_scaler_call
 from fxplace.runtime.timing import using_threads
 from fxplace.script import UNKNOWN, Call, Commit, Frame, Read, Segment
 
@@ -139,14 +140,10 @@ class Executable:
 
     def _call(self, call: Call, frame: Frame, attempts: Attempts) -> None:
         if isinstance(call.owner, torch.amp.GradScaler):
-            scaler = call.owner
-            attempts.on_failure.append(lambda: internals.scaler_records(scaler).clear())
-            if not internals.scaler_is_started(scaler):
-                scaler.scale(torch.ones((), device=internals.scaler_device(scaler)))
-            if call.optimizer is not None and call.method == "step" and self._machine.rank is not None:
-                with optimizers.local_only([frame.tensors[slot] for slot in call.slots]):
-                    self._machine.share_overflow(scaler, call.optimizer)
-        optimizers.make_call(call, frame)
+            attempts.on_failure.append(lambda: internals.scaler_records(call.owner).clear())
+            make_scaler_call(call, frame, None if self._machine.rank is None else self._machine.share_overflow)
+        else:
+            optimizers.make_call(call, frame)
 
 
 def _blank_like(tensor: Tensor) -> Tensor:

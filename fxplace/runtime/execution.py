@@ -82,7 +82,9 @@ class Execution:
         for key in instruction.frees:
             del values[key]
         try:
-            results = self._observe(instruction, inputs) if self._is_observed else instruction.operation(inputs, self._call)
+            results = (
+                self._observe(instruction, inputs) if self._is_observed else instruction.operation(inputs, self._call)
+            )
         except Exception as error:
             error.add_note(f"fxplace was running `{instruction.name}` on {instruction.device}.")
             raise

@@ -50,7 +50,7 @@ def _is_onednn_faster(rows: int, depth: int, columns: int, is_left_transposed: b
         return (
             remembered(f"matmul {rows} {depth} {columns} {is_left_transposed} {threads}", measure, float)
             < _WORTH_SWITCHING
-        )  # type: ignore[arg-type]
+        )
     except RuntimeError:  # This build or processor lacks the kernel.
         return False
 

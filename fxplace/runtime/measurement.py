@@ -47,8 +47,9 @@ def measure_machine(
         places = dict.fromkeys(device_of(name).torch for name in ("cpu", *names))
         for source, target in itertools.permutations(places, 2):
             progress(f"timing the link from {source} to {target}")
+            numbering = os.environ.get("CUDA_VISIBLE_DEVICES")
             link = remembered(
-                f"link {source} {_hardware(source)} {target} {_hardware(target)} {os.environ.get('CUDA_VISIBLE_DEVICES')}",
+                f"link {source} {_hardware(source)} {target} {_hardware(target)} {numbering}",
                 lambda source=source, target=target: asdict(_link(source, target)),  # type: ignore[misc]
                 lambda document: _checked(Link, document),
             )

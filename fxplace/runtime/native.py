@@ -23,7 +23,7 @@ class NativeBackend:
     def accepts(self, node: fx.Node) -> bool:
         if not isinstance(node.target, internals.OpOverload) or node.meta["is_dynamic"] or not node.users:
             return False
-        kinds = fx.node.map_aggregate((node.args, node.kwargs), type)
+        kinds = fx.node.map_aggregate((node.args, node.kwargs), type)  # type: ignore[arg-type]
         key = (node.target, repr(kinds))
         if key not in self._accepted:
             try:
@@ -41,7 +41,7 @@ class NativeBackend:
 
         def run(*values: Any) -> Sequence[Any]:
             try:
-                return function(*values)  # type: ignore[no-any-return]
+                return function(*values)
             except RuntimeError as error:
                 failure = error
             # The interpreter makes every error a RuntimeError. Run from Python, the op raises what eager would.

@@ -51,7 +51,7 @@ def make_call(call: Call, frame: Frame) -> None:
             not treats_parameters_apart(call.optimizer)
             and len({each.device for each in parameters if not each.is_meta}) > 1
         ):
-            stack.enter_context(_AcrossDevices())
+            stack.enter_context(_AcrossDevices())  # type: ignore[no-untyped-call]
         method(*args, **kwargs)
 
 

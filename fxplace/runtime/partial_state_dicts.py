@@ -33,7 +33,7 @@ class TensorElsewhere(_StandIn, Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.empty_like:  # A checkpoint's loader would give it storage, and never fill that.
             return args[0]
-        return super().__torch_function__(function, types, args, kwargs)
+        return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
 
     def __create_write_items__(self, *_: object) -> list[Any]:
         return []

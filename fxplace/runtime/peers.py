@@ -37,7 +37,7 @@ class Peers:
         self._everyone = tuple(range(self.size))
         # Every rank connects its steps in the same order, so the count names the same step on each.
         store = internals.store_of(group)
-        store = dist.PrefixStore(f"fxplace/{store.add(f'fxplace/steps of {self.rank}', 1)}", store)
+        store = internals.prefixed(store, f"fxplace/{store.add(f'fxplace/steps of {self.rank}', 1)}")
         # Finding the culprit takes a moment too, and the error is due within the timeout.
         grace = min(2.0, timeout / 5)
         self._patience = timeout - 2 * grace

@@ -68,7 +68,9 @@ class Snapshot:
             self._restorers.append(_optimizer_restorer(owner))
             return
         attributes = {name: _shallow_copy(value) for name, value in vars(owner).items()}
-        self._restorers.append(lambda: vars(owner).update({key: _shallow_copy(each) for key, each in attributes.items()}))
+        self._restorers.append(
+            lambda: vars(owner).update({key: _shallow_copy(each) for key, each in attributes.items()})
+        )
         for inner in (each for value in attributes.values() if isinstance(value, list) for each in value):
             if isinstance(inner, torch.optim.lr_scheduler.LRScheduler):
                 self._include_owner(inner)
@@ -130,7 +132,9 @@ def _optimizer_restorer(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
     def restore() -> None:
         optimizer.state.clear()
         for parameter, values in states.items():
-            optimizer.state[parameter] = internals.tree_map(unpark, values, is_leaf=lambda each: isinstance(each, _Parked))
+            optimizer.state[parameter] = internals.tree_map(
+                unpark, values, is_leaf=lambda each: isinstance(each, _Parked)
+            )
         for group, settings in groups:
             group.clear()
             group.update(settings)

@@ -39,6 +39,8 @@ class _Group:
     readers: set["_Group"] = field(default_factory=set)
     traffic: float = 0.0
     seconds: float = 0.0
+    delay: float | None = None
+    """For how long it goes on after making a value that another device waits for."""
     is_full: bool = False
 
 
@@ -51,6 +53,10 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
     keys = _keys(graph, work, context)
     traffic = {node: _traffic(node, context) for node in work}
     quanta = _quanta(traffic)
+    seconds = {node: context.costs.seconds(work_of(node), keys[node].devices[0], context.share) for node in work}
+    longest_delays: dict[Devices, float] = defaultdict(lambda: _SHORTEST_PIECE)
+    for node in work:
+        longest_delays[keys[node].devices] += seconds[node] / _PIECES
     is_tight = bool(context.strategy.shed or context.options.memory) or context.options.offload is True
     groups: list[_Group] = []
     group_of: dict[fx.Node, _Group] = {}
@@ -63,6 +69,8 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
             if origin in group_of
         }
         previous = open_groups.get(key)
+        if previous and previous.delay is not None and previous.delay + seconds[node] > longest_delays[key.devices]:
+            previous.is_full = True
         if node.target in (operator.getitem, ir.accumulate) and ir.operand(node) in group_of:
             group = group_of[ir.operand(node)]
         elif previous and not previous.is_full and all(each.level < previous.level for each in sources - {previous}):
@@ -78,8 +86,9 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
         group.nodes.append(node)
         group_of[node] = group
         group.traffic += traffic[node]
-        group.seconds += context.costs.seconds(work_of(node), key.devices[0], context.share)
-        group.is_full = group.traffic > quanta[key.devices] and (is_tight or group.seconds > _SHORTEST_PIECE)
+        group.seconds += seconds[node]
+        group.delay = group.delay + seconds[node] if group.delay is not None else 0.0 if _is_awaited(node) else None
+        group.is_full |= group.traffic > quanta[key.devices] and (is_tight or group.seconds > _SHORTEST_PIECE)
     _number(groups)
 
 
@@ -128,6 +137,15 @@ def _keys(graph: fx.Graph, work: list[fx.Node], context: Context) -> dict[fx.Nod
         details = ("forward", 0, False) if is_serial else (role, barriers[node], is_setup)
         keys[node] = _Key(node.meta["segment"], ir.devices_of(node), is_split, *details)
     return keys
+
+
+def _is_awaited(node: fx.Node) -> bool:
+    copies = (reader for reader in ir.readers_of(node) if reader.target is ir.transfer)
+    return any(
+        user.meta["phase"] != "update" and user.target is not ir.store
+        for copy in copies
+        for user in ir.readers_of(copy)
+    )
 
 
 def _traffic(node: fx.Node, context: Context) -> float:

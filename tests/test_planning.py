@@ -8,7 +8,7 @@ import torch
 
 import fxplace
 from fxplace import CostModel
-from fxplace.runtime import measurement
+from fxplace.runtime import cache, measurement
 from tests.harness import A, B, compiled, mlp, regression, training
 
 GPUS = [f"cuda:{index}" for index in range(4)]
@@ -59,7 +59,7 @@ def test_a_faster_device_gets_more_work():
 
 
 def test_backward_is_parted_from_forward_when_one_layer_is_all_the_work():
-    plan = plan_for([64, 16384, 16384], 512, devices=GPUS[:2], memory="9GiB", microbatches=1)
+    plan = plan_for([64, 4096, 4096], 2**15, devices=GPUS[:2], microbatches=1)
     places = {
         node.meta["phase"]: node.meta["device"]
         for node in plan.graph_module.graph.nodes
@@ -75,9 +75,10 @@ def test_planning_is_deterministic():
 
 def test_measurements_are_cached_and_a_damaged_cache_is_measured_again(tmp_path, monkeypatch):
     monkeypatch.setenv("FXPLACE_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "_is_machine_busy", lambda: False)
     state, measured, rates = torch.get_rng_state(), [], measurement._rates
     monkeypatch.setattr(
-        measurement, "_rates", lambda device, threads: measured.append(device.type) or rates(device, threads)
+        measurement, "_rates", lambda device, *rest: measured.append(device.type) or rates(device, *rest)
     )
     first = CostModel.measure([A, B])
     assert CostModel.measure([A, B]) == first
@@ -87,6 +88,13 @@ def test_measurements_are_cached_and_a_damaged_cache_is_measured_again(tmp_path,
     assert CostModel.measure([A, B]).link(A, B).bandwidth > 0
     assert measured == ["cpu", "sim"] * 2
     assert torch.get_rng_state().equal(state)
+
+
+def test_what_a_busy_machine_measures_is_not_kept_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("FXPLACE_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "_is_machine_busy", lambda: True)
+    assert [cache.remembered("speed", lambda value=value: value, float) for value in (1, 2)] == [1, 1]
+    assert not list(tmp_path.iterdir())
 
 
 def test_save_and_load(tmp_path):

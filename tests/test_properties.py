@@ -167,7 +167,7 @@ def every_op(x, weight, labels):
     ]
     results += [F.cross_entropy(rows, index, vector.detach().abs(), reduction=how) for how in ("none", "mean", "sum")]
     results += [
-        F.cross_entropy(image, labels.expand(4, 4, 4)),
+        F.cross_entropy(image, labels.expand(4, 4, 4), reduction="none"),
         F.embedding(labels, rows),
         F.prelu(x, vector),
         rows @ vector,

@@ -109,6 +109,12 @@ class Planner:
         yield "following", self._following()
         if not self._is_free or len(self.devices) == 1:
             return
+        if self.may_part:  # The solver balances loads. This shortens the path instead, as few micro-batches need.
+            first, second = self._ranked[:2]
+            yield (
+                "weight gradients aside",
+                {part: (second if part[1] == "weight_grad" else first,) for part in self._parts},
+            )
         most_replicas = (self.microbatches or self.split.batch) if self.split and not self._is_pinned else 1
         anchors = len({anchor for anchor, _ in self._parts})
         total = len(self._ranked)

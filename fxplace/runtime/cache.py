@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import platform
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,8 +15,9 @@ import platformdirs
 import torch
 
 T = TypeVar("T")
-_METHOD = 1
+_METHOD = 2
 """Raised whenever a way of measuring changes, so that old results are not reused."""
+_LOOK_SECONDS = 0.03
 _in_memory: dict[Path, str] = {}
 
 
@@ -28,6 +30,15 @@ def processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
+def _is_machine_busy() -> bool:
+    """Whether other processes want the cores: this thread then computes for less of the time that passes."""
+    values = torch.ones(2**18, device="cpu")
+    start, computed = time.perf_counter(), time.thread_time()
+    while (elapsed := time.perf_counter() - start) < _LOOK_SECONDS:
+        values.mul_(1.0)
+    return time.thread_time() - computed < 0.8 * elapsed
+
+
 def remembered(subject: str, measure: Callable[[], object], parse: Callable[[Any], T]) -> T:
     """`parse(measure())`, where `measure` gives JSON and is skipped if `parse` accepts an earlier result."""
     key = f"{_METHOD} {torch.__version__} {processor_name()} {torch.backends.cpu.get_cpu_capability()} {subject}"
@@ -36,6 +47,9 @@ def remembered(subject: str, measure: Callable[[], object], parse: Callable[[Any
     with contextlib.suppress(Exception):
         return parse(json.loads(path.read_text() if path.exists() else _in_memory[path]))
     result = measure()
+    if _is_machine_busy():  # Good enough for this process, which shares the cores too, but not for later ones.
+        _in_memory[path] = json.dumps(result)
+        return parse(result)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(f".{os.getpid()}")

@@ -1,28 +1,28 @@
 """Measures this machine's devices and links for the cost model."""
 
 import contextlib
+import functools
 import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 
 from fxplace import internals
 from fxplace.devices import device_of, host_threads
 from fxplace.planning.costs import DeviceRates, Link
-from fxplace.runtime import kernels
 from fxplace.runtime.cache import remembered
+from fxplace.runtime.probes import DeviceProbes, Probe, long_enough, rates_of
 from fxplace.runtime.timing import seconds_for, using_threads
 from fxplace.runtime.workers import Workers
 
+Row = TypeVar("Row", DeviceRates, Link)
 _UNKNOWN_MEMORY = 2**50
-_LONG_ENOUGH = 2e-3
-"""A probe grows until it takes this many seconds, or reaches its largest size."""
 
 
 def measure_machine(
@@ -35,24 +35,17 @@ def measure_machine(
         for name in dict.fromkeys(("cpu", *names)):
             progress(f"timing ops on {name}")
             device, threads = device_of(name).torch, host_threads(name, names, cores)
-            found = remembered(
-                f"rates {_hardware(device)} {threads}",
-                lambda device=device, threads=threads: asdict(_rates(device, threads)),  # type: ignore[misc]
-                lambda document: _checked(DeviceRates, document),
-            )
+            workers = max(1, cores // threads)
+            subject = f"rates {_hardware(device)} {workers} x {threads}"
+            found = _measured(DeviceRates, subject, functools.partial(_rates, device, threads, workers))
             rates[name] = replace(found, memory=memory_info(device)[1])
-        links["shared"] = remembered(
-            "hand-over", lambda: asdict(_hand_over()), lambda document: _checked(Link, document)
-        )
+        links["shared"] = _measured(Link, "hand-over", _hand_over)
         places = dict.fromkeys(device_of(name).torch for name in ("cpu", *names))
         for source, target in itertools.permutations(places, 2):
             progress(f"timing the link from {source} to {target}")
             numbering = os.environ.get("CUDA_VISIBLE_DEVICES")
-            link = remembered(
-                f"link {source} {_hardware(source)} {target} {_hardware(target)} {numbering}",
-                lambda source=source, target=target: asdict(_link(source, target)),  # type: ignore[misc]
-                lambda document: _checked(Link, document),
-            )
+            subject = f"link {source} {_hardware(source)} {target} {_hardware(target)} {numbering}"
+            link = _measured(Link, subject, functools.partial(_link, source, target))
             links[f"{source}>{target}"] = link
             links.setdefault("host" if "cpu" in (source.type, target.type) else "peer", link)
     return rates, links
@@ -86,97 +79,55 @@ def _hardware(device: torch.device) -> str:
     return f"{device.type} {module.get_device_name(device)}" if hasattr(module, "get_device_name") else device.type
 
 
-def _checked(kind: Any, document: Any) -> Any:
-    if not all(0 < value < math.inf for value in document.values()):
-        raise ValueError("damaged measurement")
-    return kind(**document)
+def _measured(kind: type[Row], subject: str, measure: Callable[[], Row]) -> Row:
+    def parse(document: Any) -> Row:
+        if not all(0 < value < math.inf for value in document.values()):
+            raise ValueError("damaged measurement")
+        return kind(**document)
+
+    return remembered(subject, lambda: asdict(measure()), parse)
 
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad(), internals.without_autocast(), torch.device("cpu"):
+    with torch.inference_mode(False), torch.no_grad(), internals.without_autocast(), internals.without_jit_passes():
         yield
 
 
-def _rate(
-    device: torch.device, probe: Callable[[int], tuple[Callable[[], object], float]], sizes: Sequence[int]
-) -> float:
-    """Units a second. `probe(size)` returns some work and its amount."""
-    rate = 1e6
-    for size in sizes:
-        try:
-            work, amount = probe(size)
-            seconds = seconds_for(work, device)
-        except (torch.OutOfMemoryError, NotImplementedError):
-            break
-        rate = amount / seconds
-        if seconds > _LONG_ENOUGH:
-            break
-    return rate
-
-
-def _rates(device: torch.device, threads: int) -> DeviceRates:
-    def ones(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return torch.full(shape, 0.5, dtype=dtype, device=device)
-
-    def ops(count: int) -> tuple[Callable[[], object], float]:
-        tiny = ones(4, 4)
-        return lambda: [torch.ops.aten.mm.default(tiny, tiny) for _ in range(count)], count
-
-    def streaming(size: int) -> tuple[Callable[[], object], float]:
-        tensors = [ones(size) for _ in range(8)]
-        return lambda: [torch.add(one, other) for one, other in itertools.pairwise(tensors)], 7 * 3 * 4 * size
-
-    def matmul(size: int, dtype: torch.dtype = torch.float32) -> tuple[Callable[[], object], float]:
-        matrix = ones(size, size, dtype=dtype)
-        is_onednn = (
-            device.type == "cpu" and dtype is torch.float32 and kernels.prefers_onednn(size, size, size, False, threads)
-        )
-        return lambda: (kernels.onednn_matmul if is_onednn else torch.mm)(matrix, matrix), 2 * size**3
-
-    def convolution(batch: int) -> tuple[Callable[[], object], float]:
-        images, filters = ones(batch, 32, 32, 32), ones(32, 32, 3, 3)
-        return lambda: F.conv2d(images, filters, padding=1), 2 * images.numel() * 32 * 9
-
-    def attention(batch: int) -> tuple[Callable[[], object], float]:
-        heads = ones(batch, 4, 128, 64)
-        return lambda: F.scaled_dot_product_attention(heads, heads, heads), 4 * heads.numel() * 128
-
-    def transcendental(size: int) -> tuple[Callable[[], object], float]:
-        values = ones(size)
-        return lambda: F.gelu(values), size
-
-    def draws(size: int) -> tuple[Callable[[], object], float]:
-        values, generator = ones(size), torch.Generator()
-        return lambda: values.bernoulli_(0.5, generator=generator), size
-
-    vectors, matrices, batches = [2**12, 2**16, 2**20, 2**23, 2**26], [32, 128, 512, 1024, 4096], [1, 8, 64, 512]
+def _rates(device: torch.device, threads: int, workers: int) -> DeviceRates:
+    """Host workers share caches, memory and often a core, so each is timed while the others do the same."""
     with using_threads(threads):
-        bandwidth = _rate(device, streaming, vectors)
-        return DeviceRates(
-            ops=_rate(device, ops, [20, 200]),
-            bytes=bandwidth,
-            matmul=_rate(device, matmul, matrices),
-            half_matmul=_rate(device, lambda size: matmul(size, torch.bfloat16), matrices),
-            convolution=_rate(device, convolution, batches),
-            attention=_rate(device, attention, batches),
-            transcendentals=_rate(device, transcendental, vectors),
-            # Drawing on an accelerator would move the user's generator on.
-            draws=_rate(device, draws, vectors) if device.type == "cpu" else bandwidth / 4,
-            memory=_UNKNOWN_MEMORY,
-        )
+        probes = DeviceProbes(device, threads).by_kind()
+        with ThreadPoolExecutor(workers, initializer=torch.get_num_threads) as pool:
+            rates = rates_of({kind: probe and _at_once(probe, pool, workers) for kind, probe in probes.items()}, device)
+    return DeviceRates(**{"draws": rates["bytes"] / 4, **rates}, memory=_UNKNOWN_MEMORY)
+
+
+def _at_once(probe: Probe, pool: ThreadPoolExecutor, workers: int) -> Probe:
+    def twice() -> None:
+        with internals.without_jit_passes():
+            probe.work()
+            probe.work()
+
+    def work() -> None:
+        others = [pool.submit(twice) for _ in range(workers - 1)]
+        twice()
+        for other in others:
+            other.result()
+
+    return Probe(work, 2 * probe.amount)
 
 
 def _link(source: torch.device, target: torch.device) -> Link:
-    def copy(size: int) -> tuple[Callable[[], object], float]:
-        # The runtime parks activations in pinned memory.
-        data = torch.zeros(
-            size, dtype=torch.uint8, device=source, pin_memory=(source.type, target.type) == ("cpu", "cuda")
-        )
-        return lambda: data.to(target, non_blocking=True), size
+    def copy(size: int) -> Probe:
+        is_pinned = (source.type, target.type) == ("cpu", "cuda")  # As the runtime parks activations.
+        data = torch.zeros(size, dtype=torch.uint8, device=source, pin_memory=is_pinned)
+        return Probe(lambda: data.to(target, non_blocking=True), size)
 
     waited_on = source if target.type == "cpu" else target
-    return Link(1 / _rate(waited_on, copy, [1]), _rate(waited_on, copy, [2**12, 2**16, 2**20, 2**23, 2**26]))
+    sizes = [2**12, 2**16, 2**20, 2**23, 2**26]
+    rates = rates_of({"one byte": copy(1), "many": long_enough(waited_on, copy, sizes)}, waited_on)
+    return Link(1 / rates["one byte"], rates["many"])
 
 
 def _hand_over() -> Link:

@@ -20,7 +20,8 @@ class Transformer(nn.Module):
         self.embedding = nn.Embedding(256, WIDTH)
         self.positions = nn.Parameter(torch.randn(LENGTH, WIDTH))
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, batch_first=True, norm_first=True) for _ in range(4)
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, "gelu", batch_first=True, norm_first=True)
+            for _ in range(4)
         )
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
 

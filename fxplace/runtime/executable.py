@@ -129,8 +129,9 @@ class Executable:
             blanks = {value: _blank_like(value.meta["val"]) for value in self._elsewhere.values()}
             frame.stored.update({key: blanks[value] for key, value in self._elsewhere.items()})
         swaps = committing.swaps_for_writes(commit, frame) if may_be_taken_back else []
+        forerunners = [each.get(frame) for each in commit.assignments]
         committing.write_back(commit, frame)
-        self._residence.adopt_rebound(frame)
+        self._residence.adopt_rebound(commit, frame, forerunners)
         if may_be_taken_back:
             attempts.record(swaps + committing.swaps_for_call(commit, frame))
         for key in (*commit.data.values(), *commit.grad_data.values(), *commit.grads.values()):

@@ -97,13 +97,16 @@ def _undisturbed() -> Iterator[None]:
 def _rates(device: torch.device, threads: int, workers: int) -> DeviceRates:
     """Host workers share caches, memory and often a core, so each is timed while the others do the same."""
     with using_threads(threads):
-        probes = DeviceProbes(device, threads).by_kind()
+        recipes = DeviceProbes(device, threads).by_kind()
         with ThreadPoolExecutor(workers, initializer=torch.get_num_threads) as pool:
-            rates = rates_of({kind: probe and _at_once(probe, pool, workers) for kind, probe in probes.items()}, device)
+            at_once = {kind: each and functools.partial(_at_once, each, pool, workers) for kind, each in recipes.items()}
+            rates = rates_of(at_once, device)
     return DeviceRates(**{"draws": rates["bytes"] / 4, **rates}, memory=_UNKNOWN_MEMORY)
 
 
-def _at_once(probe: Probe, pool: ThreadPoolExecutor, workers: int) -> Probe:
+def _at_once(recipe: Callable[[], Probe], pool: ThreadPoolExecutor, workers: int) -> Probe:
+    probe = recipe()
+
     def twice() -> None:
         with internals.without_jit_passes():
             probe.work()
@@ -126,7 +129,7 @@ def _link(source: torch.device, target: torch.device) -> Link:
 
     waited_on = source if target.type == "cpu" else target
     sizes = [2**12, 2**16, 2**20, 2**23, 2**26]
-    rates = rates_of({"one byte": copy(1), "many": long_enough(waited_on, copy, sizes)}, waited_on)
+    rates = rates_of({"one byte": lambda: copy(1), "many": long_enough(waited_on, copy, sizes)}, waited_on)
     return Link(1 / rates["one byte"], rates["many"])
 
 

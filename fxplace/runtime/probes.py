@@ -1,5 +1,6 @@
 """Small pieces of work that show how fast a device does each kind of work in the cost model."""
 
+import functools
 import itertools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,9 @@ from fxplace.runtime.timing import seconds_for
 aten = torch.ops.aten
 _LONG_ENOUGH = 4e-3
 """A probe grows until it takes this many seconds, or reaches its largest size."""
-_VECTORS, _MATRICES, _BATCHES = [2**12, 2**16, 2**20, 2**22, 2**24, 2**26], [32, 128, 512, 1024, 4096], [1, 8, 64, 512]
+_VECTORS = [4**power for power in range(6, 14)]
+_MATRICES = [2**power for power in range(5, 13)]
+_BATCHES = [4**power for power in range(5)]
 
 
 class Probe(NamedTuple):
@@ -24,26 +27,32 @@ class Probe(NamedTuple):
     amount: float
 
 
-def long_enough(device: torch.device, make: Callable[[int], Probe], sizes: Sequence[int]) -> Probe | None:
-    """None if the device cannot do this kind of work."""
-    probe = None
+Recipe = Callable[[], Probe] | None
+"""Makes a probe when its turn comes, so that only one holds memory. None if the device cannot do such work."""
+
+
+def long_enough(device: torch.device, make: Callable[[int], Probe], sizes: Sequence[int]) -> Recipe:
+    recipe = None
     for size in sizes:
         try:
-            larger = make(size)
-            seconds = seconds_for(larger.work, device, repeats=2)
+            seconds = seconds_for(make(size).work, device, repeats=2)
         except (torch.OutOfMemoryError, NotImplementedError):
             break
-        probe = larger
+        recipe = functools.partial(make, size)
         if seconds > _LONG_ENOUGH:
             break
-    return probe
+    return recipe
 
 
-def rates_of(probes: Mapping[str, Probe | None], device: torch.device, passes: int = 5) -> dict[str, float]:
+def rates_of(recipes: Mapping[str, Recipe], device: torch.device, passes: int = 5) -> dict[str, float]:
     """Units a second. The probes take turns, so that a hiccup spoils one pass and not one kind."""
-    times: dict[str, list[float]] = {kind: [] for kind in probes}
-    for _, (kind, probe) in itertools.product(range(passes), probes.items()):
-        times[kind].append(seconds_for(probe.work, device, repeats=1) / probe.amount if probe else 1e-6)
+
+    def unit_seconds(probe: Probe) -> float:
+        return seconds_for(probe.work, device, repeats=1) / probe.amount
+
+    times: dict[str, list[float]] = {kind: [] for kind in recipes}
+    for _, (kind, recipe) in itertools.product(range(passes), recipes.items()):
+        times[kind].append(unit_seconds(recipe()) if recipe else 1e-6)
     return {kind: 1 / statistics.median(seconds) for kind, seconds in times.items()}
 
 
@@ -52,7 +61,7 @@ class DeviceProbes:
         self._device = device
         self._threads = threads
 
-    def by_kind(self) -> dict[str, Probe | None]:
+    def by_kind(self) -> dict[str, Recipe]:
         """Drawing on an accelerator would move the user's generator on, so there is no probe for that."""
         makers: dict[str, tuple[Callable[[int], Probe], Sequence[int]]] = {
             "ops": (self._ops, [20, 200]),

@@ -11,7 +11,7 @@ from fxplace.errors import PlacementError
 from fxplace.homes import Home, home_of, set_home
 from fxplace.planning.blueprint import Blueprint
 from fxplace.runtime import state
-from fxplace.script import Frame, stored_keys
+from fxplace.script import Commit, Frame, stored_keys
 
 
 class Move(NamedTuple):
@@ -57,6 +57,7 @@ class Residence:
             if (
                 self.is_first
                 or not is_there
+                or id(tensor) not in self._placed
                 or home is None
                 or home.device != name
                 or home.is_fixed < blueprint.is_training
@@ -84,10 +85,13 @@ class Residence:
             self._placed[id(tensor)] = tensor
         self.is_first = False
 
-    def adopt_rebound(self, frame: Frame) -> None:
-        """A buffer that the step rebinds is a new tensor, which takes over its forerunner's home."""
-        for key, slot in self._rebound.items():
-            if key in frame.stored:
-                set_home(frame.stored[key], Home(self.blueprint.homes[slot], self.blueprint.is_training))
-                self._placed.pop(id(frame.tensors[slot]), None)
-                self._placed[id(frame.stored[key])] = frame.stored[key]
+    def adopt_rebound(self, commit: Commit, frame: Frame, forerunners: Sequence[Any]) -> None:
+        """A buffer that the step rebinds is a new tensor, which takes over the home of what its variable held."""
+        kept = {id(each.get(frame)) for each in commit.assignments}
+        for each, forerunner in zip(commit.assignments, forerunners, strict=True):
+            if id(forerunner) not in kept:
+                self._placed.pop(id(forerunner), None)
+            for key in self._rebound.keys() & stored_keys(each.value):
+                tensor = frame.stored[key]
+                set_home(tensor, Home(self.blueprint.homes[self._rebound[key]], self.blueprint.is_training))
+                self._placed[id(tensor)] = tensor

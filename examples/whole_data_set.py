@@ -13,9 +13,9 @@ from torch import nn
 import fxplace
 
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(64, 128), *(nn.Sequential(nn.Tanh(), nn.Linear(128, 128)) for _ in range(5)))
+model = nn.Sequential(nn.Linear(32, 128), *(nn.Sequential(nn.Tanh(), nn.Linear(128, 128)) for _ in range(5)))
 model.append(nn.Linear(128, 4))
-data = torch.randn(8192, 64, requires_grad=True)
+data = torch.randn(8192, 32, requires_grad=True)
 
 
 def step(data):

@@ -262,7 +262,7 @@ def slot_index(node: fx.Node) -> int | None:
 
 
 def depending_on_weights(graph: fx.Graph, slots: Sequence[Slot]) -> set[fx.Node]:
-    return _descendants(
+    return descendants(
         graph, lambda node: (index := slot_index(node)) is not None and slots[index].kind == "parameter"
     )
 
@@ -274,10 +274,10 @@ def depending_on_data(graph: fx.Graph, slots: Sequence[Slot]) -> set[fx.Node]:
         index = slot_index(node)
         return not slots[index].has_home if index is not None else is_random(node) or is_constant(node)
 
-    return _descendants(graph, is_data)
+    return descendants(graph, is_data)
 
 
-def _descendants(graph: fx.Graph, is_root: Callable[[fx.Node], bool]) -> set[fx.Node]:
+def descendants(graph: fx.Graph, is_root: Callable[[fx.Node], bool]) -> set[fx.Node]:
     found: set[fx.Node] = set()
     for node in values(graph):
         if not found.isdisjoint(node.all_input_nodes) or is_root(node):

@@ -1,5 +1,6 @@
 """Fits memory: recomputes saved activations, or parks them on the host."""
 
+import bisect
 import itertools
 import math
 import operator
@@ -32,12 +33,19 @@ def shed_activations(graph: fx.Graph, context: Context) -> None:
     for node in ir.values(graph):
         if node.op == "call_function" and node.meta["phase"] == "forward" and not ir.is_remade(node):
             forward[ir.devices_of(node)].append(node)
+    meetings = {node for node in heavy if node.target in (ir.join, ir.total)}
+    stages = sum(any(map(ir.runs_per_microbatch, nodes)) for nodes in forward.values())
+    in_flight = _in_flight(graph, meetings, max(stages, 1), context)
     recomputed: set[fx.Node] = set()
     shedding: dict[Devices, float] = {}
     for devices, nodes in forward.items():
         share = max(context.strategy.shed.get(device, 0.0) for device in devices)
         may_offload = options.offload is not False and not device_of(devices[0]).is_host
-        for stretch in _earliest(_stretches(nodes), 1.0 if options.recompute is True else share):
+        if in_flight == 1:  # Backward starts with the last stretch, so there is no gain in making that again.
+            stretches = _stretches(nodes, in_flight)[:-1]
+        else:
+            stretches = [stretch for run in _between(meetings, nodes) for stretch in _stretches(run, in_flight)]
+        for stretch in _earliest(stretches, 1.0 if options.recompute is True else share):
             is_cheaper = not may_offload or share > 1 or _recomputing_is_cheaper(stretch, devices[0], context)
             if options.recompute is True or (
                 options.recompute == "auto" and options.offload is not True and is_cheaper
@@ -85,29 +93,56 @@ def _earliest(stretches: list[list[fx.Node]], share: float) -> list[list[fx.Node
     return [stretch for stretch, done in zip(stretches, before, strict=False) if done < share * sum(sizes)]
 
 
-def _stretches(nodes: list[fx.Node]) -> list[list[fx.Node]]:
-    """Cut the forward where few bytes cross, into about as many stretches as make the least peak."""
+def _between(meetings: set[fx.Node], nodes: list[fx.Node]) -> list[list[fx.Node]]:
+    """What was made again on one side of a meeting would be held, for every micro-batch, until the other."""
+    cuts = [index for index, node in enumerate(nodes) if index and node in meetings]
+    return [nodes[start:end] for start, end in itertools.pairwise([0, *cuts, len(nodes)])]
+
+
+def _in_flight(graph: fx.Graph, meetings: set[fx.Node], stages: int, context: Context) -> int:
+    """How many micro-batches a device holds between their forward and their backward."""
+    strategy = context.strategy
+    after_meeting = ir.descendants(graph, meetings.__contains__)
+    holds_all = strategy.schedule == "gpipe" or any(map(ir.runs_per_microbatch, after_meeting))
+    return strategy.microbatches if holds_all else min(strategy.microbatches, stages)
+
+
+def _stretches(nodes: list[fx.Node], in_flight: int) -> list[list[fx.Node]]:
+    """Cut the forward where few bytes cross, into as many stretches as make the least peak.
+
+    What crosses a cut is kept for every micro-batch in flight, and one stretch of one is made again at a time.
+    """
     position = {node: index for index, node in enumerate(nodes)}
     change = [0] * (len(nodes) + 1)
-    for node in nodes:
-        last = max((position[reader] for reader in ir.readers_of(node) if reader in position), default=position[node])
+    last_read = [max([position.get(reader, 0) for reader in (node, *ir.readers_of(node))]) for node in nodes]
+    for node, last in zip(nodes, last_read, strict=True):
         is_tuple = isinstance(node.meta["val"], tuple | list)
-        change[position[node]] += ir.nbytes(node) * (1 + is_tuple)
-        change[last] -= ir.nbytes(node) * (1 + is_tuple)
+        change[position[node] + 1] += ir.nbytes(node) * (1 + is_tuple)
+        change[last + 1] -= ir.nbytes(node) * (1 + is_tuple)
     crossing = list(itertools.accumulate(change))
-    saved = list(itertools.accumulate(_saved_bytes([node]) for node in nodes))
-    narrow = sorted(crossing[: len(nodes)])[len(nodes) // 10] or 1
-    target = max(math.sqrt(saved[-1] * narrow), 1)
-    stretches, start, done = [], 0, 0
-    while start < len(nodes):
-        window = [end for end in range(start, len(nodes)) if 0.7 * target <= saved[end] - done <= 1.5 * target]
-        beyond = next((end for end in range(start, len(nodes)) if saved[end] - done >= target), len(nodes) - 1)
-        end = min(window or [beyond], key=lambda end: (crossing[end], abs(saved[end] - done - target)))
-        while end + 1 < len(nodes) and nodes[end + 1].target is operator.getitem:
-            end += 1
-        stretches.append(nodes[start : end + 1])
-        start, done = end + 1, saved[end]
-    return stretches
+    saved = list(itertools.accumulate((_saved_bytes([node]) for node in nodes), initial=0))
+    cuttable = [index for index, node in enumerate(nodes) if index and node.target is not operator.getitem]
+
+    def cuts_for(count: int) -> list[int]:
+        target, cuts = saved[-1] / count, [0]
+        while saved[-1] - saved[cuts[-1]] > 1.3 * target:
+            aim = saved[cuts[-1]] + target
+            low, high = (bisect.bisect(cuttable, aim + slack * target, key=saved.__getitem__) for slack in (-0.3, 0.5))
+            if low == len(cuttable):
+                break
+            window = cuttable[low : max(high, low + 1)]
+            cuts.append(min(window, key=lambda cut: (crossing[cut], abs(saved[cut] - aim))))
+        return [*cuts, len(nodes)]
+
+    def peak(cuts: list[int]) -> int:
+        kept = highest = 0
+        for start, end in itertools.pairwise(cuts):
+            highest = max(highest, kept + saved[end] - saved[start])
+            kept += sum(ir.nbytes(nodes[index]) for index in range(start, end) if last_read[index] >= end)
+        return (in_flight - 1) * kept + highest
+
+    counts = range(1, math.isqrt(len(nodes)) + 2)
+    return [nodes[start:end] for start, end in itertools.pairwise(min(map(cuts_for, counts), key=peak))]
 
 
 def _recomputing_is_cheaper(stretch: list[fx.Node], device: str, context: Context) -> bool:

@@ -73,6 +73,10 @@ def test_whole_data_set_needs_a_quarter_of_what_eager_does(run):
     assert lean <= (strict.peak(0) - held) / 4
 
 
+def test_whole_data_set_on_a_host_worker_recomputes(run):
+    assert "backward recomputes" in run("whole_data_set", "--device=cpu")[1]
+
+
 def test_two_hosts_under_torchrun():
     meeting = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [sys.executable, "-m", "torch.distributed.run", *meeting, EXAMPLES / "two_hosts.py"]

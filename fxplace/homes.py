@@ -1,5 +1,6 @@
 """Where each parameter and buffer lives. Every compiled step of a process shares this record."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -20,6 +21,16 @@ class Home(NamedTuple):
 def home_of(tensor: Tensor) -> Home | None:
     record = vars(tensor).get(HOME_ATTRIBUTE)
     return Home(record[1], record[2]) if record and record[0] == id(tensor) else None
+
+
+def fixed_device(tensor: Tensor) -> str | None:
+    record = vars(tensor).get(HOME_ATTRIBUTE)
+    return record[1] if record and record[2] and record[0] == id(tensor) else None
+
+
+def whereabouts(tensors: Sequence[Tensor]) -> list[object]:
+    """Stays equal for as long as the tensors, their devices and their homes do. Far quicker than asking each."""
+    return [(id(each), each.device, vars(each).get(HOME_ATTRIBUTE)) for each in tensors]
 
 
 def set_home(tensor: Tensor, home: Home | None) -> None:

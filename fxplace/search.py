@@ -26,6 +26,7 @@ _NODES_TO_TRY = 30_000
 """The search is bounded by work: it builds about this many nodes' worth of strategies, and at least three."""
 _HOPELESS = 1.3
 """A proposal is skipped if its estimate is this many times that of one that fits."""
+_OPS_TO_GUARD_A_SLOT = 12
 _WORTH_A_DEVICE = 0.97
 _SHED_STEPS = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
 
@@ -213,6 +214,7 @@ class Search:
             fenced,
             priced_as,
             strategy.prefetches,
+            context.costs.python_seconds(_OPS_TO_GUARD_A_SLOT * len(context.script.slots), options.devices[0]),
         )
         return Trial(context, graph, tasks, simulation)
 

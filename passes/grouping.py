@@ -8,14 +8,17 @@ from typing import NamedTuple
 from torch import fx
 
 from fxplace import ir
-from fxplace.devices import Devices, shares_memory
+from fxplace.devices import Devices, device_of, shares_memory
 from fxplace.passes.context import Context
 from fxplace.passes.work import work_of
 
 _PIECES = 8
 """A device's traffic is spread over about this many tasks, so that copies overlap with compute."""
-_SHORTEST_PIECE = 3e-4
-"""Seconds. A shorter task is not worth its hand-over, unless memory is short."""
+
+
+def _shortest_piece(devices: Devices) -> float:
+    """Seconds. A shorter task is not worth its hand-over, which a host worker pays for with its own time."""
+    return 3e-3 if device_of(devices[0]).is_host else 3e-4
 
 
 class _Key(NamedTuple):
@@ -54,7 +57,7 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
     traffic = {node: _traffic(node, context) for node in work}
     quanta = _quanta(traffic)
     seconds = {node: context.costs.seconds(work_of(node), keys[node].devices[0], context.share) for node in work}
-    longest_delays: dict[Devices, float] = defaultdict(lambda: _SHORTEST_PIECE)
+    longest_delays = {key.devices: _shortest_piece(key.devices) for key in set(keys.values())}
     for node in work:
         longest_delays[keys[node].devices] += seconds[node] / _PIECES
     is_tight = bool(context.strategy.shed or context.options.memory) or context.options.offload is True
@@ -88,7 +91,8 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
         group.traffic += traffic[node]
         group.seconds += seconds[node]
         group.delay = group.delay + seconds[node] if group.delay is not None else 0.0 if _is_awaited(node) else None
-        group.is_full |= group.traffic > quanta[key.devices] and (is_tight or group.seconds > _SHORTEST_PIECE)
+        if group.traffic > quanta[key.devices]:
+            group.is_full |= is_tight or group.seconds > _shortest_piece(key.devices)
     _number(groups)
 
 

@@ -260,8 +260,8 @@ def _train_replicated():
     tap_backends(lambda verb, *_: verbs.add(verb))
     size = dist.get_world_size()
     placed = against_eager(
-        lambda: harness.training(mlp(*[192] * 9), regression),
-        random_batches((256, 192), (256, 192), count=2),
+        lambda: harness.training(mlp(*[256] * 9), regression),
+        random_batches((1024, 256), (1024, 256), count=2),
         placement={"*": RANKS[:size]},
         microbatches=size,
         cost_model=modest_hosts(),
@@ -269,7 +269,7 @@ def _train_replicated():
     blueprint = blueprint_of(placed.step)
     own = [action for action in blueprint.simulation.actions[0] if action.device == RANKS[dist.get_rank()]]
     roles = [blueprint.tasks.tasks[action.run.task].role if action.verb == "run" else None for action in own]
-    last_backward = max(position for position, role in enumerate(roles) if role == "input_grad")
+    last_backward = max(position for position, role in enumerate(roles) if role in ("input_grad", "weight_grad"))
     assert sum(action.verb == "reduce" for action in own[:last_backward]) >= 2
     assert sum(action.verb == "reduce" for action in own) < len(list(placed.model.parameters()))
     return verbs

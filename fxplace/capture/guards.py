@@ -20,6 +20,7 @@ from fxplace.script import Condition, Frame, Sample
 NUMBERS = (int, float, np.float64)
 _PLAIN = (bool, str, bytes, type(None), complex, range, torch.dtype, torch.device, torch.Size, np.generic)
 _TENSOR_FACTS = ("shape", "strides", "dtype", "requires_grad", "is_leaf", "device", "hooks or attributes")
+_HOOKS = operator.attrgetter(*internals.TENSOR_HOOKS)
 _TABLES = operator.itemgetter(*internals.MODULE_TABLES, *internals.MODULE_HOOKS)
 
 
@@ -61,8 +62,9 @@ def is_traceable(value: object) -> bool:
 
 
 def tensor_facts(tensor: Tensor, with_device: bool) -> tuple[Any, ...]:
-    extras = [tuple(getattr(tensor, name) or ()) for name in internals.TENSOR_HOOKS] if tensor.requires_grad else []
-    if attributes := vars(tensor):
+    hooks, attributes = _HOOKS(tensor), vars(tensor)
+    extras: list[object] = [tuple(table or ()) for table in hooks] if any(hooks) else []
+    if len(attributes) > (HOME_ATTRIBUTE in attributes):
         extras += [(name, Held(value)) for name, value in attributes.items() if name != HOME_ATTRIBUTE]
     device = tensor.device if with_device else None
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_leaf, device, extras

@@ -84,6 +84,11 @@ class Costs:
     def seconds(self, work: Work, device: str, share: float = 1.0) -> float:
         return float((work[0] + share * work[1]) @ self.unit_seconds(device))
 
+    def python_seconds(self, ops: float, device: str) -> float:
+        """The time for Python work as long as `ops` small ops on the host of `device`, if the model knows that."""
+        host = self.devices.get(device_of(device).host) or self.devices.get("cpu")
+        return ops / host.ops if host else 0.0
+
     def unit_seconds(self, device: str) -> Work:
         if device not in self._unit_seconds:
             rates = self.rates(device)

@@ -46,10 +46,9 @@ class Estimate:
             others = readers[slot] - {home}
             for device in others:
                 self._resident[device] += trips * weight.nbytes
-            if others:
-                busy[home] += (
-                    trips * len(others).bit_length() * self._costs.copy_seconds(home, max(others), weight.nbytes)
-                )
+            if others:  # Weights travel in bundles, so the latency is not paid for each.
+                bandwidth = self._costs.link(home, max(others)).bandwidth
+                busy[home] += trips * len(others).bit_length() * weight.nbytes / bandwidth
         return max(busy.values(), default=0.0)
 
     def seconds(self, count: int, may_shed: bool) -> float:

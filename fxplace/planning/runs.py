@@ -9,6 +9,11 @@ from fxplace.planning.costs import Costs
 from fxplace.planning.scheduler import Job
 from fxplace.planning.tasks import Task, TaskGraph
 
+# The runtime's own Python, in units of one small ATen op on the host, as profiles of steps of tiny ops show it.
+_OPS_AN_ACTION = 25
+_OPS_A_MESSAGE = 120
+_OPS_A_PACKED_TENSOR = 6
+
 
 class Buffer(NamedTuple):
     """One bundle's values on one device."""
@@ -131,8 +136,9 @@ def jobs_for(runs: Sequence[Run], graph: TaskGraph, costs: Costs, priced_as: dic
     writer = {buffer: position for position, run in enumerate(runs) for buffer in run.writes}
     of_task = {(run.task, run.microbatch): position for position, run in enumerate(runs)}
     seconds: dict[tuple[int, str, float], float] = {}
+    handling = _handling_ops(runs, graph, writer)
     jobs = []
-    for run in runs:
+    for position, run in enumerate(runs):
         task, share = graph.tasks[run.task], graph.share(run.microbatch)
         needs = {writer[buffer] for buffer in run.reads if buffer in writer}
         needs.update(of_task[earlier, run.microbatch] for earlier in task.after if (earlier, run.microbatch) in of_task)
@@ -151,5 +157,21 @@ def jobs_for(runs: Sequence[Run], graph: TaskGraph, costs: Costs, priced_as: dic
         if key not in seconds:
             seconds[key] = costs.seconds(task.work, priced_as.get(run.device, run.device), share)
         duration = 3 * run_bytes(run, graph) / costs.rates(run.device).bytes if run.kind == "add" else seconds[key]
+        if duration and device_of(run.device).is_host:  # An accelerator computes while its worker is in Python.
+            duration += costs.python_seconds(handling[position], run.device)
         jobs.append(Job(run.device, duration, tuple(sorted(needs)), task.role, microbatch))
     return jobs
+
+
+def _handling_ops(runs: Sequence[Run], graph: TaskGraph, writer: dict[Buffer, int]) -> list[float]:
+    """What each run's worker spends in Python, on it and on the copies that it makes or reads."""
+    reader = {buffer: position for position, run in reversed(list(enumerate(runs))) for buffer in run.reads}
+    ops = [float(_OPS_AN_ACTION)] * len(runs)
+    for position, run in enumerate(runs):
+        if run.is_copy or run.kind == "collective":
+            source, taker = run.reads[-1], reader.get(run.writes[0], position)
+            is_message = device_of(source.device).rank != device_of(run.device).rank
+            tensors = sum(len(graph.bundles[buffer.bundle].values) for buffer in run.writes)
+            for payer in (writer.get(source, taker), taker):
+                ops[payer] += _OPS_A_MESSAGE + _OPS_A_PACKED_TENSOR * tensors if is_message else _OPS_AN_ACTION / 2
+    return ops

@@ -9,7 +9,7 @@ from fxplace.devices import shares_memory
 from fxplace.planning.actions import Action, Key, Sequencer
 from fxplace.planning.costs import Costs
 from fxplace.planning.runs import Buffer, Run, Unrolling, jobs_for
-from fxplace.planning.scheduler import schedule
+from fxplace.planning.scheduler import Job, Timeline, schedule
 from fxplace.planning.tasks import TaskGraph
 
 
@@ -53,18 +53,20 @@ def simulate(
     fenced: Collection[str],
     priced_as: dict[str, str],
     prefetches: bool = True,
+    lead_in: float = 0.0,
 ) -> Simulation:
+    """`lead_in` is the time that passes before the first task can start."""
     by_segment: dict[int, list[Run]] = defaultdict(list)
     for run in Unrolling(graph).runs:
         by_segment[graph.tasks[run.task].segment].append(run)
     sequencer = Sequencer(fenced, prefetches)
-    loads, actions, spans, now = [], [], [], 0.0
+    loads, actions, spans, now = [], [], [], lead_in
     for segment, commit in enumerate(commits):
         loads.append([run for run in by_segment[segment] if run.kind == "load"])
         runs = [run for run in by_segment[segment] if run.kind != "load"]
         jobs = jobs_for(runs, graph, costs, priced_as)
         timeline = schedule(jobs, policy)
-        actions.append(sequencer.sequence([runs[job] for job in timeline.order]))
+        actions.append(sequencer.sequence([runs[job] for job in _issue_order(jobs, timeline)]))
         spans += [
             Span(jobs[job].resource, now + timeline.start[job], now + timeline.end[job], runs[job])
             for job in timeline.order
@@ -80,6 +82,25 @@ def simulate(
     return Simulation(
         loads, actions, spans, now, {name: round(peak) for name, peak in ledger.peak.items()}, ledger.curve
     )
+
+
+def _issue_order(jobs: Sequence[Job], timeline: Timeline) -> list[int]:
+    """By start time, but a copy that queues for its link is issued once it is ready.
+
+    A worker issues nothing while it runs a task, so the copy would otherwise wait for the whole of its source's next.
+    """
+    keys: dict[int, tuple[float, int]] = {}
+    last_on_link: dict[str, int] = {}
+    for position, index in enumerate(timeline.order):
+        job, start = jobs[index], timeline.start[index]
+        keys[index] = (start, position)
+        if job.role == "copy":
+            ahead = [last_on_link[job.resource]] if job.resource in last_on_link else []
+            if ahead and timeline.end[ahead[0]] == start:
+                start = max((timeline.end[need] for need in job.needs), default=0.0)
+            keys[index] = max([(start, -1), *(keys[earlier] for earlier in (*ahead, *job.needs))])
+            last_on_link[job.resource] = index
+    return sorted(timeline.order, key=keys.__getitem__)
 
 
 class _Ledger:

@@ -18,6 +18,9 @@ from fxplace.runtime.scalers import make_scaler_call
 from fxplace.runtime.timing import using_threads
 from fxplace.script import UNKNOWN, Call, Commit, Frame, Read, Segment
 
+_IDLE_SPIN_SECONDS = 4e-3
+"""OpenMP's threads spin for about this long after an op, on cores that the next step's host workers need."""
+
 
 class Executable:
     def __init__(self, blueprint: Blueprint, modules: list[nn.Module], machine: Machine) -> None:
@@ -39,6 +42,9 @@ class Executable:
         self._is_seeded = self._is_random and not keeps_eager_draws(blueprint)
         self._reads_storage = any("as_strided" in ir.op_name(node) for node in ir.values(blueprint.graph))
         self._last_check = max((number for number, each in enumerate(script.segments) if each.conditions), default=-1)
+        host_workers = [name for name in blueprint.busy_devices if name in local and device_of(name).is_host]
+        updating = sum(span.end - span.start for span in blueprint.simulation.spans if span.run is None)
+        self._commits_alone = len(host_workers) > 1 and updating * (cores - 1) < _IDLE_SPIN_SECONDS
         self._has_run = False
         self._elsewhere = {
             node.args[1]: ir.operand(node)
@@ -69,7 +75,8 @@ class Executable:
             if miss := self._check(segment, frame, attempts, outcomes):
                 return miss
             if segment.commit is not None and not attempts.redo():
-                self._commit(segment.commit, frame, attempts, may_be_taken_back=number < self._last_check)
+                with using_threads(1 if self._commits_alone else torch.get_num_threads()):
+                    self._commit(segment.commit, frame, attempts, may_be_taken_back=number < self._last_check)
         self._has_run = True
         return self._script.result.evaluate(frame)
 

@@ -1,10 +1,9 @@
 """Tensors on the wire between processes. Both ends know every shape from the plan, so only data is sent."""
 
-import math
-from collections import defaultdict
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, fx
@@ -22,76 +21,74 @@ _ALIGNMENT = 16
 
 
 class _Item(NamedTuple):
+    """A tensor as it travels: in its traced memory order, with no gaps, and each expanded dimension once."""
+
     shape: list[int]
-    strides: tuple[int, ...]
-    order: list[int]
+    strides: list[int]
+    span: int
     dtype: torch.dtype
 
-    @property
-    def sent_shape(self) -> list[int]:
-        return [min(self.shape[dim], 1) if self.strides[dim] == 0 else self.shape[dim] for dim in self.order]
-
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        return math.prod(self.sent_shape)
+    @classmethod
+    def of(cls, node: fx.Node, rows: int, batch: int) -> Self:
+        value, shape = node.meta["val"], local_shape(node, rows, batch)
+        strides, span = [0] * len(shape), 1
+        for dim in reversed(ir.memory_order(value)):
+            if value.stride(dim):
+                strides[dim] = span
+                span *= max(shape[dim], 1)
+        return cls(shape, strides, span, value.dtype)
 
 
 class Parcel:
     """How some bundles are laid out as flat buffers."""
 
     def __init__(self, bundles: Sequence[Sequence[fx.Node]], rows: int, batch: int) -> None:
-        self._lengths = [len(values) for values in bundles]
-        self._items = [
-            _Item(local_shape(node, rows, batch), value.stride(), ir.memory_order(value), value.dtype)
-            for values in bundles
-            for node, value in ((node, node.meta["val"]) for node in values)
-        ]
-        groups: dict[object, list[int]] = defaultdict(list)
+        self._ends = list(itertools.accumulate(map(len, bundles), initial=0))
+        self._items = [_Item.of(node, rows, batch) for values in bundles for node in values]
+        self._places: list[tuple[int, int]] = []
+        """For each item, its buffer and its offset there."""
+        self._buffers: list[tuple[int, torch.dtype]] = []
+        self._alone: list[int] = []
+        numbers: dict[object, int] = {}
         for position, item in enumerate(self._items):
-            groups[position if item.count * item.dtype.itemsize >= _SENT_ALONE else item.dtype].append(position)
-        self._layouts = []
-        for positions in groups.values():
-            offsets, end = [], 0
-            for position in positions:
-                offsets.append(-(-end // _ALIGNMENT) * _ALIGNMENT)
-                end = offsets[-1] + self._items[position].count
-            self._layouts.append((list(zip(positions, offsets, strict=True)), max(end, 1)))
+            is_alone = item.span * item.dtype.itemsize >= _SENT_ALONE or len(self._items) == 1
+            number = numbers.setdefault(position if is_alone else item.dtype, len(numbers))
+            if number == len(self._buffers):
+                self._buffers.append((0, item.dtype))
+            offset = -(-self._buffers[number][0] // _ALIGNMENT) * _ALIGNMENT
+            self._buffers[number] = (offset + item.span, item.dtype)
+            self._places.append((number, offset))
+            self._alone += [position] if is_alone else []
 
     def blank(self, device: torch.device) -> list[Tensor]:
-        return [
-            torch.empty(size, dtype=self._items[places[0][0]].dtype, device=device) for places, size in self._layouts
-        ]
+        return [torch.empty(size, dtype=dtype, device=device) for size, dtype in self._buffers]
 
     def pack(self, bundles: Bundles, device: torch.device) -> list[Tensor]:
-        tensors = [tensor for bundle in bundles for tensor in bundle]
-        dense = [
-            (without_repeats(tensor, item.strides) if 0 in item.strides else tensor).permute(item.order)
-            for tensor, item in zip(tensors, self._items, strict=True)
+        tensors = dict(enumerate(itertools.chain.from_iterable(bundles)))
+        ready: dict[int, Tensor] = {}
+        for position in self._alone:
+            tensor, item = tensors[position], self._items[position]
+            is_as_sent = list(tensor.stride()) == item.strides and not (tensor.is_conj() or tensor.is_neg())
+            if is_as_sent and tensor.numel():
+                ready[self._places[position][0]] = tensors.pop(position).as_strided([item.span], [1]).to(device)
+        buffers = [
+            ready[number] if number in ready else torch.zeros(size, dtype=dtype, device=device)
+            for number, (size, dtype) in enumerate(self._buffers)
         ]
-        buffers = []
-        for places, size in self._layouts:
-            first = dense[places[0][0]]
-            if len(places) == 1 and first.numel():
-                buffers.append(first.resolve_conj().resolve_neg().contiguous().view(-1).to(device))
-                continue
-            buffers.append(torch.zeros(size, dtype=first.dtype, device=device))
-            for position, offset in places:
-                self._window(buffers[-1], position, offset).copy_(dense[position])
+        for position, tensor in tensors.items():
+            window = self._window(buffers, position)
+            if 0 in (strides := window.stride()):
+                window, tensor = without_repeats(window, strides), without_repeats(tensor, strides)
+            window.copy_(tensor)
         return buffers
 
     def unpack(self, buffers: Sequence[Tensor]) -> Bundles:
-        tensors: dict[int, Tensor] = {}
-        for buffer, (places, _) in zip(buffers, self._layouts, strict=True):
-            for position, offset in places:
-                item = self._items[position]
-                back = [item.order.index(dim) for dim in range(len(item.order))]
-                tensors[position] = self._window(buffer, position, offset).permute(back).expand(item.shape)
-        remaining = (tensors[position] for position in range(len(self._items)))
-        return [tuple(next(remaining) for _ in range(length)) for length in self._lengths]
+        tensors = [self._window(buffers, position) for position in range(len(self._items))]
+        return [tuple(tensors[start:end]) for start, end in itertools.pairwise(self._ends)]
 
-    def _window(self, buffer: Tensor, position: int, offset: int) -> Tensor:
-        item = self._items[position]
-        return buffer[offset : offset + item.count].view(item.sent_shape)
+    def _window(self, buffers: Sequence[Tensor], position: int) -> Tensor:
+        item, (number, offset) = self._items[position], self._places[position]
+        return buffers[number].as_strided(item.shape, item.strides, buffers[number].storage_offset() + offset)
 
 
 @dataclass

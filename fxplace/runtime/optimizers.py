@@ -1,6 +1,8 @@
 """Runs the user's optimizer, scheduler or scaler for real, and estimates what an optimizer will cost."""
 
 import contextlib
+import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -79,12 +81,10 @@ def _leaves_kernel_open(optimizer: optim.Optimizer, group: dict[str, Any]) -> bo
 @contextlib.contextmanager
 def _fused_on_host(optimizer: optim.Optimizer) -> Iterator[None]:
     """Where the user left the kernel to torch, use its fused Adam: one pass over the host's memory instead of seven."""
-    state = optimizer.state
     groups = [
         group
         for group in optimizer.param_groups
-        if _leaves_kernel_open(optimizer, group)
-        and all(_suits_fused_kernel(each, state.get(each)) for each in group["params"] if each.grad is not None)
+        if _leaves_kernel_open(optimizer, group) and _suits_fused_kernel(group["params"], optimizer.state)
     ]
     try:
         for group in groups:
@@ -95,11 +95,13 @@ def _fused_on_host(optimizer: optim.Optimizer) -> Iterator[None]:
             group["fused"] = None
 
 
-def _suits_fused_kernel(parameter: Any, state: dict[str, Tensor] | None) -> bool:
-    """The kernel walks all its tensors as flat arrays."""
-    is_flat = parameter.is_contiguous() and parameter.grad.is_contiguous()
-    has_flat_state = not state or all(value.is_contiguous() for value in state.values())
-    return bool(parameter.is_cpu and parameter.dtype is torch.float32 and is_flat and has_flat_state)
+def _suits_fused_kernel(parameters: list[Tensor], state: dict[Tensor, Any]) -> bool:
+    """The kernel walks all its tensors as flat arrays. This runs on every step, so it works in bulk."""
+    trained = [each for each in parameters if each.grad is not None]
+    moments = itertools.chain.from_iterable(map(dict.values, filter(None, map(state.get, trained))))
+    tensors = itertools.chain(trained, map(operator.attrgetter("grad"), trained), moments)
+    kinds = set(map(operator.attrgetter("is_cpu", "dtype"), trained))
+    return kinds <= {(True, torch.float32)} and all(map(Tensor.is_contiguous, tensors))
 
 
 class _AcrossDevices(internals.TorchDispatchMode):
@@ -177,7 +179,7 @@ def _with_optimizer(
         state,
         is_trained=True,
         update_passes=3 + 2 * copies if is_fused else 3 + 8 * copies,
-        update_ops=3 if is_fused or is_foreach else 4 + 8 * copies,
+        update_ops=(10 if on_host else 3) if is_fused or is_foreach else 4 + 8 * copies,
         scratch_alone=0 if is_foreach else temporaries * plain.nbytes,
         scratch_together=temporaries * plain.nbytes if is_foreach else 0,
     )

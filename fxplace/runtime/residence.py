@@ -8,7 +8,7 @@ from torch import Tensor
 from fxplace import ir
 from fxplace.devices import device_of
 from fxplace.errors import PlacementError
-from fxplace.homes import Home, home_of, set_home
+from fxplace.homes import Home, home_of, set_home, whereabouts
 from fxplace.planning.blueprint import Blueprint
 from fxplace.runtime import state
 from fxplace.script import Commit, Frame, stored_keys
@@ -32,6 +32,7 @@ class Residence:
         }
         """None for a home in another process."""
         self.is_first = True
+        self._when_all_at_home: list[object] | None = None
         read = {ir.slot_index(node) for node in blueprint.graph.find_nodes(op="placeholder")}
         self.homeless = [
             index for index, slot in enumerate(blueprint.script.slots) if slot.kind == "other" and index in read
@@ -49,6 +50,9 @@ class Residence:
     def moves(self, frame: Frame) -> list[Move]:
         """The tensors that are not at home. On the first call all count, since their optimizer state may not be."""
         blueprint = self.blueprint
+        found = whereabouts([frame.tensors[slot] for slot in blueprint.homes])
+        if found == self._when_all_at_home:
+            return []
         moves = []
         for slot, name in blueprint.homes.items():
             tensor, place = frame.tensors[slot], self._places[slot]
@@ -64,6 +68,7 @@ class Residence:
             ):
                 is_fixed = blueprint.is_training or (home is not None and home.is_fixed)
                 moves.append(Move(slot, tensor, Home(name, is_fixed)))
+        self._when_all_at_home = None if moves else found
         return moves
 
     def require_weights(self, moves: Sequence[Move]) -> None:

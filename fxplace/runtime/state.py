@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fxplace import internals
-from fxplace.homes import Home, home_of
+from fxplace.homes import Home, fixed_device, home_of
 from fxplace.planning.blueprint import Blueprint
 from fxplace.script import Frame
 
@@ -28,8 +28,7 @@ def inherited_homes(frame: Frame) -> dict[int, Home]:
 def can_settle(blueprint: Blueprint, frame: Frame) -> bool:
     """Whether no training plan has since fixed a home elsewhere."""
     for slot, device in blueprint.homes.items():
-        home = home_of(frame.tensors[slot])
-        if home is not None and home.is_fixed and home.device != device:
+        if fixed_device(frame.tensors[slot]) not in (device, None):
             return False
     return True
 

@@ -101,7 +101,10 @@ def _suits_fused_kernel(parameters: list[Tensor], state: dict[Tensor, Any]) -> b
     moments = itertools.chain.from_iterable(map(dict.values, filter(None, map(state.get, trained))))
     tensors = itertools.chain(trained, map(operator.attrgetter("grad"), trained), moments)
     kinds = set(map(operator.attrgetter("is_cpu", "dtype"), trained))
-    return kinds <= {(True, torch.float32)} and all(map(Tensor.is_contiguous, tensors))
+    try:
+        return kinds <= {(True, torch.float32)} and all(map(Tensor.is_contiguous, tensors))
+    except TypeError:  # The user keeps something of their own in the state.
+        return False
 
 
 class _AcrossDevices(internals.TorchDispatchMode):

@@ -85,7 +85,7 @@ def _dense(width, depth):
     return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(depth)))
 
 
-def _next_token(logits, targets):
+def next_token(logits, targets):
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
@@ -93,7 +93,7 @@ def _transformer(depth, width, *shape):
     model = nn.Sequential(*(Block(width) for _ in range(depth)))
     model[0] = nn.Sequential(nn.Embedding(256, width), model[0])
     model[-1] = nn.Sequential(model[-1], nn.LayerNorm(width), nn.Linear(width, 256))
-    return Workload(model, _next_token, *torch.randint(256, (2, *shape)))
+    return Workload(model, next_token, *torch.randint(256, (2, *shape)))
 
 
 def mlp():
@@ -139,7 +139,7 @@ def distilgpt2():
 
     settings = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}  # So that results can be compared.
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **settings).train()
-    return Workload(Logits(model), _next_token, *torch.randint(model.config.vocab_size, (2, 4, 128)))
+    return Workload(Logits(model), next_token, *torch.randint(model.config.vocab_size, (2, 4, 128)))
 
 
 WORKLOADS = {each.__name__: each for each in (mlp, gpt, small, wide, conv, towers, recurrent, distilgpt2)}

@@ -56,6 +56,7 @@ def draw_up(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> Blue
         graph=trial.graph,
         constants=captured.constants,
         script=captured.script,
+        module_names=captured.module_names,
         options=context.options,
         costs=context.costs,
         strategy=context.strategy,

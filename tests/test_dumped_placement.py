@@ -142,7 +142,6 @@ def test_a_module_that_runs_on_two_devices_gets_no_rule(tmp_path):
     assert "some ops of activation" in (tmp_path / "placement.toml").read_text()
 
 
-@pytest.mark.xfail("module_names" not in Blueprint.__annotations__, reason="needs a module's other names", strict=True)
 def test_no_range_covers_a_shared_module_by_its_other_name(tmp_path):
     def build():
         activation = nn.Tanh()

@@ -312,11 +312,12 @@ def test_tasks_appear_by_name_in_the_profiler():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("microbatches", [1, 3])
-def test_onednn_products_equal_the_default(monkeypatch, microbatches):
+@pytest.mark.parametrize(("microbatches", "backend"), [(1, "aten"), (3, "aten"), (2, "inductor")])
+def test_onednn_products_equal_the_default(monkeypatch, microbatches, backend):
     chosen = []
     monkeypatch.setattr(kernels, "prefers_onednn", lambda *shape: chosen.append(shape) or True)
-    against_eager(lambda: training(mlp(4, 16, 8, 4), regression), BATCHES, devices=["cpu"], microbatches=microbatches)
+    settings = {"devices": ["cpu"], "microbatches": microbatches, "backend": backend}
+    against_eager(lambda: training(mlp(4, 16, 8, 4), regression), BATCHES, **settings)
     assert chosen
 
 

@@ -47,6 +47,8 @@ class Blueprint:
     graph: fx.Graph
     constants: Mapping[str, Any]
     script: Script
+    module_names: Mapping[str, tuple[str, ...]]
+    """For the name that nodes carry, every name that the module answers to."""
     options: Options
     costs: Costs
     strategy: Strategy

@@ -35,8 +35,6 @@ class Planner:
     budgets: Mapping[str, float]
     microbatches: int | None
     may_shed: bool
-    may_part: bool = True
-    """Whether backward may run apart from its forward."""
 
     def __post_init__(self) -> None:
         blocks = [block for workload in (self.whole, self.split) if workload for block in workload.blocks]
@@ -109,12 +107,8 @@ class Planner:
         yield "following", self._following()
         if not self._is_free or len(self.devices) == 1:
             return
-        if self.may_part:  # The solver balances loads. This shortens the path instead, as few micro-batches need.
-            first, second = self._ranked[:2]
-            yield (
-                "weight gradients aside",
-                {part: (second if part[1] == "weight_grad" else first,) for part in self._parts},
-            )
+        # The solver balances loads. This shortens the path instead, as few micro-batches need.
+        yield "weight gradients aside", {part: (self._ranked[part[1] == "weight_grad"],) for part in self._parts}
         most_replicas = (self.microbatches or self.split.batch) if self.split and not self._is_pinned else 1
         anchors = len({anchor for anchor, _ in self._parts})
         total = len(self._ranked)
@@ -127,7 +121,7 @@ class Planner:
         ]
         widths = [width for width in range(1, most_replicas + 1) if total % width == 0 and total // width <= 16]
         for width in widths[:1]:
-            shapes += [(family, total // width, width) for family in ("scattered", "parted")[: 1 + self.may_part]]
+            shapes += [(family, total // width, width) for family in ("scattered", "parted")]
         for family, stages, replicas in shapes:
             stage_devices = [self._ranked[stage * replicas : (stage + 1) * replicas] for stage in range(stages)]
             with contextlib.suppress(Infeasible):

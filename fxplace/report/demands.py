@@ -59,7 +59,6 @@ def demands_of(blueprint: Blueprint) -> list[Demand]:
 
 
 def _of_ops(blueprint: Blueprint) -> Iterator[Demand]:
-    aliases = getattr(blueprint, "module_names", {})
     assignment = blueprint.strategy.assignment
     parameters = [slot for slot in blueprint.script.slots if slot.kind == "parameter"]
     weighted = {name.rpartition(".")[0] for slot in parameters for name in slot.names or [""]}
@@ -73,7 +72,7 @@ def _of_ops(blueprint: Blueprint) -> Iterator[Demand]:
         anchor = node.meta["anchor"]
         is_parted = phase in BACKWARD and assignment.get((anchor, phase)) != assignment.get((anchor, "forward"))
         is_follower = not (node.meta["pin"] or module in weighted or is_parted)
-        names = aliases.get(module, (module,))
+        names = blueprint.module_names.get(module, (module,))
         yield Demand(names, phase, ir.devices_of(node), ir.runs_per_microbatch(node), on, is_follower)
 
 

@@ -1,6 +1,7 @@
 """Compiles runs of ATen ops with Inductor."""
 
 import contextlib
+import functools
 import statistics
 import sys
 import threading
@@ -22,7 +23,12 @@ class InductorBackend:
     longest_run = sys.maxsize
 
     def __init__(self, threads: int) -> None:
-        self._settings = {"cpp.threads": threads, "fallback_random": True, "size_asserts": False}
+        self._settings = {
+            "cpp.threads": threads,
+            "fallback_random": True,
+            "size_asserts": False,
+            "layout_optimization": False,  # It suits a forward alone. Backward would convert every image back.
+        }
         self._kernels: dict[object, Callable[..., Sequence[Any]]] = {}
         """By code and input layout, so that identical layers share one."""
 
@@ -34,7 +40,7 @@ class InductorBackend:
         copies = {node: graph.placeholder(f"input_{position}") for position, node in enumerate(inputs)}
         for node in nodes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+            copies[node] = graph.call_function(_opaque_twins().get(node.target, node.target), args, kwargs)
         graph.output(tuple(copies[node] for node in outputs))
         module = fx.GraphModule({}, graph)
         is_bound_by_python = _is_bound_by_python(nodes)
@@ -65,6 +71,25 @@ class InductorBackend:
                     reason = str(error).strip().partition("\n")[0]
                     raise FxplaceError(f'Inductor cannot compile this step ({reason}). Use backend="aten".') from error
         return self._kernels[key]
+
+
+@functools.cache
+def _opaque_twins() -> dict[Any, Any]:
+    """Inductor takes the weight of oneDNN's product for a constant. Under another name, it just calls the op."""
+    linear = internals.onednn_linear()
+    twins = {}
+    for op, weight in () if linear is None else ((linear.default, 1), (linear.binary, 2)):
+        schema = internals.schema_of(op)
+        name = f"onednn_linear_{schema.overload_name}"
+        torch.library.define(f"fxplace::{name}", str(schema)[str(schema).index("(") :])
+        torch.library.impl(f"fxplace::{name}", "cpu", op.__call__)
+        torch.library.register_fake(f"fxplace::{name}", functools.partial(_blank_product, weight))
+        twins[op] = getattr(torch.ops.fxplace, name).default
+    return twins
+
+
+def _blank_product(weight: int, *args: Any) -> Any:
+    return args[0].new_empty(len(args[0]), len(args[weight]))
 
 
 def _is_bound_by_python(nodes: Sequence[fx.Node]) -> bool:

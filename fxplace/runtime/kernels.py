@@ -5,6 +5,7 @@ precision.
 """
 
 import functools
+import statistics
 
 import torch
 from torch import Tensor
@@ -41,10 +42,10 @@ def _is_onednn_faster(rows: int, depth: int, columns: int, is_left_transposed: b
         right = torch.ones(depth, columns, device="cpu").float()
         ratios = []
         with using_threads(threads), internals.without_autocast():
-            for _ in range(3):
+            for _ in range(5):
                 default = seconds_for(lambda: torch.mm(left, right), repeats=1)
                 ratios.append(seconds_for(lambda: onednn_matmul(left, right), repeats=1) / default)
-        return sorted(ratios)[1]
+        return statistics.median(ratios)
 
     try:
         return (

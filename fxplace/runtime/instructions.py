@@ -185,9 +185,9 @@ class _Operations:
         graph, rows = self._blueprint.tasks, self._rows_of(run)
         task = graph.tasks[run.task]
         is_first = run.is_first or not any(graph.bundles[bundle].kind == "running" for bundle in task.outputs)
-        variant = Variant(
-            device_of(device).torch, rows.size, rows.batch, is_first, self._is_seeded, self._threads.get(device, 1)
-        )
+        place, threads = device_of(device).torch, self._threads.get(device, 1)
+        is_for_compiler = self._blueprint.options.backend == "inductor" and place.type in inductor.DEVICE_TYPES
+        variant = Variant(place, rows.size, rows.batch, is_first, self._is_seeded, threads, is_for_compiler)
         if (run.task, variant) not in self._functions:
             joined = [
                 len(self._rows) * (not task.is_split and graph.bundles[bundle].kind == "each") for bundle in task.inputs
@@ -199,11 +199,10 @@ class _Operations:
         return self._functions[run.task, variant]
 
     def _backend(self, device: str, variant: Variant) -> Backend | None:
-        options = self._blueprint.options
-        # A fused run holds all its inputs until it ends, which the count of bytes does not allow for.
-        if options.backend == "inductor" and variant.device.type in inductor.DEVICE_TYPES:
+        if variant.is_for_compiler:
             return self._inductor(variant.threads)
-        return self._native if variant.device.type == "cpu" and device not in options.memory else None
+        # A fused run holds all its inputs until it ends, which the count of bytes does not allow for.
+        return self._native if variant.device.type == "cpu" and device not in self._blueprint.options.memory else None
 
 
 def _add(inputs: list[Any], _: CallState) -> Sequence[Any]:

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from fxplace import internals, ir
 from fxplace.planning.tasks import Bundle, Task
+from fxplace.runtime import host_buffers as buffers
 from fxplace.runtime import kernels
 from fxplace.runtime.draws import SeededOp
 
@@ -25,6 +26,8 @@ class Variant:
     """Whether it starts the running sums."""
     is_seeded: bool
     threads: int
+    is_for_compiler: bool
+    """A compiler plans its own buffers."""
 
 
 def local_shape(node: fx.Node, rows: int, batch: int) -> list[int]:
@@ -111,8 +114,26 @@ class Specialization:
             return self._call(node, aten.clone.default, self._call(node, op, *args, **kwargs))  # type: ignore[arg-type]
         if self._prefers_onednn(node):
             return self._onednn(node, args[-2], args[-1], bias=args[0] if len(args) == 3 else None)
+        if variant.device.type == "cpu" and not variant.is_for_compiler and (call := self._frugal(node, args, kwargs)):
+            return call
         # A cut, a copy or a compiler may have changed the strides on which the traced view relied.
         return self._call(node, aten.reshape.default if op is aten.view.default else op, *args, **kwargs)  # type: ignore[arg-type]
+
+    def _frugal(self, node: fx.Node, args: Any, kwargs: Any) -> fx.Node | None:
+        """The same op with fewer page faults, if there is a way."""
+        op, variant = node.target, self._variant
+        if op in buffers.IN_PLACE and buffers.may_overwrite_first(node, self._own):
+            return self._call(node, buffers.IN_PLACE[op], *args, **kwargs)
+        if op in buffers.OVER_FIRST and buffers.may_overwrite_first(node, self._own):
+            twin, out = buffers.OVER_FIRST[op], args[0]
+        elif op in buffers.INTO_HUGE_PAGES and buffers.deserves_huge_pages(node, variant.rows / variant.batch):
+            shape = local_shape(node, variant.rows, variant.batch)
+            twin, out = buffers.INTO_HUGE_PAGES[op], self._call(node, buffers.huge_empty, shape, node.meta["val"].dtype)
+        elif buffers.is_plain_embedding_backward(node) and buffers.deserves_huge_pages(node, 1.0):
+            return self._call(node, buffers.huge_embedding_backward, *args)
+        else:
+            return None
+        return self._call(node, twin, *args, **kwargs, **{buffers.out_name(twin): out})
 
     def _is_summed_in_place(self, node: fx.Node) -> bool:
         """Whether this product goes straight into its running sum, which saves the host a pass over both."""

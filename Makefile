@@ -4,13 +4,16 @@ TORCH_VERSIONS ?= 2.11.0 2.16.0
 # Each test worker keeps a core busy, so more threads would only contend.
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint wheel-test test-versions bench
+.PHONY: demo test test-gpu lint wheel-test test-versions bench
 
 demo: .venv/installed
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/installed-dev
 	$(BIN)/python $(PYTEST)
+
+test-gpu: .venv/installed-dev
+	FXPLACE_TEST_DEVICES=auto $(BIN)/python $(PYTEST)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

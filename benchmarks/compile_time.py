@@ -20,7 +20,9 @@ HOSTS = ["cpu:0", "cpu:1"]
 def with_microbatches(count):
     workload = build("small")
     x, y = workload.x.repeat(8, 1), workload.y.repeat(8, 1)
-    step = fxplace.compile(workload.step(), devices=HOSTS, placement={"0-3": "cpu:0", "4-7": "cpu:1"}, microbatches=count)
+    step = fxplace.compile(
+        workload.step(), devices=HOSTS, placement={"0-3": "cpu:0", "4-7": "cpu:1"}, microbatches=count
+    )
     return beyond_the_step(functools.partial(step, x, y))
 
 

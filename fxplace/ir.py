@@ -262,9 +262,7 @@ def slot_index(node: fx.Node) -> int | None:
 
 
 def depending_on_weights(graph: fx.Graph, slots: Sequence[Slot]) -> set[fx.Node]:
-    return descendants(
-        graph, lambda node: (index := slot_index(node)) is not None and slots[index].kind == "parameter"
-    )
+    return descendants(graph, lambda node: (index := slot_index(node)) is not None and slots[index].kind == "parameter")
 
 
 def depending_on_data(graph: fx.Graph, slots: Sequence[Slot]) -> set[fx.Node]:

@@ -96,12 +96,15 @@ def container_of(build: Callable[[Children], Any], items: list[tuple[Any, Expres
     return Apply(lambda *values: build(list(zip(keys, values, strict=True))), tuple(value for _, value in items))
 
 
+SlotKind = Literal["parameter", "buffer", "argument", "other"]
+
+
 @dataclass(frozen=True)
 class Slot:
     """A tensor that exists before the call."""
 
     name: str
-    kind: Literal["parameter", "buffer", "argument", "other"]
+    kind: SlotKind
     device: torch.device
     nbytes: int
     names: tuple[str, ...] = ()

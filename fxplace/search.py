@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch import fx
 
-from fxplace import ir
+from fxplace import collector, ir
 from fxplace.devices import device_of
 from fxplace.errors import MemoryBudgetError
 from fxplace.passes.blocks import summarise
@@ -197,6 +197,7 @@ class Search:
             '"cpu" and place "*:update" on it.'
         )
 
+    @collector.paused()  # It would search the millions of small objects of a large schedule over and over.
     def _try(self, strategy: Strategy) -> Trial:
         self._progress(f"trying {strategy.microbatches} micro-batch(es), {strategy.schedule}")
         context = replace(self._context, strategy=strategy)

@@ -141,8 +141,8 @@ def _stretches(nodes: list[fx.Node], in_flight: int) -> list[list[fx.Node]]:
             kept += sum(ir.nbytes(nodes[index]) for index in range(start, end) if last_read[index] >= end)
         return (in_flight - 1) * kept + highest
 
-    counts = range(1, math.isqrt(len(nodes)) + 2)
-    return [nodes[start:end] for start, end in itertools.pairwise(min(map(cuts_for, counts), key=peak))]
+    best = min(map(cuts_for, range(1, math.isqrt(len(nodes)) + 2)), key=peak)
+    return [nodes[start:end] for start, end in itertools.pairwise(best)]
 
 
 def _recomputing_is_cheaper(stretch: list[fx.Node], device: str, context: Context) -> bool:
@@ -206,7 +206,9 @@ def _recompute(graph: fx.Graph, chosen: set[fx.Node]) -> None:
                 node, lambda each: copies.get((each, segment), each), phase="input_grad", segment=segment
             )
             copy.meta.update(after=grads, is_recomputed=True)
-            if "device" in node.meta and ir.runs_per_microbatch(node) == ir.runs_per_microbatch(reader):
+            if node.target is operator.getitem and "device" in node.meta:
+                copy.meta["device"] = ir.operand(copy).meta["device"]
+            elif "device" in node.meta and ir.runs_per_microbatch(node) == ir.runs_per_microbatch(reader):
                 copy.meta["device"] = reader.meta["device"]
             copies[node, segment] = copy
         return copies[value, segment]

@@ -9,8 +9,9 @@ from torch import nn
 
 import fxplace
 from fxplace import structure
+from tests.hardware import DEVICES
 
-A, B, C, D = DEVICES = [f"sim:{index}" for index in range(4)]
+A, B, C, D = DEVICES
 SCHEDULES = ["gpipe", "1f1b", "zero-bubble"]
 # A fixed model keeps plans the same from run to run.
 COSTS = fxplace.CostModel.preset("h100-nvlink")

@@ -80,6 +80,7 @@ def test_check_refuses_noise_that_it_cannot_turn_off():
         fxplace.check(step, BATCH)
 
 
+@pytest.mark.simulated
 def test_benchmark_reports_both_sides():
     step = compiled(training(mlp(4, 4, 4), regression).step, devices=[A, B], placement={"0": A, "2": B})
     result = fxplace.benchmark(step, kwargs={}, args=BATCH, repeats=3)
@@ -89,6 +90,7 @@ def test_benchmark_reports_both_sides():
     assert all(word in str(result) for word in ("eager on sim:0", "sim:1", "predicted", "Speedup"))
 
 
+@pytest.mark.simulated
 def test_benchmark_says_when_eager_does_not_fit():
     world = training(mlp(*[32] * 9), regression)
     batch = random_batches((1024, 32), (1024, 32))[0]

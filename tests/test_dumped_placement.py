@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import fxplace
-from fxplace.planning.blueprint import Blueprint
 from fxplace.report.outline import kernels
 from tests.harness import compiled, mlp, regression
 from tests.sample_plans import GPUS, HOSTILE_NAMES, deep_plan, hostile_plan, plan_of

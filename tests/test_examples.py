@@ -61,6 +61,7 @@ def test_finetune(run):
     assert "The losses follow eager's." in run("finetune", "--steps=2")[1]
 
 
+@pytest.mark.simulated
 def test_whole_data_set_needs_a_quarter_of_what_eager_does(run):
     fxplace.CostModel.measure([A])  # Its probes are no part of the step.
     gc.collect()

@@ -43,7 +43,7 @@ def test_every_overwriting_op_equals_eager(overwritten, dim, dtype):
     assert overwritten == {*host_buffers.IN_PLACE, *host_buffers.OVER_FIRST}
 
 
-STILL_NEEDED = {
+UNFIT_TO_OVERWRITE = {
     "an argument": lambda x: x + 1,
     "read twice": lambda x: (y := x.exp()) + y.t(),
     "read later": lambda x: ((y := x.exp()) + 1).sin() * y,
@@ -51,15 +51,16 @@ STILL_NEEDED = {
     "broadcast": lambda x: x[0].exp() + x,
     "expanded": lambda x: x[0].exp().expand(4, 4) + x,
     "promoted": lambda x: x.exp() + x.double(),
+    "half precision": lambda x: (x.exp().bfloat16() * 0.1).float(),
     "one of several pieces": lambda x: ((y := x.exp()).unsafe_chunk(2)[0] + 1, y),
 }
 
 
-@pytest.mark.parametrize("name", STILL_NEEDED)
-def test_what_is_still_needed_is_left_alone(name):
+@pytest.mark.parametrize("name", UNFIT_TO_OVERWRITE)
+def test_what_is_unfit_is_left_alone(name):
     x = torch.randn(4, 4)
     given = x.clone()
-    torch.testing.assert_close(compiled(STILL_NEEDED[name], devices=["cpu"])(given), STILL_NEEDED[name](x))
+    torch.testing.assert_close(compiled(UNFIT_TO_OVERWRITE[name], devices=["cpu"])(given), UNFIT_TO_OVERWRITE[name](x))
     assert given.equal(x)
 
 

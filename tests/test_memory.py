@@ -25,6 +25,8 @@ from tests.harness import (
     training,
 )
 
+pytestmark = pytest.mark.simulated
+
 BATCHES = random_batches((256, 32), (256, 32), count=2)
 
 

@@ -174,6 +174,7 @@ def peak_of(device, model, loss, batch, is_interpreted=False, **settings):
     return strict.peak(device) - before
 
 
+@pytest.mark.simulated
 def test_large_logits_do_not_pile_up_under_1f1b():
     def peak(count):
         batch = random_batches((16 * count, 4), (512, (16 * count,)))[0]
@@ -182,6 +183,7 @@ def test_large_logits_do_not_pile_up_under_1f1b():
     assert peak(32) < 1.1 * peak(4)
 
 
+@pytest.mark.simulated
 def test_1f1b_keeps_the_first_device_below_two_fifths_of_its_unsplit_peak():
     def peak(count):
         settings = {"placement": {"*": B, "0-7": A}, "microbatches": count, "schedule": "1f1b"}
@@ -190,6 +192,7 @@ def test_1f1b_keeps_the_first_device_below_two_fifths_of_its_unsplit_peak():
     assert peak(16) < 0.4 * peak(1)
 
 
+@pytest.mark.simulated
 def test_forward_does_not_run_ahead_of_a_backward_elsewhere():
     def peak(count, is_interpreted):
         settings = {"placement": {"*:forward": A, "*:backward": B}, "microbatches": count, "schedule": "1f1b"}

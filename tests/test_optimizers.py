@@ -164,6 +164,7 @@ def test_a_checkpoint_resumes_on_any_placement(resumed):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.simulated
 def test_training_and_evaluation_alternate_without_moving_weights(mode):
     world = training(mlp(4, 4, 4), regression)
     train = compiled(world.step, placement={"0": C, "2": B})
@@ -182,6 +183,7 @@ def test_training_and_evaluation_alternate_without_moving_weights(mode):
     assert [(each.device, each.data_ptr()) for each in world.model.parameters()] == addresses
 
 
+@pytest.mark.simulated
 def test_a_rule_that_conflicts_with_a_home_is_refused_until_gather():
     world = training(mlp(4, 4, 4), regression)
     first, second = compiled(world.step, placement=HALVES), compiled(world.step, placement={"*": C})

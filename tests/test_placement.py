@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxplace
+from fxplace.devices import device_of
 from tests import strict
 from tests.harness import (
     SCHEDULES,
@@ -54,7 +55,7 @@ def test_tied_weights_placed_apart_stay_one_weight(microbatches):
         microbatches=microbatches,
     )
     assert world.model.head.weight is world.model.embed.weight
-    assert str(world.model.embed.weight.device) == C, "the later rule wins"
+    assert world.model.embed.weight.device == device_of(C).torch, "the later rule wins"
     assert devices_used(world.step, "forward", "embed") == {A}
 
 
@@ -72,7 +73,7 @@ def test_clipping_uses_the_norm_over_all_devices():
     _, norm = compiled(world.step, placement={"0": A, "1": B})(torch.ones(1, 1))
     assert norm.item() == pytest.approx(5)
     assert [each.grad.item() for each in model.parameters()] == pytest.approx([0.6, 0.8])
-    assert [str(each.grad.device) for each in model.parameters()] == [A, B]
+    assert [each.grad.device for each in model.parameters()] == [device_of(A).torch, device_of(B).torch]
 
 
 @either_count
@@ -116,6 +117,7 @@ def test_masks_and_tables_cross_a_cut(microbatches):
     against_eager(lambda: training(mlp(4, 4, 4), loss), BATCHES, microbatches=microbatches)
 
 
+@pytest.mark.simulated
 def test_inputs_may_start_anywhere_and_results_follow_the_first():
     world, reference = (training(copy.deepcopy(model), classification) for model in [mlp(4, 4, 3)] * 2)
     x, y = random_batches((8, 4), (3, (8,)))[0]
@@ -158,6 +160,7 @@ def test_odd_strides_cross_devices_and_are_viewed(layout, microbatches):
     against_eager(lambda: training(nn.Conv2d(3, 3, 1), loss), random_batches((8, 3, 4, 4)), microbatches=microbatches)
 
 
+@pytest.mark.simulated
 def test_an_expanded_scalar_is_not_sent_at_full_size():
     @compiled
     @torch.no_grad()
@@ -186,6 +189,7 @@ def test_in_place_writes_are_seen_once(microbatches):
     against_eager(build, BATCHES, placement={"0": A, "1": B, "2": C}, microbatches=microbatches)
 
 
+@pytest.mark.simulated
 def test_an_optimizer_that_has_already_stepped_follows_its_parameters():
     def build():
         world = training(mlp(4, 4, 4), regression, torch.optim.Adam)
@@ -230,7 +234,7 @@ def test_gan_with_gradient_penalty_and_averaged_copy(microbatches):
     placement = {"maker": A, "critic.0": B, "critic.2": C, "average": D}
     models = ["maker", "critic", "average"]
     world = against_eager(build, BATCHES, placement=placement, models=models, microbatches=microbatches)
-    assert str(world.average[0].weight.device) == D
+    assert world.average[0].weight.device == device_of(D).torch
 
 
 class Reverse(torch.autograd.Function):
@@ -283,7 +287,7 @@ def test_each_phase_of_a_layer_on_its_own_device(layer, microbatches):
         {B},
         {C},
     ]
-    assert str(world.model[1].weight.device) == D
+    assert world.model[1].weight.device == device_of(D).torch
 
 
 @pytest.mark.parametrize(("placement", "backward"), [({"*": D}, {A, B}), ({"*:backward": C}, {C})])
@@ -300,6 +304,7 @@ def test_one_module_on_two_devices(placement, backward):
     assert devices_used(world.step, "input_grad", "2") == backward
 
 
+@pytest.mark.simulated
 def test_the_plan_lists_the_copies_that_really_happen():
     world = training(mlp(4, 16, 4), regression)
     step = compiled(world.step, placement={"*:forward": A, "*:backward": [B, C]}, microbatches=4)
@@ -319,6 +324,7 @@ def test_every_op_is_labelled():
     assert all("harness.py:" in node.meta["source"] and node.meta["device"] in (A, B, "cpu") for node in ops)
 
 
+@pytest.mark.simulated
 def test_planning_moves_nothing_and_gather_brings_everything_back():
     world = training(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)), regression, torch.optim.Adam)
     step = compiled(world.step, placement={"0-1": A, "2": B}, microbatches=1)
@@ -348,3 +354,18 @@ def test_the_planner_balances_what_no_rule_places():
     on_first = sum(node.meta["device"] == A for node in products) / len(products)
     assert 0.4 < on_first < 0.6
     assert {node.meta["device"] for node in products if node.meta["module"] == "0"} == {B}
+
+
+def test_a_weightless_module_outside_the_model_belongs_to_the_layer_that_calls_it():
+    activation = nn.Tanh()
+
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return activation(super().forward(x))
+
+    def build():
+        return training(nn.Sequential(Layer(4, 4), Layer(4, 4)), regression)
+
+    world = against_eager(build, random_batches((6, 4), (6, 4)), placement={"*": A, "1": B}, microbatches=1)
+    nodes = [node for node in world.step.plans[0].graph_module.graph.nodes if "tanh" in str(node.target)]
+    assert [(node.meta["module"], node.meta["device"]) for node in nodes] == [("0", A), ("1", B), ("1", B), ("0", A)]

@@ -7,6 +7,8 @@ from fxplace.placement_file import format_rules, read_rules
 from fxplace.rules import last_match, parse_rule
 from tests.harness import DEVICES, A, B, C, compiled, devices_used, mlp, random_batches, regression, training
 
+pytestmark = pytest.mark.simulated
+
 TOML = """
 [[placement]]
 select = " 0 : Backward "

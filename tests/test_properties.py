@@ -35,6 +35,7 @@ MIXERS = [
     lambda x, skip: x - skip.mean(0),
     lambda x, skip: x.flatten(0, 1).roll(1, 1).view_as(x) * skip[:, :1],
 ]
+HOST_WORKERS = [f"cpu:{index}" for index in range(4)]
 
 
 def random_world(seed):
@@ -51,13 +52,15 @@ def random_world(seed):
     return training(model.double(), loss, clip=1.0)
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_random_models_with_a_random_device_for_every_node(monkeypatch, seed):
+@pytest.mark.parametrize(
+    ("devices", "seed"), [*((DEVICES, seed) for seed in range(24)), *((HOST_WORKERS, seed) for seed in range(6, 12))]
+)
+def test_random_models_with_a_random_device_for_every_node(monkeypatch, devices, seed):
     chance = random.Random(seed)
 
     def place_nodes(graph, context):
         for node in ir.values(graph):
-            node.meta["pin"] = tuple(chance.sample([*DEVICES, "cpu"], chance.choice([1, 1, 1, 2, 3])))
+            node.meta["pin"] = tuple(chance.sample([*devices, "cpu"], chance.choice([1, 1, 1, 2, 3])))
         pipeline.place_nodes(graph, context)
 
     for owner, name in ((pipeline, "PASSES"), (search, "PLACING")):
@@ -67,8 +70,8 @@ def test_random_models_with_a_random_device_for_every_node(monkeypatch, seed):
     against_eager(
         lambda: random_world(seed),
         random_batches((5, 4, 4), (5, 4, 4), count=2, dtype=torch.float64),
-        devices=[*DEVICES, "cpu"],
-        placement={"*": DEVICES[0]},
+        devices=[*devices, "cpu"],
+        placement={"*": devices[0]},
         microbatches=chance.choice([1, 2, 4]),
         schedule=chance.choice(SCHEDULES),
         offload=chance.random() < 0.3,

@@ -1,5 +1,6 @@
 """What fxplace cannot do faithfully it refuses, naming the line, with the user's state as it was."""
 
+import gc
 import itertools
 import logging
 import random
@@ -134,6 +135,7 @@ def test_a_lazy_module_must_run_once_first():
         ({"memory": {"cuda:5": "1GiB"}}, "not in devices"),
     ],
 )
+@pytest.mark.simulated
 def test_bad_devices_and_rules(settings, words):
     model = nn.ModuleDict({"encoder": nn.ModuleDict({"layers": mlp(4, 4, 4)})})
     world = training(model, lambda model, x, y: regression(model.encoder.layers, x, y))
@@ -180,6 +182,7 @@ def test_on_needs_a_listed_device_and_does_nothing_in_eager():
         compiled(step)(BATCH[0])
 
 
+@pytest.mark.simulated
 def test_an_op_with_no_kernel_on_its_target():
     library = torch.library.Library("refusals", "DEF")
     library.define("host_only(Tensor x) -> Tensor")
@@ -203,3 +206,18 @@ def test_a_meta_model_is_planned_but_not_run():
 def test_ranks_need_a_process_group():
     with pytest.raises(PlacementError, match="torchrun"):
         compiled(lambda x: x + 1, devices=["rank:0/cpu", "rank:1/cpu"])(BATCH[0])
+
+
+def test_what_the_cycle_collector_calls_is_no_effect_of_the_step():
+    def on_collection(*_):
+        time.perf_counter()
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(on_collection)
+    gc.set_threshold(50, 10**6, 10**6)
+    try:
+        assert compiled(training(mlp(4, 4), regression).step)(*BATCH)[0] > 0
+        assert gc.isenabled()
+    finally:
+        gc.callbacks.remove(on_collection)
+        gc.set_threshold(*thresholds)

@@ -45,6 +45,7 @@ def executable_of(step):
     return step._cache._entries[0].executable
 
 
+@pytest.mark.simulated
 def test_the_verifier_and_the_strict_devices_both_catch_a_removed_transfer(monkeypatch):
     insert = pipeline.insert_transfers
 
@@ -76,6 +77,7 @@ def test_the_verifier_and_the_strict_devices_both_catch_a_removed_transfer(monke
     ],
     ids=["consumer's wait", "producer's wait", "record_stream"],
 )
+@pytest.mark.simulated
 def test_the_strict_devices_catch_a_removed_wait(monkeypatch, owner, name, without):
     step = compiled(training(mlp(4, 4, 4), regression).step, placement=HALVES, microbatches=2)
     monkeypatch.setattr(owner, name, without)
@@ -96,6 +98,7 @@ def test_a_host_op_waits_for_the_copy_that_feeds_it():
     )
 
 
+@pytest.mark.simulated
 def test_the_step_follows_the_callers_stream():
     step = compiled(training(mlp(4, 4, 4), regression).step, placement=HALVES, microbatches=2)
     with torch.sim.Stream(A), torch.sim.Stream(B):

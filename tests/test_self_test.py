@@ -1,10 +1,13 @@
 """`python -m fxplace`."""
 
-from fxplace import self_test
+import self_test
+
+from fxplace import pytest
 from fxplace.runtime import instructions
 from tests.harness import A, B
 
 
+@pytest.mark.simulated
 def test_it_lists_devices_and_links_and_passes(capsys):
     assert self_test.main([A, B]) == 0
     shown = capsys.readouterr().out
@@ -19,6 +22,7 @@ def test_a_mismatch_gives_a_failing_status(capsys, monkeypatch):
     assert "FAILED  replicas: MismatchError" in capsys.readouterr().out
 
 
+@pytest.mark.simulated
 def test_an_absent_device_is_named(capsys):
     assert self_test.main(["sim:9"]) == 2
     assert '"sim:9" is not on this machine' in capsys.readouterr().err

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 
 from tests import strict
 
+pytestmark = pytest.mark.simulated
+
 aten = torch.ops.aten
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from fxplace.capture.twins import Twin
-from fxplace.script import Slot
+from fxplace.script import Slot, SlotKind
 
 
 def name_modules(found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]) -> dict[nn.Module, list[str]]:
@@ -14,10 +14,8 @@ def name_modules(found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]
     A step's only model goes by its `named_modules()` names. Where there are several, each also has the name of
     its variable in front, unless `models` gives it one.
     """
-    named = {module for model in models.values() for module in model.modules()}
-    inner = {child for module in found for child in module.children()}
-    roots = [module for module in found if module not in inner and module not in named]
-    with_weights = [root for root in roots if next(root.parameters(), None) is not None]
+    roots = _unnamed_roots(found, models)
+    with_weights = list(filter(_has_weights, roots))
     prefixes = list(models.items())
     for root in sorted(roots, key=lambda root: root not in with_weights):
         if with_weights != [root]:
@@ -29,6 +27,21 @@ def name_modules(found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]
         for name, module in root.named_modules(prefix=prefix, remove_duplicate=False):
             names.setdefault(module, []).append(name)
     return names
+
+
+def helpers(found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]) -> set[nn.Module]:
+    """The weightless modules that belong to no model. Where a layer calls one, it counts as that layer's own code."""
+    return {root for root in _unnamed_roots(found, models) if not _has_weights(root)}
+
+
+def _unnamed_roots(found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]) -> list[nn.Module]:
+    named = {module for model in models.values() for module in model.modules()}
+    inner = {child for module in found for child in module.children()}
+    return [module for module in found if module not in inner and module not in named]
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
 
 
 def describe_slots(
@@ -45,17 +58,11 @@ def describe_slots(
     slots = []
     for index, twin in enumerate(twins):
         real, own_names = twin.real, tuple(tensor_names.get(id(twin.real), ()))
-        is_parameter = isinstance(real, nn.Parameter) or twin.is_optimized
+        kind: SlotKind = "buffer" if own_names else "argument" if index in argument_of else "other"
         slots.append(
             Slot(
                 name=own_names[0] if own_names else twin.name,
-                kind="parameter"
-                if is_parameter
-                else "buffer"
-                if own_names
-                else "argument"
-                if index in argument_of
-                else "other",
+                kind="parameter" if isinstance(real, nn.Parameter) or twin.is_optimized else kind,
                 device=real.device,
                 nbytes=real.numel() * real.element_size(),
                 names=own_names,

@@ -1,6 +1,6 @@
 """Gives each node of the joint graph its phase, module, source line and unit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from torch import fx, nn
 
@@ -21,10 +21,13 @@ def share_repeated_draws(graph: fx.Graph) -> None:
                 graph.erase_node(node)
 
 
-def label_nodes(graph: fx.Graph, slots: Sequence[Slot], names: Mapping[nn.Module, str]) -> None:
+def label_nodes(
+    graph: fx.Graph, slots: Sequence[Slot], names: Mapping[nn.Module, str], helpers: Collection[nn.Module]
+) -> None:
     for node in ir.values(graph):
-        if "tag" in node.meta:
-            _label_op(node, slots, names)
+        if tag := node.meta.get("tag"):
+            owner = tag.caller if tag.module in helpers and tag.caller is not None else tag.module
+            _label_op(node, slots, names.get(owner, ""))
         else:
             _label_boundary(node, slots)
     _part_backward(graph, slots)
@@ -48,9 +51,8 @@ def _label_boundary(node: fx.Node, slots: Sequence[Slot]) -> None:
     node.meta["source"] = ir.operand(node).meta["source"] if is_placed_by_value else node.meta.get("source", "")
 
 
-def _label_op(node: fx.Node, slots: Sequence[Slot], names: Mapping[nn.Module, str]) -> None:
+def _label_op(node: fx.Node, slots: Sequence[Slot], module: str) -> None:
     tag: Tag = node.meta["tag"]
-    module = names.get(tag.module, "") if tag.module is not None else ""
     node.meta.update(module=module, source=tag.source, unit=tag.unit, on=tag.on)
     node.meta["phase"] = "weight_grad" if tag.is_backward else "forward"
     inputs = node.all_input_nodes

@@ -13,7 +13,7 @@ from torch import fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fxplace import internals, ir, pinning
+from fxplace import collector, internals, ir, pinning
 from fxplace.capture import naming, phases
 from fxplace.capture.commits import Committer
 from fxplace.capture.discovery import Discovery
@@ -76,7 +76,8 @@ def trace_device(devices: Devices) -> torch.device:
 
 def capture(request: Request) -> tuple[Capture, Frame]:
     """Trace the step, leaving the user's state as it was. Also returns the values of this call."""
-    with _ONE_AT_A_TIME:
+    # A collection would run finalizers and callbacks, whose effects would count as the step's.
+    with _ONE_AT_A_TIME, collector.paused():
         trace = _Trace(request)
         try:
             return trace.run()
@@ -113,7 +114,8 @@ class _Trace:
             joint = JointGraph(raw, recorder, self._fake_mode)
         phases.share_repeated_draws(joint.graph)
         ir.remove_unused(joint.graph)
-        phases.label_nodes(joint.graph, slots, {module: known[0] for module, known in names.items()})
+        helpers = naming.helpers(self._discovery.modules, self._request.models)
+        phases.label_nodes(joint.graph, slots, {module: known[0] for module, known in names.items()}, helpers)
         segments = assign_segments(joint.graph, recorder.pieces[:-1])
         caller = next((slot.device for slot in slots if slot.argument is not None), None)
         script = Script(slots, segments, recorder.numbers, recorder.samples, self._result, caller)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import networkx as nx
+import numpy as np
 
 from fxplace.devices import Devices, device_of, shares_memory
-from fxplace.planning.costs import Costs
+from fxplace.planning.costs import Costs, Work
 from fxplace.planning.estimate import Estimate
 from fxplace.planning.solver import Infeasible, Machine, balance
 from fxplace.planning.workload import Assignment, Part, Strategy, Workload
@@ -167,6 +168,11 @@ class Planner:
         }
         graph: nx.DiGraph[Any] = nx.DiGraph()
 
+        unit_seconds = np.array([self.costs.unit_seconds(stage[-1]) for stage in stages])
+
+        def seconds_by_stage(work: Work) -> list[float]:
+            return list((unit_seconds * work.sum(0)).sum(1).tolist())
+
         def group(part: Part, pin: Devices | None = None) -> object:
             return (part if is_parted else part[0]), pin
 
@@ -180,19 +186,19 @@ class Planner:
 
         for position, block in enumerate(workload.blocks):
             runs = count if block.is_split else 1
-            work = block.work * [[runs], [1]]
+            totals = seconds_by_stage(block.work * [[runs], [1]])
             times = [
                 math.inf if not block.pin and block.barred.intersection(stage)
                 else 0.0 if by_size
-                else self.costs.seconds(work, stage[-1]) / min(runs, len(block.pin or stage))
-                for stage in stages
+                else total / min(runs, len(block.pin or stage))
+                for stage, total in zip(stages, totals, strict=True)
             ]  # fmt: skip
             pin = block.pin or (None if is_parted else pinned_anchors.get(block.part[0]))
             graph.add_node(position, time=only_on(pin[0] if pin else None, times), group=group(block.part, block.pin))
             for need, nbytes in block.needs.items():
                 graph.add_edge(need, position, cost=0 if by_size else (nbytes / bandwidth + latency) / len(stages[0]))
         for slot, weight in workload.weights.items():
-            times = [weight.resident if by_size else self.costs.seconds(weight.update, stage[0]) for stage in stages]
+            times = [float(weight.resident)] * len(stages) if by_size else seconds_by_stage(weight.update)
             pin = (
                 next((block.pin for block in workload.blocks if block.part == weight.first_use), None)
                 if self._is_pinned

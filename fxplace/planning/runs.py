@@ -46,8 +46,10 @@ class Run:
 
 def nearest(sources: Sequence[str], target: str) -> str:
     """The best of `sources` to read from `target`: itself, one that shares its memory, or one in its process."""
+    if target in sources:
+        return target
     rank = device_of(target).rank
-    return max(sources, key=lambda name: (name == target, shares_memory(name, target), device_of(name).rank == rank))
+    return max(sources, key=lambda name: (shares_memory(name, target), device_of(name).rank == rank))
 
 
 class Unrolling:

@@ -18,6 +18,7 @@ _RIGHT_MARGIN = 44
 _AXIS_HEIGHT = 22
 _DEVICE_HEIGHT = 24
 _LINK_HEIGHT = 13
+_MOST_LINKS, _QUIET = 16, 0.05
 _LETTER_WIDTH = 6.6
 _NARROWEST_BOX = 4
 """Pixels. Narrower spans are too small to point at, and are drawn together without a tooltip."""
@@ -28,7 +29,7 @@ _FAR_BUDGET = 8
 
 def timeline(blueprint: Blueprint) -> str:
     devices = [lane for lane in device_lanes(blueprint) if lane.busy or lane.name in blueprint.options.devices]
-    links = link_lanes(blueprint)
+    links = _with_quiet_links_folded(link_lanes(blueprint))
     left = round(_LETTER_WIDTH * max(len(lane.name) for lane in devices + links)) + 12
     step_time = blueprint.simulation.step_time or 1.0
     scale = (_WIDTH - left - _RIGHT_MARGIN) / step_time
@@ -55,6 +56,22 @@ def timeline(blueprint: Blueprint) -> str:
         f'<svg class="fx-timeline" viewBox="0 0 {_WIDTH} {top}" role="img" aria-label="Timeline of one step">'
         f"{axis}{busy}{''.join(parts)}</svg>"
     )
+
+
+def _with_quiet_links_folded(links: list[Lane]) -> list[Lane]:
+    """Where there are many links, those that one device hardly uses share a lane."""
+    groups: dict[str, list[Lane]] = defaultdict(list)
+    for link in links:
+        is_folded = len(links) > _MOST_LINKS and link.busy < _QUIET
+        groups[link.name.partition(" > ")[0] if is_folded else link.name].append(link)
+    return [
+        Lane(
+            group[0].name if len(group) == 1 else f"{source} > {len(group)} others",
+            sorted((span for link in group for span in link.spans), key=lambda span: span.start),
+            max(link.busy for link in group),
+        )
+        for source, group in groups.items()
+    ]
 
 
 def _spans(lane: Lane, blueprint: Blueprint, scale: float, height: int) -> Iterator[str]:

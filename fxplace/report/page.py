@@ -81,14 +81,11 @@ def _placement_map(blueprint: Blueprint) -> str:
 
 
 def _chips(places: Iterable[Devices], order: Mapping[str, int], colours: Mapping[str, str]) -> str:
-    """A chip for each place. Replicas share one, in stripes."""
+    """A chip for each place. Replicas share one, in the colour of the first, or of both if they are two."""
     chips = []
     for devices in sorted(places, key=lambda devices: ([order.get(name, -1) for name in devices], devices)):
-        width = 100 / len(devices)
-        stripes = ",".join(
-            f"{colours[name]} {width * index:.0f}% {width * (index + 1):.0f}%" for index, name in enumerate(devices)
-        )
-        fill = f"linear-gradient(90deg,{stripes})" if len(devices) > 1 else colours[devices[0]]
+        first, last = colours[devices[0]], colours[devices[-1]]
+        fill = f"linear-gradient(90deg,{first} 50%,{last} 50%)" if len(devices) == 2 else first
         label = " + ".join(devices) if len(devices) < 3 else f"{len(devices)} replicas from {devices[0]}"
         chips.append(f'<span style="background:{fill}" title="{escape(", ".join(devices))}">{escape(label)}</span>')
     return f'<div class="fx-chips">{"".join(chips)}</div>'

@@ -56,7 +56,9 @@ def may_overwrite_first(node: fx.Node, task: Collection[fx.Node]) -> bool:
         return False
     base = ir.base_of(first)
     is_spare = _has_own_storage(base) and base in task and ir.readers_of(base) == [node]
-    return is_spare and node.meta["val"].is_contiguous() and _form(first) == _form(node)
+    # In half precision, `mul_.Scalar` rounds its number first, which the plain op does not.
+    is_plain = node.meta["val"].dtype in (torch.float32, torch.float64) and node.meta["val"].is_contiguous()
+    return is_spare and is_plain and _form(first) == _form(node)
 
 
 def _has_own_storage(node: fx.Node) -> bool:

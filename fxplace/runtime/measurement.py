@@ -99,7 +99,9 @@ def _rates(device: torch.device, threads: int, workers: int) -> DeviceRates:
     with using_threads(threads):
         recipes = DeviceProbes(device, threads).by_kind()
         with ThreadPoolExecutor(workers, initializer=torch.get_num_threads) as pool:
-            at_once = {kind: each and functools.partial(_at_once, each, pool, workers) for kind, each in recipes.items()}
+            at_once = {
+                kind: each and functools.partial(_at_once, each, pool, workers) for kind, each in recipes.items()
+            }
             rates = rates_of(at_once, device)
     return DeviceRates(**{"draws": rates["bytes"] / 4, **rates}, memory=_UNKNOWN_MEMORY)
 

@@ -27,10 +27,7 @@ def inherited_homes(frame: Frame) -> dict[int, Home]:
 
 def can_settle(blueprint: Blueprint, frame: Frame) -> bool:
     """Whether no training plan has since fixed a home elsewhere."""
-    for slot, device in blueprint.homes.items():
-        if fixed_device(frame.tensors[slot]) not in (device, None):
-            return False
-    return True
+    return all(fixed_device(frame.tensors[slot]) in (device, None) for slot, device in blueprint.homes.items())
 
 
 def optimizers_of(tensor: Tensor) -> list[Optimizer]:

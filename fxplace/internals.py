@@ -139,10 +139,6 @@ def traced_node(tracer: Any, tensor: Tensor) -> fx.Node | None:
     return None if tracked is None else tracked.proxy.node
 
 
-def storage_id(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
 def replace_data(tensor: Tensor, data: Tensor) -> None:
     """Point `tensor` at `data`, on any device, keeping its identity, attributes and hooks."""
     if torch._has_compatible_shallow_copy_type(tensor, data):

@@ -38,15 +38,15 @@ class Snapshot:
         self._restorers: list[Callable[[], None]] = [functools.partial(torch.set_rng_state, torch.get_rng_state())]
         self._variables: list[Callable[[], Any]] = []
         self._owners: set[int] = set()
-        self._scripts: set[int] = set()
+        self._scripts: list[Script] = []
         if torch.cuda.is_initialized():
             self._restorers.append(functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
 
     def include(self, script: Script, frame: Frame) -> None:
         """Add what this plan touches. What the snapshot already has keeps its earlier value."""
-        if id(script) in self._scripts:
+        if any(script is each for each in self._scripts):
             return
-        self._scripts.add(id(script))
+        self._scripts.append(script)
         for slot, tensor in zip(script.slots, frame.tensors, strict=True):
             if id(tensor) not in self._tensors and tensor.is_leaf and not tensor.is_meta:
                 grad = None if tensor.grad is None else _on_host(tensor.grad)

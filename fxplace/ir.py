@@ -147,6 +147,10 @@ def values(graph: fx.Graph) -> Iterator[fx.Node]:
     return (node for node in graph.nodes if node.op != "output")
 
 
+def last_node(graph: fx.Graph) -> fx.Node | None:
+    return next(iter(reversed(graph.nodes)), None)  # In torch 2.11, `reversed` gives no iterator.
+
+
 def op_name(node: fx.Node) -> str:
     target = node.target
     if isinstance(target, OpOverload):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxplace import internals
+from fxplace import internals, ir
 
 _HOST = torch.device("cpu")
 
@@ -26,7 +26,7 @@ class Oracle:
     def value(self, node: fx.Node) -> Any:
         graph = self._tracer.graph
         with internals.outside_trace(), internals.without_autocast(), torch.no_grad(), torch.random.fork_rng([]):
-            end = next(reversed(graph.nodes))
+            end = ir.last_node(graph)
             while self._last is not end:
                 self._last = next(iter(graph.nodes)) if self._last is None else self._last.next
                 if self._last.op == "call_function":

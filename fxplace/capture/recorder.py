@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, fx
 
-from fxplace import internals, limits
+from fxplace import internals, ir, limits
 from fxplace.capture import numbers
 from fxplace.capture.frames import current_line
 from fxplace.capture.guards import Guards
@@ -201,7 +201,7 @@ class Recorder:
 
     def close_piece(self) -> None:
         piece = self.pieces[-1]
-        piece.last_node = next(reversed(self.tracer.graph.nodes), None)
+        piece.last_node = ir.last_node(self.tracer.graph)
         piece.source = current_line()
         for slot, twin in enumerate(self.twins.all):
             if twin.grad is not None:

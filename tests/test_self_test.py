@@ -1,8 +1,8 @@
 """`python -m fxplace`."""
 
-import self_test
+import pytest
 
-from fxplace import pytest
+from fxplace import self_test
 from fxplace.runtime import instructions
 from tests.harness import A, B
 

@@ -64,9 +64,22 @@ def follow_resize(tensor: torch.Tensor, view: torch.Tensor) -> None:
     """Repeat on a device tensor whatever resizing a CPU kernel did to its host view."""
     storage = tensor.untyped_storage()
     if storage.nbytes() != storage.host.nbytes():
+        storage = _resized(storage)
+        memory.charge(storage.block, storage.nbytes())
+    if storage is not tensor.untyped_storage() or tensor.shape != view.shape or tensor.stride() != view.stride():
+        _set_storage.redispatch(CPU_KEYS, tensor, storage, view.storage_offset(), view.shape, view.stride())
+
+
+def _resized(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    def over(host: torch.UntypedStorage) -> torch.UntypedStorage:
+        return _relabelled(host, torch.uint8, storage.block.device).untyped_storage()
+
+    if hasattr(storage, "_swap_data_ptr_"):
         # Swapping keeps other views of the storage valid. Only a swap with an empty storage may change the size.
         for host in (torch.UntypedStorage(0), storage.host):
-            storage._swap_data_ptr_(_relabelled(host, torch.uint8, storage.block.device).untyped_storage())
-        memory.charge(storage.block, storage.nbytes())
-    if tensor.shape != view.shape or tensor.stride() != view.stride():
-        _set_storage.redispatch(CPU_KEYS, tensor, storage, view.storage_offset(), view.shape, view.stride())
+            storage._swap_data_ptr_(over(host))
+        return storage
+    # torch 2.11 cannot swap. The block is released with the first storage, so its successor keeps that alive.
+    successor = over(storage.host)
+    successor.host, successor.block, successor.forerunner = storage.host, storage.block, storage
+    return successor

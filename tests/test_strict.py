@@ -143,6 +143,7 @@ def test_bytes_are_counted_per_storage(no_collector):
     assert strict.used(1) == before
 
 
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="torch 2.11 cannot swap storages")
 def test_views_follow_a_resize(no_collector):
     before = strict.used(1)
     tensor = torch.ones(2, device="sim:1")

@@ -32,6 +32,8 @@ COMPARISONS = [
     ("ranks-replicated", "ddp"),
 ]
 CHARTED = ["torch.compile", "hand-split", "pipelining", "ddp", "fxplace", "inductor"]
+# Every contender keeps its own model and optimizer, so the larger workloads have room for fewer.
+_FXPLACE_ON_RANKS, _ON_RANKS_TOO = ("replicas", "ranks", "ranks-replicated"), ("mlp", "gpt", "small", "wide")
 _TOLERANCE = 1e-4
 """Of the largest gradient."""
 
@@ -87,7 +89,8 @@ def measure(workload_name, names, rounds):
     reference.step()(reference.x, reference.y)
     expected = gradients(reference.model)
     calls = on_both(calls_per_turn(ALONE["eager"](reference)) if dist.get_rank() == 0 else None)[0]
-    prepared = {name: prepare(workload_name, name, expected) for name in names}
+    entered = [name for name in names if workload_name in _ON_RANKS_TOO or name not in _FXPLACE_ON_RANKS]
+    prepared = {name: prepare(workload_name, name, expected) for name in entered}
     steps = {name: step for name, (step, fault) in prepared.items() if not fault}
     gc.collect()
     times = {name: [] for name in steps}

@@ -104,6 +104,16 @@ def without_decompositions() -> contextlib.AbstractContextManager[Any]:
     return torch._C._DisablePythonDispatcher()
 
 
+@contextlib.contextmanager
+def keeping_linalg_checks() -> Iterator[None]:
+    """torch 2.11 takes the check that follows a factorisation for dead code."""
+    effects, op = importlib.import_module("torch._higher_order_ops.effects"), "aten::_linalg_check_errors"
+    with contextlib.ExitStack() as stack:
+        if effects._get_effect(op) is None:
+            stack.callback(effects._register_effectful_op(op, effects._EffectType.ORDERED).destroy)
+        yield
+
+
 def assume(condition: torch.SymBool) -> None:
     """Tell the trace that a condition on data-dependent sizes holds."""
     torch._check(condition)

@@ -10,7 +10,7 @@ from torch import nn
 
 import fxplace
 from fxplace.devices import device_of
-from tests import strict
+from tests import strict, zoo
 from tests.harness import (
     SCHEDULES,
     A,
@@ -369,3 +369,16 @@ def test_a_weightless_module_outside_the_model_belongs_to_the_layer_that_calls_i
     world = against_eager(build, random_batches((6, 4), (6, 4)), placement={"*": A, "1": B}, microbatches=1)
     nodes = [node for node in world.step.plans[0].graph_module.graph.nodes if "tanh" in str(node.target)]
     assert [(node.meta["module"], node.meta["device"]) for node in nodes] == [("0", A), ("1", B), ("1", B), ("0", A)]
+
+
+def test_a_tied_head_has_a_weight_gradient_of_its_own():
+    def build():
+        model, loss, _ = zoo.llama()
+        model.lm_head.weight = model.model.embed_tokens.weight
+        return training(model, loss)
+
+    placement = {"*": A, "model.layers": B, "lm_head:weight_grad": C}
+    world = against_eager(build, [zoo.llama()[2]], placement=placement, microbatches=1)
+    assert devices_used(world.step, "weight_grad", "lm_head") == {C}
+    modules = {node.meta["module"] for node in world.step.plans[0].graph_module.graph.nodes if node.op != "output"}
+    assert modules <= dict(world.model.named_modules()).keys()

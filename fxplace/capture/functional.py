@@ -145,6 +145,7 @@ class JointGraph:
         with contextlib.ExitStack() as stack:
             for context in (torch.no_grad(), fx_traceback.preserve_node_meta(), internals.without_autocast()):
                 stack.enter_context(context)
+            stack.enter_context(internals.keeping_linalg_checks())
             stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
             with self._fake_mode:
                 # Separate storages, because what is carried over no longer aliases anything.

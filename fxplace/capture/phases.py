@@ -26,7 +26,7 @@ def label_nodes(
 ) -> None:
     for node in ir.values(graph):
         if tag := node.meta.get("tag"):
-            owner = tag.caller if tag.module in helpers and tag.caller is not None else tag.module
+            owner = next((module for module in (tag.module, *tag.callers) if module not in helpers), tag.module)
             _label_op(node, slots, names.get(owner, ""))
         else:
             _label_boundary(node, slots)
@@ -89,6 +89,8 @@ def _part_backward(graph: fx.Graph, slots: Sequence[Slot]) -> None:
             return True
         tag: Tag = user.meta["tag"]
         if user.meta["phase"] == "update" or tag.sequence in (None, node.meta["tag"].sequence):
+            return False
+        if ir.op_name(user) == "add":  # The engine sums a tied weight's gradients while it runs the last use's node.
             return False
         # Autograd nodes made during backward, by a checkpoint or a second derivative, work on activations.
         return tag.sequence in activation_sequences or (tag.sequence not in forward_sequences and not ir.is_view(user))

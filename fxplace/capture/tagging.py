@@ -37,8 +37,8 @@ class Tag:
     draw: int | None = None
     """For a random op, its position in the step's sequence of draws. Checkpointing repeats positions."""
     conditions_before: int = 0
-    caller: nn.Module | None = None
-    """The module that called `module`."""
+    callers: tuple[nn.Module, ...] = ()
+    """The modules around `module`, the innermost first."""
 
 
 class Tagger(internals.TorchDispatchMode):
@@ -129,7 +129,8 @@ class Tagger(internals.TorchDispatchMode):
                 self._recorder.refuse_hidden(value)
 
     def _tag(self, op: Any, args: Any, kwargs: Any) -> Tag:
-        (module, caller), source, engine_entry = _context()
+        modules, source, engine_entry = _context()
+        module = modules[0] if modules else None
         autograd_node = internals.current_autograd_node()
         if autograd_node is not None:
             tag = self._backward_tag(autograd_node, module, source)
@@ -139,7 +140,7 @@ class Tagger(internals.TorchDispatchMode):
             tag = self._forward_tag(op, args, module, source)
         tag = replace(
             tag,
-            caller=tag.caller if module is None else caller,
+            callers=tuple(modules[1:]) if modules else tag.callers,
             conditions_before=self._recorder.condition_count,
             draw=self._next_draw(op, args, kwargs, tag),
         )
@@ -197,19 +198,19 @@ class Tagger(internals.TorchDispatchMode):
         return self._draw - 1
 
 
-def _context() -> tuple[list[nn.Module | None], str, bool]:
-    """The two innermost running modules, the innermost line outside torch, and whether autograd's engine is below."""
+def _context() -> tuple[list[nn.Module], str, bool]:
+    """The running modules from the inside out, the innermost line outside torch, and whether autograd's engine is below."""
     modules: list[nn.Module] = []
     source, is_in_engine = "", False
     for frame in step_frames():
         code = frame.f_code
-        is_in_engine = is_in_engine or (not modules and code.co_name in _ENGINE_ENTRIES)
+        is_in_engine = is_in_engine or code.co_name in _ENGINE_ENTRIES
         if not source and author_of_file(code.co_filename) in (Author.USER, Author.LIBRARY):
             source = line_of(frame)
-        if len(modules) < 2 and not is_in_engine and code.co_argcount and code.co_varnames[0] == "self":
+        if not is_in_engine and code.co_argcount and code.co_varnames[0] == "self":
             owner = frame.f_locals.get("self")
-            if issubclass(type(owner), nn.Module) and not (modules and modules[0] is owner):
+            if issubclass(type(owner), nn.Module) and not (modules and modules[-1] is owner):
                 modules.append(owner)  # type: ignore[arg-type]
-        if source and (len(modules) == 2 or is_in_engine):
+        if source and is_in_engine:
             break
-    return [*modules, None, None][:2], source, is_in_engine
+    return modules, source, is_in_engine and not modules

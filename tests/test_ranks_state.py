@@ -1,6 +1,7 @@
 """Where state lives across ranks, and how it is saved and loaded."""
 
 import copy
+import ctypes
 import gc
 import io
 import weakref
@@ -31,6 +32,7 @@ from tests.ranks.parity import (
     twins,
 )
 
+M_MMAP_THRESHOLD = -3
 OWN_HALF = [{"0.weight", "0.bias"}, {"2.weight", "2.bias", "4.weight", "4.bias"}]
 
 
@@ -155,6 +157,7 @@ def test_starting_from_meta_with_a_file_that_only_rank_0_reads(tmp_path):
 
 
 def _evaluate_from_meta(path):
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**17)  # Or what is freed may stay resident, and count.
     with torch.device("meta"):
         model = wide()
     if dist.get_rank() == 0:

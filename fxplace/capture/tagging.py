@@ -199,7 +199,7 @@ class Tagger(internals.TorchDispatchMode):
 
 
 def _context() -> tuple[list[nn.Module], str, bool]:
-    """The running modules from the inside out, the innermost line outside torch, and whether autograd's engine is below."""
+    """The running modules, innermost first, the innermost line outside torch, and whether autograd called the op."""
     modules: list[nn.Module] = []
     source, is_in_engine = "", False
     for frame in step_frames():

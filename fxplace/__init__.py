@@ -1,11 +1,16 @@
 """Run an unmodified PyTorch training step across devices, with eager's result."""
 
-from fxplace.comparison import benchmark, check
-from fxplace.cost_model import CostModel
+import importlib
+from typing import TYPE_CHECKING
+
 from fxplace.errors import CaptureError, FxplaceError, MemoryBudgetError, MismatchError, PeerError, PlacementError
-from fxplace.pinning import on
-from fxplace.plan import Plan
-from fxplace.step import Step, compile
+
+if TYPE_CHECKING:
+    from fxplace.comparison import benchmark, check
+    from fxplace.cost_model import CostModel
+    from fxplace.pinning import on
+    from fxplace.plan import Plan
+    from fxplace.step import Step, compile
 
 __all__ = [
     "CaptureError",
@@ -22,3 +27,24 @@ __all__ = [
     "compile",
     "on",
 ]
+
+# Imported on first use, so that the solver and the scheduler load without torch, which takes seconds.
+_MODULE_OF = {
+    "CostModel": "cost_model",
+    "Plan": "plan",
+    "Step": "step",
+    "benchmark": "comparison",
+    "check": "comparison",
+    "compile": "step",
+    "on": "pinning",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'fxplace' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fxplace.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -283,3 +283,8 @@ def test_benchmark_writes_the_split(tmp_path, monkeypatch, capsys):
 def test_benchmark_explains_a_bad_file(document, message, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match=message):
         run_benchmark(document if isinstance(document, str) else json.dumps(document), tmp_path, monkeypatch)
+
+
+def test_it_loads_without_torch():
+    code = "import sys, fxplace.planning.solver, fxplace.planning.scheduler; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], timeout=100).returncode == 0

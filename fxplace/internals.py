@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch import _foreach_add_ as add_each_
 from torch._C import _current_autograd_node as current_autograd_node
 from torch._higher_order_ops.effects import with_effects
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx, track_tensor_tree
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._device import _device_constructors as factory_functions
@@ -26,6 +28,7 @@ __all__ = [
     "OpOverload",
     "ShapeEnv",
     "TorchDispatchMode",
+    "add_each_",
     "current_autograd_node",
     "factory_functions",
     "make_fx",
@@ -160,6 +163,16 @@ def replace_data(tensor: Tensor, data: Tensor) -> None:
     for name, table in hooks.items():
         if table is not None:
             setattr(tensor, name, table)
+
+
+def flatten_together(tensors: Sequence[Tensor]) -> Tensor:
+    """Their elements, end to end. One contiguous tensor alone is not copied."""
+    return _flatten_dense_tensors(tensors)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def cut_apart(flat: Tensor, forms: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Views of `flat`, end to end, with the shapes of `forms`."""
+    return _unflatten_dense_tensors(flat, forms)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def store_of(group: Any) -> Any:

@@ -32,7 +32,8 @@ class Backends:
         if key not in self._open:
             arguments = (internals.prefixed(self._store, str(key)), ranks.index(self._rank), len(ranks), self._patience)
             if kind == "gloo":
-                self._open[key] = dist.ProcessGroupGloo(*arguments)
+                with _yielding_threads():
+                    self._open[key] = dist.ProcessGroupGloo(*arguments)
             else:
                 with _surviving_nccl_errors():
                     self._open[key] = internals.nccl_backend(*arguments)
@@ -64,6 +65,21 @@ class Backends:
             if kind == "nccl" and not self._is_severed:
                 backend.shutdown()
         self._open.clear()
+
+
+@contextlib.contextmanager
+def _yielding_threads() -> Iterator[None]:
+    """On Linux, threads started in here wait for a core when they wake, and push no other thread off its own.
+
+    gloo's socket thread spins while a sender holds the connection's lock. If it has just taken that sender's core,
+    it spins for a whole time slice.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 @contextlib.contextmanager

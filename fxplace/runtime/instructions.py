@@ -16,8 +16,8 @@ from fxplace.runtime.copies import Bundles, Route
 from fxplace.runtime.draws import derive
 from fxplace.runtime.lowering import Backend, TaskFunction, lower
 from fxplace.runtime.machine import Machine
-from fxplace.runtime.messages import Parcel
 from fxplace.runtime.native import NativeBackend
+from fxplace.runtime.parcels import Parcel
 from fxplace.runtime.specialization import Specialization, Variant
 from fxplace.script import Read
 

@@ -167,12 +167,12 @@ def replace_data(tensor: Tensor, data: Tensor) -> None:
 
 def flatten_together(tensors: Sequence[Tensor]) -> Tensor:
     """Their elements, end to end. One contiguous tensor alone is not copied."""
-    return _flatten_dense_tensors(tensors)  # type: ignore[no-any-return, no-untyped-call]
+    return _flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
 
 
 def cut_apart(flat: Tensor, forms: Sequence[Tensor]) -> Sequence[Tensor]:
     """Views of `flat`, end to end, with the shapes of `forms`."""
-    return _unflatten_dense_tensors(flat, forms)  # type: ignore[no-any-return, no-untyped-call]
+    return _unflatten_dense_tensors(flat, forms)  # type: ignore[no-any-return]
 
 
 def store_of(group: Any) -> Any:

@@ -21,7 +21,7 @@ Keys of `node.meta`:
 import enum
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -193,6 +193,10 @@ def differs_per_microbatch(node: fx.Node) -> bool:
     return node.meta.get("layout") is not None and node.target is not accumulate
 
 
+def is_aten(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.namespace == "aten"
+
+
 def is_random(node: fx.Node) -> bool:
     if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
         return False
@@ -203,6 +207,13 @@ def is_random(node: fx.Node) -> bool:
 def keeps_unreduced(node: fx.Node) -> bool:
     """Whether it is a loss whose kernel works out every term, and returns their sum in the terms' storage."""
     return op_name(node) in _LOSSES_IN_PLACE and arguments(node)["reduction"] != 0
+
+
+def adopts_first_term(running: fx.Node, task: Collection[fx.Node]) -> bool:
+    """Whether a running sum can start as its first term itself, and not as a copy of it."""
+    term = operand(running)
+    is_spare = term in task and len(term.users) == 1 and not is_view(term)
+    return is_spare and term.meta["val"].dtype == running.meta["val"].dtype
 
 
 def is_view(node: fx.Node) -> bool:

@@ -15,9 +15,10 @@ from fxplace.passes.context import Context
 from fxplace.passes.microbatches import batch_size
 from fxplace.passes.task_graph import build_tasks
 from fxplace.pipeline import PLACING, SPLITTING, run_passes
+from fxplace.planning.costs import no_work
 from fxplace.planning.footprint import Footprint
 from fxplace.planning.planner import Planner, Proposal
-from fxplace.planning.simulator import CommitCost, Simulation, simulate
+from fxplace.planning.simulator import CommitCost, Setting, Simulation, simulate
 from fxplace.planning.tasks import TaskGraph
 from fxplace.planning.workload import Strategy
 from fxplace.units import format_bytes
@@ -26,7 +27,6 @@ _NODES_TO_TRY = 30_000
 """The search is bounded by work: it builds about this many nodes' worth of strategies, and at least three."""
 _HOPELESS = 1.3
 """A proposal is skipped if its estimate is this many times that of one that fits."""
-_OPS_TO_GUARD_A_SLOT = 12
 _WORTH_A_DEVICE = 0.97
 _SHED_STEPS = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
 
@@ -204,20 +204,17 @@ class Search:
         graph = run_passes(self._split if self._split and strategy.microbatches > 1 else self._whole, PLACING, context)
         tasks = build_tasks(graph, context)
         options = context.options
-        fenced = [name for name in options.devices if not device_of(name).is_host or name in options.memory]
-        priced_as = {name: device_of(name).host for name in options.devices if strategy.has_all_cores}
-        simulation = simulate(
-            tasks,
+        setting = Setting(
             strategy.schedule,
-            context.costs,
             self._commits(graph, context),
             self._resident(context),
-            fenced,
-            priced_as,
-            strategy.prefetches,
-            context.costs.python_seconds(_OPS_TO_GUARD_A_SLOT * len(context.script.slots), options.devices[0]),
+            fenced=list(filter(context.is_fenced, options.devices)),
+            priced_as={name: device_of(name).host for name in options.devices if strategy.has_all_cores},
+            prefetches=strategy.prefetches,
+            processes=list({device_of(name).rank: name for name in options.devices}.values()),
+            slots=len(context.script.slots),
         )
-        return Trial(context, graph, tasks, simulation)
+        return Trial(context, graph, tasks, simulate(tasks, setting, context.costs))
 
     def _resident(self, context: Context) -> dict[str, float]:
         resident: dict[str, float] = defaultdict(float)
@@ -240,10 +237,8 @@ class Search:
         for (segment, device), footprints in updated.items():
             # The optimizer runs on the caller's thread, which has all of the host's cores.
             runner = device_of(device).host if device_of(device).is_host else device
-            seconds = commits[segment].seconds
-            seconds[runner] = seconds.get(runner, 0.0) + sum(
-                context.costs.seconds(each.update, runner) for each in footprints
-            )
+            work = commits[segment].work
+            work[runner] = sum((each.update for each in footprints), work.get(runner, no_work()))
             scratch = sum(each.scratch_together for each in footprints) + max(each.scratch_alone for each in footprints)
             commits[segment].scratch[device] = scratch - sum(each.grad for each in footprints)
         return commits

@@ -46,6 +46,10 @@ class Context:
             location = device_of(self.options.devices[0]).torch if len(self.ranks) == 1 else torch.device("cpu")
         return names_for(location, self.options.devices, self.ranks)
 
+    def is_fenced(self, device: str) -> bool:
+        """Whether it must hold no more than the simulator counts. A host with no budget trades memory for speed."""
+        return not device_of(device).is_host or device in self.options.memory
+
     def slot_of(self, node: fx.Node) -> Slot | None:
         index = ir.slot_index(node)
         return None if index is None else self.script.slots[index]

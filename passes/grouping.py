@@ -11,6 +11,7 @@ from fxplace import ir
 from fxplace.devices import Devices, device_of, shares_memory
 from fxplace.passes.context import Context
 from fxplace.passes.work import work_of
+from fxplace.planning.runs import CALLS_A_MESSAGE
 
 _PIECES = 8
 """A device's traffic is spread over about this many tasks, so that copies overlap with compute."""
@@ -19,6 +20,15 @@ _PIECES = 8
 def _shortest_piece(devices: Devices) -> float:
     """Seconds. A shorter task is not worth its hand-over, which a host worker pays for with its own time."""
     return 3e-3 if device_of(devices[0]).is_host else 3e-4
+
+
+def _least_traffic(devices: Devices, context: Context) -> float:
+    """Bytes. Between the hosts of replicas, sending fewer takes less time than both ends spend on one more message."""
+    first, last = device_of(devices[0]), device_of(devices[-1])
+    if first.rank == last.rank or not first.is_host:
+        return 0.0
+    handling = context.costs.python_seconds(2 * CALLS_A_MESSAGE, first.name)
+    return handling * context.costs.link(first.name, last.name).bandwidth
 
 
 class _Key(NamedTuple):
@@ -56,6 +66,7 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
     keys = _keys(graph, work, context)
     traffic = {node: _traffic(node, context) for node in work}
     quanta = _quanta(traffic)
+    least_traffic = {devices: _least_traffic(devices, context) for devices in quanta}
     seconds = {node: context.costs.seconds(work_of(node), keys[node].devices[0], context.share) for node in work}
     longest_delays = {key.devices: _shortest_piece(key.devices) for key in set(keys.values())}
     for node in work:
@@ -92,7 +103,8 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
         group.seconds += seconds[node]
         group.delay = group.delay + seconds[node] if group.delay is not None else 0.0 if _is_awaited(node) else None
         if group.traffic > quanta[key.devices]:
-            group.is_full |= is_tight or group.seconds > _shortest_piece(key.devices)
+            is_worth_it = group.seconds > _shortest_piece(key.devices) and group.traffic > least_traffic[key.devices]
+            group.is_full |= is_tight or is_worth_it
     _number(groups)
 
 
@@ -153,14 +165,16 @@ def _is_awaited(node: fx.Node) -> bool:
 
 
 def _traffic(node: fx.Node, context: Context) -> float:
-    """The bytes that must arrive before a node can run, and that leave after it. Weights arrive only once."""
+    """The bytes that must arrive before a node can run, and that leave after it."""
+    # Weights arrive once, so they are not worth cutting a task for that runs many times.
+    runs_once_a_device = ir.runs_per_microbatch(node) and context.strategy.microbatches <= len(ir.devices_of(node))
     leaving = [reader for reader in ir.readers_of(node) if reader.target is ir.transfer or is_reduction(reader)]
     arriving = [
         base
         for base in map(ir.base_of, node.all_input_nodes)
         if base.target is ir.transfer
-        and ir.runs_per_microbatch(base) == ir.runs_per_microbatch(node)
-        and not shares_memory(ir.devices_of(ir.operand(base))[0], ir.devices_of(base)[0])
+        and (ir.runs_per_microbatch(base) == ir.runs_per_microbatch(node) or runs_once_a_device)
+        and not all(shares_memory(ir.devices_of(ir.operand(base))[0], target) for target in ir.devices_of(base))
         and ir.readers_of(base)[0] is node
     ]
     return sum(ir.local_bytes(copy, context.share) for copy in (*leaving[:1], *arriving))

@@ -14,6 +14,8 @@ from fxplace.passes.context import Context
 from fxplace.passes.split_labels import Labels
 
 aten = torch.ops.aten
+_QUICKER_THAN_A_MESSAGE = 2**20
+"""Bytes of work."""
 
 
 def split_batch(graph: fx.Graph, context: Context) -> None:
@@ -25,7 +27,11 @@ def split_batch(graph: fx.Graph, context: Context) -> None:
     for node in ir.values(graph):  # Noise with a row for each sample is as good as an input.
         if ir.is_random(node) and not node.all_input_nodes and node.meta["val"].shape[:1] == (context.batch,):
             seeds[node] = Split(0)
-    labels = Labels(graph, seeds, context.batch, ir.depending_on_weights(graph, context.script.slots))
+    heavy = ir.depending_on_weights(graph, context.script.slots)
+    labels = Labels(graph, seeds, context.batch, heavy)
+    if context.options.is_distributed:
+        for node in [node for node, layout in labels.layouts.items() if layout is PARTIAL and node not in heavy]:
+            _sum_in_one_go(node, labels)
     rewriter = _Rewriter(labels.layouts, context)
     for node in list(ir.values(graph)):
         node.meta["layout"] = labels.layouts.get(node)
@@ -67,6 +73,25 @@ def batch_size(graph: fx.Graph, context: Context) -> int:
     if any("as_strided" in ir.op_name(node) for node in ir.values(graph)):
         return 1
     return next((int(node.meta["val"].shape[split.dim]) for node, split in batch_inputs(graph, context).items()), 1)
+
+
+def _sum_in_one_go(term: fx.Node, labels: Labels) -> None:
+    """Every process has the whole batch, so a small sum over it, such as a count of labels, needs no exchange."""
+    if any((term, PARTIAL) in labels.wanted(user) for user in term.users):
+        return
+    split: set[fx.Node] = set()
+    pending, nbytes = [term], 0
+    while pending:
+        split.add(node := pending.pop())
+        nbytes += sum(map(ir.nbytes, node.all_input_nodes))
+        if nbytes > _QUICKER_THAN_A_MESSAGE or ir.is_random(node):
+            return
+        pending += [value for value in node.all_input_nodes if value in labels.layouts and value not in split]
+    whole: dict[fx.Node, fx.Node] = {}
+    with term.graph.inserting_before(term):
+        for node in sorted(split):
+            whole[node] = ir.clone_node(node, lambda value: whole.get(value, value))
+    term.replace_all_uses_with(whole[term])
 
 
 class _Rewriter:

@@ -1,7 +1,7 @@
 """Gives each node its device."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import fx
@@ -13,7 +13,7 @@ from fxplace.passes.blocks import is_planned, lacks_kernel, part_of
 from fxplace.passes.context import Context
 from fxplace.planning.runs import nearest
 
-_WITH_THEIR_INPUT = (operator.getitem, ir.accumulate, ir.total)
+_WITH_THEIR_INPUT = (operator.getitem, ir.accumulate)
 
 
 def place_nodes(graph: fx.Graph, context: Context) -> None:
@@ -22,13 +22,22 @@ def place_nodes(graph: fx.Graph, context: Context) -> None:
     Afterwards every node has a device, but for the views and constants that are made where they are read.
     """
     context.homes = {slot: home.device for slot, home in context.required_homes.items()}
-    for node in filter(is_planned, ir.values(graph)):
-        _assign(node, node.meta["pin"] or context.strategy.assignment[part_of(node)])
-        for source in map(ir.base_of, node.all_input_nodes):
-            if source.op == "placeholder" and (slot := context.slot_of(source)) and slot.has_home:
-                context.homes.setdefault(source.meta["read"].index, ir.devices_of(node)[0])
+    planned = {
+        node: node.meta["pin"] or context.strategy.assignment[part_of(node)]
+        for node in filter(is_planned, ir.values(graph))
+    }
+    leads = _choose_homes(planned, context)
+    repeated = _known_to_every_process(graph, context) if context.options.is_distributed else set()
     for node in ir.values(graph):
-        if "device" not in node.meta and not ir.is_remade(node):
+        if node in repeated and (node in planned or (node.target is operator.getitem and not ir.is_remade(node))):
+            devices = planned.get(node) or ir.devices_of(ir.operand(node))
+            ir.set_devices(node, list(dict.fromkeys(devices[: context.strategy.microbatches])))
+        elif node in planned or node.target is ir.total:
+            devices = planned.get(node) or ir.devices_of(ir.operand(node))
+            # What a replicated layer does only once, it does beside its weights.
+            is_led = leads.get(node.meta["anchor"]) in devices[: context.strategy.microbatches]
+            _assign(node, [leads[node.meta["anchor"]]] if is_led and not ir.runs_per_microbatch(node) else devices)
+        elif not ir.is_remade(node):
             ir.set_devices(node, _following(node, context))
     for node in graph.find_nodes(op="call_function", target=ir.join):
         # Join where the result is due: the pieces of a data set's gradient never meet on the device.
@@ -42,6 +51,30 @@ def place_nodes(graph: fx.Graph, context: Context) -> None:
                     f'{node.meta["source"]}: {node.target} has no kernel on "{device}". Place '
                     f'"{node.meta["module"] or "*"}:{node.meta["phase"]}" on a device that has one.'
                 )
+
+
+def _choose_homes(planned: Mapping[fx.Node, Devices], context: Context) -> dict[int, str]:
+    """Returns, for each anchor with weights, the home of its first."""
+    leads: dict[int, str] = {}
+    for node, devices in planned.items():
+        anchor = node.meta["anchor"]
+        for source in map(ir.base_of, node.all_input_nodes):
+            if source.op == "placeholder" and (slot := context.slot_of(source)) and slot.has_home:
+                default = devices[context.strategy.leads.get(anchor, 0) % len(devices)]
+                leads.setdefault(anchor, context.homes.setdefault(source.meta["read"].index, default))
+    return leads
+
+
+def _known_to_every_process(graph: fx.Graph, context: Context) -> set[fx.Node]:
+    """Whole values, such as masks, that follow from the inputs alone. Each replica makes its own and awaits none."""
+
+    def needs_another(node: fx.Node) -> bool:
+        if node.op == "placeholder":
+            return (slot := context.slot_of(node)) is not None and slot.has_home
+        is_pure = node.op == "get_attr" or node.target is operator.getitem or ir.is_aten(node)
+        return not is_pure or ir.runs_per_microbatch(node) or ir.is_random(node) or ir.is_dynamic(node)
+
+    return set(ir.values(graph)) - ir.descendants(graph, needs_another)
 
 
 def _assign(node: fx.Node, devices: Sequence[str]) -> None:

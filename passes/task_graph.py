@@ -17,7 +17,7 @@ from fxplace.planning.tasks import Bundle, MemoryStep, Size, Task, TaskGraph
 
 def build_tasks(graph: fx.Graph, context: Context) -> TaskGraph:
     order = {node: position for position, node in enumerate(graph.nodes)}
-    members = _members(graph, context)
+    members = _members(graph, order, context)
     label_of = {node: label for label, nodes in members.items() for node in nodes}
     bodies = {label: _with_remade(nodes, order) for label, nodes in members.items()}
     reads = {label: _reads(body) for label, body in bodies.items()}
@@ -46,7 +46,7 @@ def build_tasks(graph: fx.Graph, context: Context) -> TaskGraph:
     return TaskGraph(tasks, bundles, [each.size / each.batch for each in rows])
 
 
-def _members(graph: fx.Graph, context: Context) -> dict[Hashable, list[fx.Node]]:
+def _members(graph: fx.Graph, order: dict[fx.Node, int], context: Context) -> dict[Hashable, list[fx.Node]]:
     """Copies share a task when they come from one task and go to the same ones."""
     first_segment = {
         segment.commits_before: number for number, segment in reversed(list(enumerate(context.script.segments)))
@@ -67,8 +67,12 @@ def _members(graph: fx.Graph, context: Context) -> dict[Hashable, list[fx.Node]]
         label = producer(node)
         if node.target is ir.transfer:
             origin = ir.base_of(ir.operand(node))
-            readers = frozenset(labels[reader] for reader in ir.readers_of(node) if reader in labels)
-            label = (label, node.meta["segment"], ir.differs_per_microbatch(origin), readers)
+            readers = [
+                labels[reader] for reader in sorted(ir.readers_of(node), key=order.__getitem__) if reader in labels
+            ]
+            # What shares a message shares its memory, and so is kept until the last of it has been read.
+            minded = readers if any(map(context.is_fenced, ir.devices_of(node))) else readers[:1]
+            label = (label, node.meta["segment"], ir.differs_per_microbatch(origin), frozenset(minded))
         labels[node] = label
     members: dict[Hashable, list[fx.Node]] = defaultdict(list)
     for node, label in reversed(labels.items()):
@@ -175,6 +179,9 @@ def _follow_memory(task: Task, bundle_of: dict[fx.Node, int]) -> None:
         is_renaming = node.target in (operator.getitem, ir.total)
         if _allocates(node) and not is_renaming:
             task.memory.append(MemoryStep(size_of(node)))
+        starts = [MemoryStep(size_of(node), starts_sum=True)] if node.target is ir.accumulate else []
+        adopts = bool(starts) and ir.adopts_first_term(node, own)
+        task.memory += [] if adopts else starts
         if ir.keeps_unreduced(node):
             terms = size_of(ir.operand(node))
             task.memory += [MemoryStep(terms), MemoryStep(released(terms))]
@@ -190,6 +197,7 @@ def _follow_memory(task: Task, bundle_of: dict[fx.Node, int]) -> None:
                 task.memory.append(MemoryStep(released(size_of(value))))
         if is_renaming and _allocates(node):  # It takes over from its input, which has just been released.
             task.memory.append(MemoryStep(size_of(node)))
+        task.memory += starts if adopts else []
 
 
 def _allocates(node: fx.Node) -> bool:

@@ -3,6 +3,7 @@
 import math
 import operator
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -11,21 +12,13 @@ from fxplace.planning.costs import KINDS, Work, no_work
 from fxplace.planning.tasks import Size
 
 _COLUMN = {kind: column for column, kind in enumerate(KINDS)}
-_TRANSCENDENTAL = (
-    "gelu",
-    "silu",
-    "mish",
-    "elu",
-    "exp",
-    "log",
-    "tanh",
-    "sigmoid",
-    "softmax",
-    "sin",
-    "cos",
-    "erf",
-    "norm",
-)
+_TRANSCENDENTAL = ("gelu", "silu", "mish", "elu", "exp", "log", "tanh", "sigmoid", "softmax", "sin", "cos", "erf")
+_PLAIN = ("relu", "logical", "sigmoid_backward", "tanh_backward", "vector_norm")
+"""Plain arithmetic, whatever else their names hold."""
+_NORM_SHARE = 0.25
+"""Of a transcendental, for each element: a norm makes two passes over a row that is in cache."""
+_CACHED = 2**21
+"""Bytes."""
 _FREE = (operator.getitem, ir.store, ir.update, ir.total, ir.transfer)
 
 
@@ -51,10 +44,15 @@ def _measure(node: fx.Node) -> Work:
         return work
     # A lookup touches only the rows that it returns.
     read = [node] if name in ("embedding", "index", "index_select", "gather") else node.all_input_nodes
-    for value in (node, *read, *([node] if node.target is ir.accumulate else [])):
-        work[:, _COLUMN["bytes"]] += size_of(value)
-    kind, amount = _arithmetic(node, name)
-    work[int(ir.runs_per_microbatch(node)), _COLUMN[kind]] += amount
+    touched = sum(
+        np.array(size_of(value)) for value in (node, *read, *([node] if node.target is ir.accumulate else []))
+    )
+    product = _product(node, name)
+    # A product rearranges its operands first, which is slow even in cache.
+    work[:, _COLUMN["bytes" if product or np.sum(touched) > _CACHED else "cached_bytes"]] = touched
+    work[0, _COLUMN["products"]] = bool(product)
+    for kind, amount in (product or _elementwise(node, name)).items():
+        work[int(ir.runs_per_microbatch(node)), _COLUMN[kind]] += amount
     return work
 
 
@@ -63,23 +61,30 @@ def _count(value: object) -> int:
     return math.prod(map(ir.known_size, tensors[0].shape)) if tensors else 0
 
 
-def _arithmetic(node: fx.Node, name: str) -> tuple[str, float]:
+def _product(node: fx.Node, name: str) -> dict[str, float]:
     tensors = ir.tensors_of(node)
     is_half = bool(tensors) and tensors[0].dtype in (torch.float16, torch.bfloat16)
     if name in ("mm", "addmm", "bmm", "baddbmm"):
         depth = ir.known_size(node.args[-1].meta["val"].shape[-2])  # type: ignore[union-attr]
-        return "half_matmul" if is_half else "matmul", 2 * _count(node) * depth
+        return {"half_matmul" if is_half else "matmul": 2 * _count(node) * depth}
     if name in ("convolution", "convolution_backward"):
         arguments = ir.arguments(node)
         image = arguments["input"] if arguments["transposed"] else arguments.get("grad_output", node)
         passes = sum(arguments.get("output_mask", [True])[:2])
         flops = 2 * passes * _count(image) * math.prod(arguments["weight"].meta["val"].shape[1:])
-        return "half_matmul" if is_half else "convolution", flops
+        return {"half_matmul" if is_half else "convolution": flops}
     if name.startswith("_scaled_dot_product"):
         arguments = ir.arguments(node)
-        flops = (10 if "backward" in name else 4) * _count(arguments["query"]) * arguments["key"].meta["val"].shape[-2]
-        return "half_matmul" if is_half else "attention", flops
+        keys, width = map(ir.known_size, arguments["key"].meta["val"].shape[-2:])
+        rows = (2.5 if "backward" in name else 1) * _count(arguments["query"]) / max(width, 1)
+        return {"half_matmul" if is_half else "attention": 4 * rows * keys * width, "attention_rows": rows}
+    return {}
+
+
+def _elementwise(node: fx.Node, name: str) -> dict[str, float]:
     if ir.is_random(node):
-        return "draws", _count(node)
-    is_costly = "relu" not in name and "vector_norm" not in name and any(word in name for word in _TRANSCENDENTAL)
-    return "transcendentals", _count(node) if is_costly else 0
+        return {"draws": _count(node)}
+    if any(word in name for word in _PLAIN):
+        return {}
+    share = _NORM_SHARE if "norm" in name else any(word in name for word in _TRANSCENDENTAL)
+    return {"transcendentals": share * _count(node)} if share else {}

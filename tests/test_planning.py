@@ -2,13 +2,18 @@
 
 import dataclasses
 import json
+import math
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 
 import fxplace
 from fxplace import CostModel
+from fxplace.planning.costs import KINDS
 from fxplace.runtime import cache, measurement
+from fxplace.runtime.probes import solve_rates
 from tests.harness import A, B, compiled, mlp, regression, training
 
 GPUS = [f"cuda:{index}" for index in range(4)]
@@ -22,12 +27,11 @@ def plan_for(widths, rows, **settings):
 
 
 def work_by_device(plan):
-    seconds = dict.fromkeys(plan._blueprint.options.devices, 0.0)
+    seconds, tasks = dict.fromkeys(plan._blueprint.options.devices, 0.0), plan._blueprint.tasks
     for span in plan._blueprint.simulation.spans:
         if span.run and span.run.kind == "compute" and span.resource in seconds:
-            seconds[span.resource] += plan._blueprint.tasks.tasks[span.run.task].work[
-                :, 2
-            ].sum() * plan._blueprint.tasks.share(span.run.microbatch)
+            flops = tasks.tasks[span.run.task].work[:, KINDS.index("matmul")].sum()
+            seconds[span.resource] += flops * tasks.share(span.run.microbatch)
     return {device: amount / sum(seconds.values()) for device, amount in seconds.items()}
 
 
@@ -105,10 +109,31 @@ def test_save_and_load(tmp_path):
     assert isinstance(CostModel.load(str(path)), CostModel)
 
 
+def test_a_cost_model_of_version_1_opens_whole():
+    path = Path(__file__).parent / "data" / "cost-model-1.json"
+    assert json.loads(path.read_text())["version"] == 1
+    assert CostModel.load(path) == CostModel.preset("a100-pcie")
+
+
+def test_each_probe_is_relieved_of_the_other_work_that_it_does():
+    amounts = {"ops": {"ops": 100}, "bytes": {"bytes": 1e6, "ops": 10}, "matmul": {"matmul": 1e8, "bytes": 1e5}}
+    rates = {"ops": 2e5, "bytes": 1e9, "matmul": 5e10}
+    seconds = {kind: sum(amount / rates[each] for each, amount in done.items()) for kind, done in amounts.items()}
+    assert solve_rates(seconds, amounts) == pytest.approx(rates)
+    # Noise can make a probe quicker than its other work alone.
+    assert 1e9 < solve_rates(seconds | {"bytes": 1e-6}, amounts)["bytes"] < math.inf
+
+
+def test_replicas_share_the_optimizer_state_unless_a_rule_lists_them():
+    chosen, listed = (plan_for([512] * 9, 2**18, placement=placement) for placement in (None, {"*": GPUS}))
+    assert Counter(chosen._blueprint.homes.values()) == dict.fromkeys(GPUS, 4)
+    assert set(listed._blueprint.homes.values()) == {GPUS[0]}
+
+
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda document: document.update(version=2), "version is 2"),
+        (lambda document: document.update(version=3), "version is 3"),
         (lambda document: document.pop("links"), '"links" must be a table'),
         (lambda document: document["links"]["peer"].update(bandwith=1), 'Did you mean "bandwidth"'),
         (lambda document: document["devices"]["cpu"].update(matmul="fast"), 'devices "cpu": "matmul" is \'fast\''),

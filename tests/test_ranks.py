@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 import fxplace
+from fxplace import ir
+from fxplace.planning.actions import COMMUNICATION
 from fxplace.runtime.backends import Backends
 from tests import harness, strict
 from tests.harness import SCHEDULES, assert_same, blueprint_of, devices_used, mlp, on_host, random_batches, regression
@@ -36,6 +38,15 @@ QUARTERS = {"*": R3, "0-1": R0, "2-3": R1, "4-5": R2}
 
 def deep():
     return harness.training(mlp(6, 10, 12, 9, 3), regression)
+
+
+class Normalised(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        parameters = [each for each in self.param_groups[0]["params"] if each.grad is not None]
+        norm = sum(each.grad.square().sum() for each in parameters) ** 0.5
+        for parameter in parameters:
+            parameter -= 0.1 * parameter.grad / norm
 
 
 def tap_backends(before):
@@ -270,17 +281,65 @@ def _train_replicated():
     own = [action for action in blueprint.simulation.actions[0] if action.device == RANKS[dist.get_rank()]]
     roles = [blueprint.tasks.tasks[action.run.task].role if action.verb == "run" else None for action in own]
     last_backward = max(position for position, role in enumerate(roles) if role in ("input_grad", "weight_grad"))
-    assert sum(action.verb == "reduce" for action in own[:last_backward]) >= 2
-    assert sum(action.verb == "reduce" for action in own) < len(list(placed.model.parameters()))
+    sums = [action.verb in COMMUNICATION and blueprint.tasks.tasks[action.run.task].kind == "reduce" for action in own]
+    assert sum(sums[:last_backward]) >= 2
+    assert sum(sums) < len(list(placed.model.parameters()))
+    if dist.get_rank():  # It starts on the first layers while the weights of the last are on their way.
+        last_forward = max(position for position, role in enumerate(roles[:last_backward]) if role == "forward")
+        ahead = [action.verb for action in own[: last_forward + 1] if action.verb == "land" or action.run.microbatch]
+        assert "land" in ahead[ahead.index("run") :]
     return verbs
 
 
 def modest_hosts():
-    """A cost model under which small layers take long enough to overlap with."""
+    """A cost model under which small layers, and their gradients' way, take long enough to overlap."""
     document = harness.COSTS.to_json()
     for rates in document["devices"].values():
         rates["matmul"] = 1e10
+    document["links"]["network"]["bandwidth"] = 1e9
     return fxplace.CostModel.from_json(document, "the test")
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_replicas_of_the_planners_choosing_share_the_update(size):
+    assert launch(size, _train_planned_replicas, torch.optim.AdamW) == [16 // size] * size
+
+
+def test_replicas_leave_an_unknown_optimizer_on_one_rank():
+    assert launch(2, _train_planned_replicas, Normalised) == [16, 0]
+
+
+def _train_planned_replicas(optimizer):
+    """Returns how many parameters this rank keeps."""
+    size = dist.get_world_size()
+    eager, placed = twins(
+        lambda: harness.training(mlp(*[64] * 9), regression, lambda each: optimizer(each, lr=1e-4), clip=0.05),
+        devices=RANKS[:size],
+        microbatches=size,
+        cost_model=modest_hosts(),
+    )
+    train_both(eager, placed, random_batches((16384, 64), (16384, 64), count=2))
+    assert tuple(RANKS[:size]) in {node.meta.get("device") for node in placed.step.plans[0].graph_module.graph.nodes}
+    kept = sum(not each.is_meta for each in placed.model.parameters())
+    placed.step.gather()
+    assert_whole_state_same(placed, eager)
+    return kept
+
+
+@on_ranks(2)
+def test_each_replica_works_out_for_itself_what_follows_from_the_batch():
+    def masked(model, x, labels):
+        scores = model(x) + torch.arange(4.0).softmax(0)
+        weights = x.abs().max(1).values
+        spread = (scores.square().sum(1) * weights).sum() / weights.sum()
+        return nn.functional.cross_entropy(scores, labels, ignore_index=0) + spread
+
+    batches = random_batches((9, 6), (4, (9,)))
+    placed = against_eager(lambda: harness.training(mlp(6, 10, 4), masked), batches, placement={"*": [R0, R1]})
+    blueprint = blueprint_of(placed.step)
+    graph = blueprint.graph
+    from_weights = {node.name for node in ir.depending_on_weights(graph, blueprint.script.slots)}
+    assert {transfer.value for transfer in blueprint.transfers} <= from_weights
 
 
 @pytest.mark.parametrize(
@@ -339,14 +398,6 @@ def test_a_new_batch_size_makes_a_new_plan():
 
 @on_ranks(2)
 def test_an_unknown_optimizer_must_live_on_one_rank():
-    class Normalised(torch.optim.SGD):
-        @torch.no_grad()
-        def step(self):
-            parameters = [each for each in self.param_groups[0]["params"] if each.grad is not None]
-            norm = sum(each.grad.square().sum() for each in parameters) ** 0.5
-            for parameter in parameters:
-                parameter -= 0.1 * parameter.grad / norm
-
     against_eager(lambda: small(Normalised), placement=HALVES | {"*:update": R0})
     eager, placed = twins(lambda: small(Normalised), placement=HALVES)
     with pytest.raises(fxplace.FxplaceError, match="Normalised is not known to treat each parameter on its own"):

@@ -89,6 +89,8 @@ class Inventory:
         if kind in NUMBERS:
             self.frame.numbers.append(value)
             return kind
+        if kind is tuple:  # Common, as an optimizer's parameters and as a layer's settings.
+            return kind, list(enumerate(map(self.describe, value)))
         if kind is nn.Parameter or is_traceable(value):
             position = self.index.setdefault(id(value), len(self.frame.tensors))
             if position == len(self.frame.tensors):

@@ -153,16 +153,20 @@ class Sequencer:
                 self._last_actions.append(Action("land", buffer.device, run, [ticket]))
 
     def _post_early(self, receive: Action) -> None:
-        """Post a receive before the task that its device is busy with, so that the data arrives meanwhile."""
-        rank = device_of(receive.device).rank
+        """Post a receive before the task that its device is busy with, so that the data arrives meanwhile.
+
+        Where memory is no concern, post it as early as the order of exchanges allows: gloo sends nothing until then.
+        """
+        rank, place = device_of(receive.device).rank, len(self._actions)
         for position in reversed(range(len(self._actions))):
             action = self._actions[position]
             if action.verb in COMMUNICATION and device_of(action.device).rank == rank:
                 break
             if action.device == receive.device and action.verb == "run":
-                self._actions.insert(position, receive)
-                return
-        self._actions.append(receive)
+                place = position
+                if receive.device in self._fenced:
+                    break
+        self._actions.insert(place, receive)
 
 
 def _take_turns(actions: list[Action], serial: int) -> list[Action]:

@@ -15,21 +15,32 @@ from fxplace.devices import Device, DeviceLike, device_of, shares_memory
 from fxplace.errors import FxplaceError, suggestion
 from fxplace.files import read_document
 
-VERSION = 1
+VERSION = 2
+NO_LIMIT = 1e18
+"""The rate of work that takes no time of its own."""
 Work = NDArray[np.float64]
 """Amounts of each kind of work in `KINDS`. Row 0 is paid in full by every run, row 1 by share of the batch."""
 
 
 @dataclass(frozen=True)
 class DeviceRates:
-    """Units a second, and the device's size."""
+    """Units a second, and the device's size. An op takes the sum of its kinds' times."""
 
     ops: float
+    """A model's ops, apart from the work that grows with their size."""
+    calls: float
+    """Tiny ops, called from Python. The runtime's own work and the optimizer's are counted in these."""
     bytes: float
+    cached_bytes: float
+    """Those of ops that are small enough to stay in cache."""
+    products: float
+    """Calls of a matrix product, a convolution or attention, which share their work out among threads first."""
     matmul: float
     half_matmul: float
     convolution: float
     attention: float
+    attention_rows: float
+    """Queries. Each has its softmax, however few the keys."""
     transcendentals: float
     draws: float
     memory: float
@@ -84,10 +95,10 @@ class Costs:
     def seconds(self, work: Work, device: str, share: float = 1.0) -> float:
         return float((work[0] + share * work[1]) @ self.unit_seconds(device))
 
-    def python_seconds(self, ops: float, device: str) -> float:
-        """The time for Python work as long as `ops` small ops on the host of `device`, if the model knows that."""
+    def python_seconds(self, calls: float, device: str) -> float:
+        """The time for Python work as long as `calls` calls on the host of `device`, if the model knows that."""
         host = self.devices.get(device_of(device).host) or self.devices.get("cpu")
-        return ops / host.ops if host else 0.0
+        return calls / host.calls if host else 0.0
 
     def unit_seconds(self, device: str) -> Work:
         if device not in self._unit_seconds:
@@ -134,12 +145,14 @@ class Costs:
 
     @classmethod
     def from_json(cls, document: Any, origin: str) -> Self:
-        if not isinstance(document, dict) or document.get("version") != VERSION:
+        if not isinstance(document, dict) or document.get("version") not in (1, VERSION):
             found = document.get("version") if isinstance(document, dict) else None
             raise FxplaceError(
-                f"{origin}: is not a cost model of version {VERSION} (its version is {found!r}). "
+                f"{origin}: is not a cost model of version 1 to {VERSION} (its version is {found!r}). "
                 "Upgrade fxplace, or measure again."
             )
+        if document["version"] == 1:
+            document = _from_version_1(document)
         domain = document.get("domain")
         if domain is not None and (not isinstance(domain, int) or domain < 1):
             raise FxplaceError(f'{origin}: "domain" is {domain!r}. Give a positive whole number, or null.')
@@ -165,6 +178,21 @@ class Costs:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a file that `save` wrote."""
         return cls.from_json(read_document(path, FxplaceError), str(path))
+
+
+def _from_version_1(document: dict[str, Any]) -> dict[str, Any]:
+    """It had four kinds of work fewer. These rates for them price everything as it did."""
+
+    def completed(rates: Any) -> Any:
+        if not isinstance(rates, dict):
+            return rates
+        alike = {"calls": rates.get("ops"), "cached_bytes": rates.get("bytes")}
+        return {**rates, **alike, "products": NO_LIMIT, "attention_rows": NO_LIMIT}
+
+    devices = document.get("devices")
+    if not isinstance(devices, dict):
+        return document
+    return {**document, "devices": {name: completed(rates) for name, rates in devices.items()}}
 
 
 def _read_table(document: dict[str, Any], section: str, row: Any, origin: str) -> dict[str, Any]:

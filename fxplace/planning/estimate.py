@@ -7,6 +7,7 @@ import numpy as np
 
 from fxplace.devices import Devices
 from fxplace.planning.costs import Costs
+from fxplace.planning.leads import deal_leads
 from fxplace.planning.workload import Assignment, Block, Part, Workload
 
 _SHEDDING_SLOWDOWN = 4 / 3
@@ -28,18 +29,19 @@ class Estimate:
             self._times[position] = max((block.work @ costs.unit_seconds(device) for device in set(devices)), key=sum)
         self._stages = list(dict.fromkeys(self._devices))
         self._resident: dict[str, float] = defaultdict(float)
-        self._once = self._price_weights(workload, assignment)
+        self.leads = deal_leads(workload, assignment)
+        self._once = self._price_weights(workload)
 
-    def _price_weights(self, workload: Workload, assignment: Assignment) -> float:
+    def _price_weights(self, workload: Workload) -> float:
         readers: dict[int, set[str]] = defaultdict(set)
-        first_device: dict[Part, str] = {}
+        lead: dict[Part, str] = {}
         for block, devices in zip(self._blocks, self._devices, strict=True):
-            first_device.setdefault(block.part, devices[0])
+            lead.setdefault(block.part, devices[self.leads.get(block.part[0], 0) % len(devices)])
             for slot in block.weights:
                 readers[slot].update(devices)
         busy: dict[str, float] = defaultdict(float)
         for slot, weight in workload.weights.items():
-            home = weight.home or first_device[weight.first_use]
+            home = weight.home or lead[weight.first_use]
             self._resident[home] += weight.resident
             busy[home] += self._costs.seconds(weight.update, home)
             trips = 1 + weight.is_trained

@@ -14,9 +14,10 @@ class Footprint:
     state: int = 0
     """Optimizer state, whether or not it exists yet."""
     is_trained: bool = False
+    is_updated_alone: bool = False
     update_passes: float = 0.0
     """How often the update reads or writes that many bytes."""
-    update_ops: float = 0.0
+    update_calls: float = 0.0
     scratch_alone: int = 0
     """The optimizer's temporaries, if it takes one parameter at a time."""
     scratch_together: int = 0
@@ -29,10 +30,11 @@ class Footprint:
     @property
     def update(self) -> Work:
         work = no_work()
-        work[0, KINDS.index("ops")] = self.update_ops
+        work[0, KINDS.index("calls")] = self.update_calls
         work[0, KINDS.index("bytes")] = self.update_passes * self.nbytes
         return work
 
     def as_weight(self, first_use: Part, home: str | None) -> Weight:
         new_grad = self.nbytes if self.is_trained else 0
-        return Weight(self.nbytes, self.resident + new_grad, first_use, home, self.is_trained, self.update)
+        resident = self.resident + new_grad
+        return Weight(self.nbytes, resident, first_use, home, self.is_trained, self.update, self.is_updated_alone)

@@ -54,9 +54,7 @@ class Planner:
             if assignment in seen or self._is_barred(assignment):
                 continue
             seen.append(assignment)
-            timed = [
-                Proposal(seconds, family, Strategy(assignment, count)) for seconds, count in self._price(assignment)
-            ]
+            timed = [Proposal(seconds, family, strategy) for seconds, strategy in self._price(assignment)]
             found += sorted(timed, key=lambda proposal: proposal.seconds)[:2]
         if self._could_use_all_cores():
             assignment = self._following()
@@ -86,18 +84,19 @@ class Planner:
             is_one_host and not self._is_pinned and homes <= {None, self._ranked[0]} and self.microbatches in (None, 1)
         )
 
-    def _price(self, assignment: Assignment) -> Iterator[tuple[float, int]]:
+    def _price(self, assignment: Assignment) -> Iterator[tuple[float, Strategy]]:
         is_replicated = self.split is not None and any(
             len(block.pin or assignment[block.part]) > 1 for block in self.split.blocks
         )
         if self.split is None or (self.microbatches is None and not is_replicated):
-            yield Estimate(self.whole, assignment, self.costs, self.budgets).seconds(1, self.may_shed), 1
+            seconds = Estimate(self.whole, assignment, self.costs, self.budgets).seconds(1, self.may_shed)
+            yield seconds, Strategy(assignment)
         if self.split is not None:
             estimate = Estimate(self.split, assignment, self.costs, self.budgets)
             most = min(self.split.batch, _MOST_AUTOMATIC_MICROBATCHES)
             automatic = {min(most, estimate.replicas << power) for power in range(most.bit_length() + 1)} - {1}
             for count in [self.microbatches] if self.microbatches else sorted(automatic):
-                yield estimate.seconds(count, self.may_shed), count
+                yield estimate.seconds(count, self.may_shed), Strategy(assignment, count, estimate.leads)
 
     def _is_barred(self, assignment: Assignment) -> bool:
         return self._is_free and any(

@@ -2,14 +2,28 @@
 
 from typing import NamedTuple
 
-from fxplace.planning.costs import DeviceRates, Link
+from fxplace.planning.costs import NO_LIMIT, DeviceRates, Link
 
 # The shares of the data sheets' peaks that large kernels are assumed to reach.
 _COMPUTE_SHARE = 0.65
 _ATTENTION_SHARE = 0.4
 _BANDWIDTH_SHARE = 0.8
 _LAUNCHES_A_SECOND = 200_000
-_HOST = DeviceRates(500_000, 80e9, 1e12, 1e12, 8e11, 5e11, 1e10, 2e8, memory=2**40)
+_HOST = DeviceRates(
+    ops=500_000,
+    calls=500_000,
+    bytes=80e9,
+    cached_bytes=80e9,
+    products=NO_LIMIT,
+    matmul=1e12,
+    half_matmul=1e12,
+    convolution=8e11,
+    attention=5e11,
+    attention_rows=NO_LIMIT,
+    transcendentals=1e10,
+    draws=2e8,
+    memory=2**40,
+)
 
 
 class Preset(NamedTuple):
@@ -28,11 +42,15 @@ class Preset(NamedTuple):
         bandwidth = self.memory_gb_s * 1e9 * _BANDWIDTH_SHARE
         gpu = DeviceRates(
             ops=_LAUNCHES_A_SECOND,
+            calls=_LAUNCHES_A_SECOND,
             bytes=bandwidth,
+            cached_bytes=bandwidth,
+            products=NO_LIMIT,
             matmul=single * _COMPUTE_SHARE,
             half_matmul=half * _COMPUTE_SHARE,
             convolution=single * _COMPUTE_SHARE,
             attention=single * _ATTENTION_SHARE,
+            attention_rows=NO_LIMIT,
             transcendentals=single / 32,
             draws=bandwidth / 4,
             memory=self.memory_gib * 2**30,

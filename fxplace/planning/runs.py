@@ -1,6 +1,6 @@
 """Unrolls tasks into runs, one for each micro-batch and replica, and prices them for the scheduler."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -9,10 +9,10 @@ from fxplace.planning.costs import Costs
 from fxplace.planning.scheduler import Job
 from fxplace.planning.tasks import Task, TaskGraph
 
-# The runtime's own Python, in units of one small ATen op on the host, as profiles of steps of tiny ops show it.
-_OPS_AN_ACTION = 25
-_OPS_A_MESSAGE = 120
-_OPS_A_PACKED_TENSOR = 6
+# The runtime's own Python, in the cost model's `calls`, as profiles of steps of tiny ops show it.
+_CALLS_AN_ACTION = 20
+CALLS_A_MESSAGE = 70
+_CALLS_A_PACKED_TENSOR = 1
 
 
 class Buffer(NamedTuple):
@@ -26,7 +26,7 @@ class Buffer(NamedTuple):
 @dataclass
 class Run:
     kind: Literal["load", "compute", "copy", "relay", "add", "collective"]
-    """A relay copies a bundle as it is. `add` sums running sums on one device, `collective` across processes."""
+    """A relay copies a bundle as it is. `add` sums two running sums on one device, `collective` those of processes."""
     task: int
     microbatch: int | None
     device: str
@@ -114,31 +114,34 @@ class Unrolling:
         (bundle,), root = task.inputs, task.devices[0]
         dealt = self._instances(self._graph.tasks[self._graph.bundles[bundle].producer])
         sums: dict[int | None, Buffer] = {}
-        for device in dict.fromkeys(device for _, device in dealt):
-            own = Buffer(bundle, None, device)
-            lead = sums.setdefault(device_of(device).rank, own)
-            if lead is not own:
-                arrived, summed = (Buffer(bundle, next(self._spare_ids), lead.device) for _ in range(2))
-                yield Run("relay", index, None, lead.device, [own], [arrived])
-                yield Run("add", index, None, lead.device, [lead, arrived], [summed])
-                sums[device_of(device).rank] = summed
-        total = sums[device_of(root).rank]
-        if len(sums) > 1:
+        for device in sorted(dict.fromkeys(device for _, device in dealt), key=root.__ne__):
+            own, rank = Buffer(bundle, None, device), device_of(device).rank
+            sums[rank] = (yield from self._add(index, sums[rank], own)) if rank in sums else own
+        total, *others = sums.values()
+        if len(others) == 1:  # One message does it, with half the traffic of an all-reduce.
+            total = yield from self._add(index, total, others[0])
+        elif others:
             total = Buffer(bundle, next(self._spare_ids), root)
             yield Run("collective", index, None, root, list(sums.values()), [total])
         yield Run("compute", index, None, root, [total], [Buffer(output, None, root) for output in task.outputs])
+
+    def _add(self, index: int, own: Buffer, other: Buffer) -> Generator[Run, None, Buffer]:
+        arrived, summed = (own._replace(microbatch=next(self._spare_ids)) for _ in range(2))
+        yield Run("relay", index, None, own.device, [other], [arrived])
+        yield Run("add", index, None, own.device, [own, arrived], [summed])
+        return summed
 
 
 def run_bytes(run: Run, graph: TaskGraph) -> float:
     return sum(graph.bundles[buffer.bundle].size.at(graph.share(run.microbatch)) for buffer in run.writes)
 
 
-def jobs_for(runs: Sequence[Run], graph: TaskGraph, costs: Costs, priced_as: dict[str, str]) -> list[Job]:
+def jobs_for(runs: Sequence[Run], graph: TaskGraph, costs: Costs, priced_as: Mapping[str, str]) -> list[Job]:
     """One job for each of a segment's runs. What earlier segments wrote is there from the start."""
     writer = {buffer: position for position, run in enumerate(runs) for buffer in run.writes}
     of_task = {(run.task, run.microbatch): position for position, run in enumerate(runs)}
     seconds: dict[tuple[int, str, float], float] = {}
-    handling = _handling_ops(runs, graph, writer)
+    handling = _handling_calls(runs, graph, writer)
     jobs = []
     for position, run in enumerate(runs):
         task, share = graph.tasks[run.task], graph.share(run.microbatch)
@@ -165,15 +168,17 @@ def jobs_for(runs: Sequence[Run], graph: TaskGraph, costs: Costs, priced_as: dic
     return jobs
 
 
-def _handling_ops(runs: Sequence[Run], graph: TaskGraph, writer: dict[Buffer, int]) -> list[float]:
+def _handling_calls(runs: Sequence[Run], graph: TaskGraph, writer: dict[Buffer, int]) -> list[float]:
     """What each run's worker spends in Python, on it and on the copies that it makes or reads."""
     reader = {buffer: position for position, run in reversed(list(enumerate(runs))) for buffer in run.reads}
-    ops = [float(_OPS_AN_ACTION)] * len(runs)
+    calls = [float(_CALLS_AN_ACTION)] * len(runs)
     for position, run in enumerate(runs):
         if run.is_copy or run.kind == "collective":
             source, taker = run.reads[-1], reader.get(run.writes[0], position)
             is_message = device_of(source.device).rank != device_of(run.device).rank
             tensors = sum(len(graph.bundles[buffer.bundle].values) for buffer in run.writes)
             for payer in (writer.get(source, taker), taker):
-                ops[payer] += _OPS_A_MESSAGE + _OPS_A_PACKED_TENSOR * tensors if is_message else _OPS_AN_ACTION / 2
-    return ops
+                calls[payer] += (
+                    CALLS_A_MESSAGE + _CALLS_A_PACKED_TENSOR * tensors if is_message else _CALLS_AN_ACTION / 2
+                )
+    return calls

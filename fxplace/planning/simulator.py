@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from fxplace.devices import shares_memory
 from fxplace.planning.actions import Action, Key, Sequencer
-from fxplace.planning.costs import Costs
-from fxplace.planning.runs import Buffer, Run, Unrolling, jobs_for
+from fxplace.planning.costs import Costs, Work
+from fxplace.planning.runs import CALLS_A_MESSAGE, Buffer, Run, Unrolling, jobs_for
 from fxplace.planning.scheduler import Job, Timeline, schedule
 from fxplace.planning.tasks import TaskGraph
+
+_CALLS_TO_GUARD_A_SLOT = 8
 
 
 class Span(NamedTuple):
@@ -26,14 +28,31 @@ class Span(NamedTuple):
 class CommitCost:
     """What the caller's thread does after a segment."""
 
-    seconds: dict[str, float] = field(default_factory=dict)
+    work: dict[str, Work] = field(default_factory=dict)
     scratch: dict[str, float] = field(default_factory=dict)
     """The optimizer's temporaries, less the old gradients that the commit has just dropped."""
     is_commit: bool = False
 
 
 @dataclass
+class Setting:
+    """What a simulation needs besides the tasks. None of it depends on the cost model."""
+
+    policy: str
+    commits: Sequence[CommitCost]
+    resident: Mapping[str, float]
+    fenced: Collection[str]
+    priced_as: Mapping[str, str]
+    prefetches: bool
+    processes: Sequence[str]
+    """A device of each."""
+    slots: int
+    """How many tensors are guarded and read before the first task can start."""
+
+
+@dataclass
 class Simulation:
+    setting: Setting
     loads: list[list[Run]]
     actions: list[list[Action]]
     """For each segment, in the global order."""
@@ -44,44 +63,43 @@ class Simulation:
     """For each device, (seconds, bytes) at each of its actions."""
 
 
-def simulate(
-    graph: TaskGraph,
-    policy: str,
-    costs: Costs,
-    commits: Sequence[CommitCost],
-    resident: Mapping[str, float],
-    fenced: Collection[str],
-    priced_as: dict[str, str],
-    prefetches: bool = True,
-    lead_in: float = 0.0,
-) -> Simulation:
-    """`lead_in` is the time that passes before the first task can start."""
+def simulate(graph: TaskGraph, setting: Setting, costs: Costs) -> Simulation:
     by_segment: dict[int, list[Run]] = defaultdict(list)
     for run in Unrolling(graph).runs:
         by_segment[graph.tasks[run.task].segment].append(run)
-    sequencer = Sequencer(fenced, prefetches)
-    loads, actions, spans, now = [], [], [], lead_in
-    for segment, commit in enumerate(commits):
+    sequencer = Sequencer(setting.fenced, setting.prefetches)
+    loads, actions, spans = [], [], []
+    meeting = _meeting_seconds(setting.processes, costs)
+    now = costs.python_seconds(_CALLS_TO_GUARD_A_SLOT * setting.slots, setting.processes[0]) + meeting
+    for segment, commit in enumerate(setting.commits):
         loads.append([run for run in by_segment[segment] if run.kind == "load"])
         runs = [run for run in by_segment[segment] if run.kind != "load"]
-        jobs = jobs_for(runs, graph, costs, priced_as)
-        timeline = schedule(jobs, policy)
+        jobs = jobs_for(runs, graph, costs, setting.priced_as)
+        timeline = schedule(jobs, setting.policy)
         actions.append(sequencer.sequence([runs[job] for job in _issue_order(jobs, timeline)]))
         spans += [
             Span(jobs[job].resource, now + timeline.start[job], now + timeline.end[job], runs[job])
             for job in timeline.order
         ]
-        now += timeline.makespan
-        spans += [Span(device, now, now + seconds, None) for device, seconds in commit.seconds.items()]
-        now += max(commit.seconds.values(), default=0.0)
-    ledger = _Ledger(graph, resident, actions, {id(span.run): span for span in spans})
-    for segment_actions, commit in zip(actions, commits, strict=True):
+        now += timeline.makespan + (meeting if runs else 0.0)
+        updates = [Span(device, now, now + costs.seconds(work, device), None) for device, work in commit.work.items()]
+        spans += updates
+        now = max((span.end for span in updates), default=now)
+    now += meeting if any(commit.work for commit in setting.commits) else 0.0
+    ledger = _Ledger(graph, setting.resident, actions, {id(span.run): span for span in spans})
+    for segment_actions, commit in zip(actions, setting.commits, strict=True):
         for action in segment_actions:
             ledger.take(action)
         ledger.commit(commit)
-    return Simulation(
-        loads, actions, spans, now, {name: round(peak) for name, peak in ledger.peak.items()}, ledger.curve
-    )
+    peaks = {name: round(peak) for name, peak in ledger.peak.items()}
+    return Simulation(setting, loads, actions, spans, now, peaks, ledger.curve)
+
+
+def _meeting_seconds(processes: Sequence[str], costs: Costs) -> float:
+    """Processes meet before a step, after each segment, and after the optimizer, in rounds that double their reach."""
+    first, last = processes[0], processes[-1]
+    each_round = costs.link(first, last).latency + costs.python_seconds(2 * CALLS_A_MESSAGE, first)
+    return (len(processes) - 1).bit_length() * each_round
 
 
 def _issue_order(jobs: Sequence[Job], timeline: Timeline) -> list[int]:
@@ -119,7 +137,7 @@ class _Ledger:
         """A ticket keeps alive the buffers that its copy reads."""
         self._sizes: dict[Key, float] = {}
         self._kept: dict[str, float] = defaultdict(float)
-        self._rises: dict[tuple[int, float, frozenset[int]], float] = {}
+        self._rises: dict[tuple[int, float, frozenset[int], bool], float] = {}
         self._now: dict[str, float] = defaultdict(float)
 
     def take(self, action: Action) -> None:
@@ -154,18 +172,17 @@ class _Ledger:
             for buffer in run.reads
             if self._readers[buffer] == 1 and buffer in self._sizes and not bundles[buffer.bundle].is_kept
         )
-        if (run.task, share, dying) not in self._rises:
+        case = (run.task, share, dying, run.is_first)
+        if case not in self._rises:
             level = highest = 0.0
             for step in task.memory:
-                if step.bundle is None or step.bundle in dying:
+                if (step.bundle is None or step.bundle in dying) and (run.is_first or not step.starts_sum):
                     level += step.size.at(share)
                     highest = max(highest, level)
-            self._rises[run.task, share, dying] = highest
-        sums = [buffer for buffer in run.writes if bundles[buffer.bundle].kind == "running"]
-        new_sums = sum(bundles[buffer.bundle].size.fixed for buffer in sums) if run.is_first else 0.0
+            self._rises[case] = highest
         span = self._spans[id(run)]
         self._note(run.device, self.used[run.device], span.start)
-        self._note(run.device, self.used[run.device] + new_sums + self._rises[run.task, share, dying], span.end)
+        self._note(run.device, self.used[run.device] + self._rises[case], span.end)
         self._allocate(run.writes)
         self.used[run.device] += task.kept
         self._kept[run.device] += task.kept

@@ -39,6 +39,8 @@ class MemoryStep(NamedTuple):
     size: Size
     bundle: int | None = None
     """For an input, which is released only if this task is its last reader."""
+    starts_sum: bool = False
+    """It happens only in the task's first run on a device."""
 
 
 @dataclass

@@ -38,6 +38,8 @@ class Weight:
     """Set by a rule or by an earlier plan."""
     is_trained: bool
     update: Work
+    is_updated_alone: bool
+    """Whether an optimizer updates it with no regard to other weights."""
 
 
 @dataclass
@@ -53,6 +55,8 @@ class Strategy:
 
     assignment: Assignment = field(default_factory=dict)
     microbatches: int = 1
+    leads: Mapping[int, int] = field(default_factory=dict)
+    """For an anchor, which of its replicas is home to its weights. By default, the first."""
     schedule: str = "1f1b"
     has_all_cores: bool = False
     """Whether it uses one host worker, which then need not share the cores."""

@@ -15,7 +15,7 @@ import platformdirs
 import torch
 
 T = TypeVar("T")
-_METHOD = 2
+_METHOD = 3
 """Raised whenever a way of measuring changes, so that old results are not reused."""
 _LOOK_SECONDS = 0.03
 _in_memory: dict[Path, str] = {}

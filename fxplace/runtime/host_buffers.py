@@ -63,8 +63,7 @@ def may_overwrite_first(node: fx.Node, task: Collection[fx.Node]) -> bool:
 
 def _has_own_storage(node: fx.Node) -> bool:
     """The `unsafe` ops return views without saying so, and a custom op may return a tensor that it keeps."""
-    op = node.target
-    is_kernel = isinstance(op, internals.OpOverload) and op.namespace == "aten" and not op.is_view
+    is_kernel = ir.is_aten(node) and not ir.is_view(node)
     return is_kernel and not ir.is_constant(node) and "unsafe" not in ir.op_name(node)
 
 

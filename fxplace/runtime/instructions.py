@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxplace import ir
+from fxplace import internals, ir
 from fxplace.devices import device_of, shares_memory
 from fxplace.planning.actions import Action, Key
 from fxplace.planning.blueprint import Blueprint
@@ -206,7 +206,9 @@ class _Operations:
 
 
 def _add(inputs: list[Any], _: CallState) -> Sequence[Any]:
-    return [tuple(total.add_(term) for total, term in zip(*inputs, strict=True))]
+    totals, terms = inputs
+    internals.add_each_(totals, terms)
+    return [totals]
 
 
 def keeps_eager_draws(blueprint: Blueprint) -> bool:

@@ -120,19 +120,19 @@ def _at_once(recipe: Callable[[], Probe], pool: ThreadPoolExecutor, workers: int
         for other in others:
             other.result()
 
-    return Probe(work, 2 * probe.amount)
+    return Probe(work, {kind: 2 * amount for kind, amount in probe.amounts.items()})
 
 
 def _link(source: torch.device, target: torch.device) -> Link:
-    def copy(size: int) -> Probe:
+    def copy(size: int, kind: str = "bytes") -> Probe:
         is_pinned = (source.type, target.type) == ("cpu", "cuda")  # As the runtime parks activations.
         data = torch.zeros(size, dtype=torch.uint8, device=source, pin_memory=is_pinned)
-        return Probe(lambda: data.to(target, non_blocking=True), size)
+        return Probe(lambda: data.to(target, non_blocking=True), {kind: size})
 
     waited_on = source if target.type == "cpu" else target
     sizes = [2**12, 2**16, 2**20, 2**23, 2**26]
-    rates = rates_of({"one byte": lambda: copy(1), "many": long_enough(waited_on, copy, sizes)}, waited_on)
-    return Link(1 / rates["one byte"], rates["many"])
+    rates = rates_of({"copies": lambda: copy(1, "copies"), "bytes": long_enough(waited_on, copy, sizes)}, waited_on)
+    return Link(1 / rates["copies"], rates["bytes"])
 
 
 def _hand_over() -> Link:

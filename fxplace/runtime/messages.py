@@ -1,7 +1,6 @@
 """Sends, receives and sums tensors between processes."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxplace import internals
 from fxplace.devices import device_of
 from fxplace.runtime.copies import Bundles
 from fxplace.runtime.parcels import Parcel
@@ -25,8 +23,6 @@ class Pending:
     buffers: list[Tensor]
     unpack: Callable[[Sequence[Tensor]], Bundles] | None = None
     """None on a rank that gets nothing."""
-    sums: Bundles | None = None
-    """This rank's own part of a sum, to which what arrives is added."""
 
 
 class Messenger:
@@ -52,12 +48,6 @@ class Messenger:
 
     def reduce(self, parcel: Parcel, bundles: Bundles, own: str, members: Sequence[str]) -> Pending:
         """Sum the bundles of `members` onto the first of them."""
-        if len(members) == 2:  # One message does it, with half the traffic of an all-reduce.
-            if own != members[0]:
-                return self.send(parcel, bundles, own, members[0])
-            pending = self.receive(parcel, members[1], own)
-            pending.sums = list(bundles)
-            return pending
         backend, wire = self._peers.wire(members, among=[device_of(name).rank or 0 for name in members])
         buffers = parcel.pack(bundles, wire)
         with self._peers.talking_to(None):
@@ -69,11 +59,7 @@ class Messenger:
         with self._peers.talking_to(pending.peer):
             for work in pending.works:
                 work.wait()
-        arrived = pending.unpack(pending.buffers) if pending.unpack else []
-        if pending.sums is None:
-            return arrived
-        internals.add_each_(list(itertools.chain(*pending.sums)), list(itertools.chain(*arrived)))
-        return pending.sums
+        return pending.unpack(pending.buffers) if pending.unpack else []
 
 
 def _as_bytes(buffer: Tensor) -> Tensor:

@@ -181,8 +181,9 @@ def _with_optimizer(
         plain.grad,
         state,
         is_trained=True,
+        is_updated_alone=treats_parameters_apart(optimizer),
         update_passes=3 + 2 * copies if is_fused else 3 + 8 * copies,
-        update_ops=(10 if on_host else 3) if is_fused or is_foreach else 4 + 8 * copies,
+        update_calls=(6 if on_host else 3) if is_fused or is_foreach else 4 + 8 * copies,
         scratch_alone=0 if is_foreach else temporaries * plain.nbytes,
         scratch_together=temporaries * plain.nbytes if is_foreach else 0,
     )

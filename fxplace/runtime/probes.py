@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from fxplace import internals, ir
 from fxplace.runtime import kernels
 from fxplace.runtime.native import NativeBackend
 from fxplace.runtime.timing import seconds_for
@@ -17,6 +19,9 @@ from fxplace.runtime.timing import seconds_for
 aten = torch.ops.aten
 _LONG_ENOUGH = 4e-3
 """A probe grows until it takes this many seconds, or reaches its largest size."""
+_LEAST_SHARE = 0.1
+"""Of a probe's time, what its own kind keeps. Noise, or an accelerator that overlaps the kinds, could leave none."""
+_COUNTS = [32]
 _VECTORS = [4**power for power in range(6, 14)]
 _MATRICES = [2**power for power in range(5, 13)]
 _BATCHES = [4**power for power in range(5)]
@@ -24,7 +29,8 @@ _BATCHES = [4**power for power in range(5)]
 
 class Probe(NamedTuple):
     work: Callable[[], object]
-    amount: float
+    amounts: Mapping[str, float]
+    """By kind: the one that it probes, and whatever else it cannot help doing."""
 
 
 Recipe = Callable[[], Probe] | None
@@ -46,14 +52,22 @@ def long_enough(device: torch.device, make: Callable[[int], Probe], sizes: Seque
 
 def rates_of(recipes: Mapping[str, Recipe], device: torch.device, passes: int = 5) -> dict[str, float]:
     """Units a second. The probes take turns, so that a hiccup spoils one pass and not one kind."""
-
-    def unit_seconds(probe: Probe) -> float:
-        return seconds_for(probe.work, device, repeats=1) / probe.amount
-
     times: dict[str, list[float]] = {kind: [] for kind in recipes}
+    amounts: dict[str, Mapping[str, float]] = {}
     for _, (kind, recipe) in itertools.product(range(passes), recipes.items()):
-        times[kind].append(unit_seconds(recipe()) if recipe else 1e-6)
-    return {kind: 1 / statistics.median(seconds) for kind, seconds in times.items()}
+        work, amounts[kind] = recipe() if recipe else (None, {kind: 1.0})
+        times[kind].append(seconds_for(work, device, repeats=1) if work else 1e-6)
+        del work
+    return solve_rates({kind: statistics.median(seconds) for kind, seconds in times.items()}, amounts)
+
+
+def solve_rates(seconds: Mapping[str, float], amounts: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """The rates that explain each probe's time. A probe is mostly its own kind, so a few rounds settle them."""
+    unit = dict.fromkeys(seconds, 0.0)
+    for _, kind in itertools.product(range(20), seconds):
+        others = sum(amount * unit[other] for other, amount in amounts[kind].items() if other != kind)
+        unit[kind] = max(seconds[kind] - others, _LEAST_SHARE * seconds[kind]) / amounts[kind][kind]
+    return {kind: 1 / each for kind, each in unit.items()}
 
 
 class DeviceProbes:
@@ -64,12 +78,16 @@ class DeviceProbes:
     def by_kind(self) -> dict[str, Recipe]:
         """Drawing on an accelerator would move the user's generator on, so there is no probe for that."""
         makers: dict[str, tuple[Callable[[int], Probe], Sequence[int]]] = {
-            "ops": (self._ops, [20, 200]),
+            "calls": (self._calls, [20, 200]),
+            "ops": (self._ops, [1, 16]),
             "bytes": (self._streaming, _VECTORS),
+            "cached_bytes": (self._in_cache, _COUNTS),
             "matmul": (self._matmul, _MATRICES),
+            "products": (self._small_products, _COUNTS),
             "half_matmul": (lambda size: self._matmul(size, torch.bfloat16), _MATRICES),
             "convolution": (self._convolution, _BATCHES),
-            "attention": (self._attention, _BATCHES),
+            "attention": (lambda batch: self._attention(batch, 128, 64), _BATCHES),
+            "attention_rows": (lambda batch: self._attention(8 * batch, 8, 16), _BATCHES),
             "transcendentals": (self._transcendentals, _VECTORS),
             **({"draws": (self._draws, _VECTORS)} if self._device.type == "cpu" else {}),
         }
@@ -78,18 +96,22 @@ class DeviceProbes:
     def _filled(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.full(shape, 0.5, dtype=dtype, device=self._device)
 
-    def _ops(self, count: int) -> Probe:
+    def _as_a_task(self, function: Callable[..., Tensor], *inputs: Tensor) -> tuple[Callable[[], object], float]:
+        """`function` on `inputs`, called as a task would call it, and the count of its ops."""
+        graph = _traced(function, tuple(each.shape for each in inputs))
+        calls = [node for node in graph.nodes if node.op == "call_function"]
+        count = sum(0.5 if ir.is_view(node) else 1 for node in calls if node.target is not operator.getitem)
+        if self._device.type == "cpu":
+            function = NativeBackend().fuse(calls, graph.find_nodes(op="placeholder"), calls[-1:])  # type: ignore[assignment]
+        return functools.partial(function, *inputs), count
+
+    def _calls(self, count: int) -> Probe:
         tiny = self._filled(4, 4)
-        if self._device.type != "cpu":
-            return Probe(lambda: [aten.mul.Tensor(tiny, tiny) for _ in range(count)], count)
-        graph = fx.Graph()
-        start = graph.placeholder("tiny")
-        chain = [start]
-        for op in itertools.islice(itertools.cycle([aten.mm.default, aten.minimum.default]), count):
-            chain.append(graph.call_function(op, (chain[-1], start)))
-            chain[-1].meta["val"] = tiny
-        run = NativeBackend().fuse(chain[1:], [start], chain[-1:])
-        return Probe(lambda: run(tiny), count)
+        return Probe(lambda: [tiny.mul(tiny).shape for _ in range(count)], {"calls": count})
+
+    def _ops(self, count: int) -> Probe:
+        work, ops = self._as_a_task(_assorted_ops, self._filled(4, 8), self._filled(8, 8), self._filled(8))
+        return Probe(lambda: [work() for _ in range(count)], {"ops": count * ops})
 
     def _streaming(self, size: int) -> Probe:
         tensors = [self._filled(size) for _ in range(8)]
@@ -98,26 +120,71 @@ class DeviceProbes:
             for one, other in itertools.pairwise(tensors):
                 torch.add(one, other)
 
-        return Probe(work, 7 * 3 * tensors[0].nbytes)
+        return Probe(work, {"bytes": 7 * 3 * tensors[0].nbytes})
+
+    def _in_cache(self, count: int) -> Probe:
+        terms = [self._filled(2**16) for _ in range(count + 1)]
+        return Probe(self._as_a_task(_sums, *terms)[0], {"cached_bytes": count * 3 * terms[0].nbytes, "ops": count})
 
     def _matmul(self, size: int, dtype: torch.dtype = torch.float32) -> Probe:
         matrix = self._filled(size, size, dtype=dtype)
         may_choose = self._device.type == "cpu" and dtype is torch.float32
         is_onednn = may_choose and kernels.prefers_onednn(size, size, size, False, self._threads)
-        return Probe(lambda: (kernels.onednn_matmul if is_onednn else torch.mm)(matrix, matrix), 2 * size**3)
+        amounts = {"matmul" if dtype is torch.float32 else "half_matmul": 2 * size**3, "bytes": 3 * matrix.nbytes}
+        return Probe(lambda: (kernels.onednn_matmul if is_onednn else torch.mm)(matrix, matrix), amounts)
+
+    def _small_products(self, count: int) -> Probe:
+        """Each has a weight of its own, as in a model: one that the same core has just used is much quicker."""
+        rows = self._filled(96, 96)
+        each = {"products": 1, "ops": 1, "matmul": 2 * 96**3, "bytes": 3 * rows.nbytes}
+        work, _ = self._as_a_task(_products, rows, *((rows / 48).t() for _ in range(count)))
+        return Probe(work, {kind: count * amount for kind, amount in each.items()})
 
     def _convolution(self, batch: int) -> Probe:
         images, filters = self._filled(batch, 64, 32, 32), self._filled(64, 64, 3, 3)
-        return Probe(lambda: F.conv2d(images, filters, padding=1), 2 * images.numel() * 64 * 9)
+        ones, zeros = [1, 1], [0, 0]
 
-    def _attention(self, batch: int) -> Probe:
-        heads = self._filled(batch, 4, 128, 64)
-        return Probe(lambda: F.scaled_dot_product_attention(heads, heads, heads), 4 * heads.numel() * 128)
+        def work() -> None:
+            made = F.conv2d(images, filters, padding=1)
+            aten.convolution_backward(made, images, filters, [64], ones, ones, ones, False, zeros, 1, [True] * 3)
+
+        return Probe(work, {"convolution": 3 * 2 * images.numel() * 64 * 9, "bytes": 5 * images.nbytes})
+
+    def _attention(self, batch: int, length: int, width: int) -> Probe:
+        heads = self._filled(batch, 4, length, width)
+        amounts = {"attention": 4 * heads.numel() * length, "attention_rows": 4 * batch * length}
+        work = functools.partial(F.scaled_dot_product_attention, heads, heads, heads)
+        return Probe(work, {**amounts, "bytes": 4 * heads.nbytes, "products": 1})
 
     def _transcendentals(self, size: int) -> Probe:
         values = self._filled(size)
-        return Probe(lambda: F.gelu(values), size)
+        # Into memory that it has had before, or this would mostly time page faults.
+        work = functools.partial(aten.gelu.out, values, out=torch.empty_like(values))
+        return Probe(work, {"transcendentals": size, "cached_bytes": 2 * values.nbytes})
 
     def _draws(self, size: int) -> Probe:
         values, generator = self._filled(size), torch.Generator()
-        return Probe(lambda: values.bernoulli_(0.5, generator=generator), size)
+        return Probe(lambda: values.bernoulli_(0.5, generator=generator), {"draws": size})
+
+
+def _assorted_ops(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """One simple op over and over would be several times quicker than those of a model."""
+    hidden = F.gelu(F.linear(F.layer_norm(rows, bias.shape, bias, bias), weight, bias))
+    left, right = hidden.softmax(-1).chunk(2, -1)
+    mixed = torch.cat([left * right, right.sigmoid()], -1)
+    return (rows + mixed @ weight) / mixed.sum(0)
+
+
+def _sums(*terms: Tensor) -> Tensor:
+    return functools.reduce(torch.add, terms)
+
+
+def _products(*factors: Tensor) -> Tensor:
+    return functools.reduce(torch.mm, factors)
+
+
+@functools.cache
+def _traced(function: Callable[..., Tensor], shapes: tuple[torch.Size, ...]) -> fx.Graph:
+    examples = [torch.empty(shape, dtype=torch.float32, device="cpu") for shape in shapes]
+    graph: fx.Graph = internals.make_fx(function, tracing_mode="fake")(*examples).graph
+    return graph

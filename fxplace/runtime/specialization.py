@@ -152,8 +152,9 @@ class Specialization:
             return self._call(node, aten.addmm_.default, self._made[node], left, right)
         if not self._variant.is_first:
             return self._call(node, aten.add_.Tensor, self._made[node], self._made[term])
-        is_own = term in self._own and len(term.users) == 1 and not ir.is_view(term) and term.meta["val"].dtype == dtype
-        return self._made[term] if is_own else self._call(node, aten._to_copy.default, self._made[term], dtype=dtype)
+        if ir.adopts_first_term(node, self._own):
+            return self._made[term]
+        return self._call(node, aten._to_copy.default, self._made[term], dtype=dtype)
 
     def _prefers_onednn(self, node: fx.Node) -> bool:
         variant = self._variant

@@ -23,11 +23,11 @@ def _shortest_piece(devices: Devices) -> float:
 
 
 def _least_traffic(devices: Devices, context: Context) -> float:
-    """Bytes. Between the hosts of replicas, sending fewer takes less time than both ends spend on one more message."""
+    """Bytes. Between the hosts of replicas, hiding fewer does not repay one more message each way."""
     first, last = device_of(devices[0]), device_of(devices[-1])
     if first.rank == last.rank or not first.is_host:
         return 0.0
-    handling = context.costs.python_seconds(2 * CALLS_A_MESSAGE, first.name)
+    handling = context.costs.python_seconds(4 * CALLS_A_MESSAGE, first.name)
     return handling * context.costs.link(first.name, last.name).bandwidth
 
 
@@ -69,8 +69,10 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
     least_traffic = {devices: _least_traffic(devices, context) for devices in quanta}
     seconds = {node: context.costs.seconds(work_of(node), keys[node].devices[0], context.share) for node in work}
     longest_delays = {key.devices: _shortest_piece(key.devices) for key in set(keys.values())}
+    to_come: dict[_Key, float] = defaultdict(float)
     for node in work:
         longest_delays[keys[node].devices] += seconds[node] / _PIECES
+        to_come[keys[node]] += traffic[node]
     is_tight = bool(context.strategy.shed or context.options.memory) or context.options.offload is True
     groups: list[_Group] = []
     group_of: dict[fx.Node, _Group] = {}
@@ -83,12 +85,14 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
             if origin in group_of
         }
         previous = open_groups.get(key)
+        if previous is None and not is_tight and _runs_once_a_device(node, context):
+            previous = _quick_forward(key, open_groups)
         if previous and previous.delay is not None and previous.delay + seconds[node] > longest_delays[key.devices]:
             previous.is_full = True
         if node.target in (operator.getitem, ir.accumulate) and ir.operand(node) in group_of:
             group = group_of[ir.operand(node)]
         elif previous and not previous.is_full and all(each.level < previous.level for each in sources - {previous}):
-            group = previous
+            group = open_groups[key] = previous
         else:
             if previous is not None and previous.is_full:
                 sources.add(previous)
@@ -100,12 +104,25 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
         group.nodes.append(node)
         group_of[node] = group
         group.traffic += traffic[node]
+        to_come[key] -= traffic[node]
         group.seconds += seconds[node]
         group.delay = group.delay + seconds[node] if group.delay is not None else 0.0 if _is_awaited(node) else None
         if group.traffic > quanta[key.devices]:
-            is_worth_it = group.seconds > _shortest_piece(key.devices) and group.traffic > least_traffic[key.devices]
-            group.is_full |= is_tight or is_worth_it
+            repays = min(group.traffic, to_come[key]) >= least_traffic[key.devices]
+            group.is_full |= is_tight or (repays and group.seconds > _shortest_piece(key.devices))
     _number(groups)
+
+
+def _runs_once_a_device(node: fx.Node, context: Context) -> bool:
+    return ir.runs_per_microbatch(node) and context.strategy.microbatches <= len(ir.devices_of(node))
+
+
+def _quick_forward(backward: _Key, open_groups: dict[_Key, _Group]) -> _Group | None:
+    """A host's forward that nothing waits for may run straight on, which spares handing the activations over."""
+    group = open_groups.get(backward._replace(role="forward"))
+    if group is None or backward.role != "input_grad" or not device_of(backward.devices[0]).is_host:
+        return None
+    return group if group.delay is None and group.seconds < _PIECES * _shortest_piece(backward.devices) else None
 
 
 def _computes(node: fx.Node) -> bool:
@@ -167,13 +184,13 @@ def _is_awaited(node: fx.Node) -> bool:
 def _traffic(node: fx.Node, context: Context) -> float:
     """The bytes that must arrive before a node can run, and that leave after it."""
     # Weights arrive once, so they are not worth cutting a task for that runs many times.
-    runs_once_a_device = ir.runs_per_microbatch(node) and context.strategy.microbatches <= len(ir.devices_of(node))
+    awaits_weights = _runs_once_a_device(node, context)
     leaving = [reader for reader in ir.readers_of(node) if reader.target is ir.transfer or is_reduction(reader)]
     arriving = [
         base
         for base in map(ir.base_of, node.all_input_nodes)
         if base.target is ir.transfer
-        and (ir.runs_per_microbatch(base) == ir.runs_per_microbatch(node) or runs_once_a_device)
+        and (ir.runs_per_microbatch(base) == ir.runs_per_microbatch(node) or awaits_weights)
         and not all(shares_memory(ir.devices_of(ir.operand(base))[0], target) for target in ir.devices_of(base))
         and ir.readers_of(base)[0] is node
     ]

@@ -146,27 +146,28 @@ class Sequencer:
     def _add_collective(self, run: Run) -> None:
         for buffer in run.reads:
             ticket = Ticket(self._run_count, f"reducing on {buffer.device}")
-            self._emit(Action("reduce", buffer.device, run, [buffer], [ticket]))
+            self._post_early(Action("reduce", buffer.device, run, [buffer], [ticket]))
             if buffer.device == run.device:
                 self._arrivals[run.writes[0]] = [Action("land", run.device, run, [ticket], list(run.writes))]
             else:
                 self._last_actions.append(Action("land", buffer.device, run, [ticket]))
 
-    def _post_early(self, receive: Action) -> None:
-        """Post a receive before the task that its device is busy with, so that the data arrives meanwhile.
+    def _post_early(self, exchange: Action) -> None:
+        """Start a receive or a sum as early as its data and the order of exchanges allow, to overlap with tasks.
 
-        Where memory is no concern, post it as early as the order of exchanges allows: gloo sends nothing until then.
+        A receive takes memory, so a fenced device posts it only one task ahead.
         """
-        rank, place = device_of(receive.device).rank, len(self._actions)
+        rank, place = device_of(exchange.device).rank, len(self._actions)
         for position in reversed(range(len(self._actions))):
             action = self._actions[position]
-            if action.verb in COMMUNICATION and device_of(action.device).rank == rank:
+            is_earlier_exchange = action.verb in COMMUNICATION and device_of(action.device).rank == rank
+            if is_earlier_exchange or any(key in action.writes for key in exchange.reads):
                 break
-            if action.device == receive.device and action.verb == "run":
+            if action.device == exchange.device and action.verb == "run":
                 place = position
-                if receive.device in self._fenced:
+                if exchange.verb == "receive" and exchange.device in self._fenced:
                     break
-        self._actions.insert(place, receive)
+        self._actions.insert(place, exchange)
 
 
 def _take_turns(actions: list[Action], serial: int) -> list[Action]:

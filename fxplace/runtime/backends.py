@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from fxplace import internals
 
-Kind = Literal["gloo", "nccl"]
+Kind = Literal["gloo", "meetings", "nccl"]
+"""Meetings use gloo too, on connections where no other message can take the place of theirs."""
 _NCCL_ERROR_SETTING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _ABORT_WITHOUT_EXIT = "2"
 
@@ -31,7 +32,7 @@ class Backends:
         key = (kind, tuple(ranks))
         if key not in self._open:
             arguments = (internals.prefixed(self._store, str(key)), ranks.index(self._rank), len(ranks), self._patience)
-            if kind == "gloo":
+            if kind != "nccl":
                 with _yielding_threads():
                     self._open[key] = dist.ProcessGroupGloo(*arguments)
             else:

@@ -21,6 +21,7 @@ _compiling = threading.Lock()
 
 class InductorBackend:
     longest_run = sys.maxsize
+    quick_bytes = 0
 
     def __init__(self, threads: int) -> None:
         self._settings = {

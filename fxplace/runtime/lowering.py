@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import fx
 
+from fxplace import ir
 from fxplace.runtime.specialization import Specialization
 
 TaskFunction = Callable[[list[Any], int, int], tuple[list[Any], dict[int, Any]]]
@@ -18,6 +19,8 @@ TaskFunction = Callable[[list[Any], int, int], tuple[list[Any], dict[int, Any]]]
 
 class Backend(Protocol):
     longest_run: int
+    quick_bytes: int
+    """A run may be longer, for as long as it has touched no more than this."""
 
     def accepts(self, node: fx.Node) -> bool: ...
 
@@ -76,18 +79,22 @@ def _runs(graph: fx.Graph, backend: Backend | None) -> list[list[fx.Node]]:
     if backend is None:
         return [calls]
     runs: list[list[fx.Node]] = []
-    run: list[fx.Node] = []
+    run: dict[fx.Node, None] = {}
+    touched = 0
     for node in calls:
         is_picking = node.target is operator.getitem
+        is_free = is_picking or ir.is_view(node)
+        own = 0 if is_free else sum(map(ir.nbytes, (node, *node.all_input_nodes)))
         is_accepted = node.args[0] in run if is_picking else backend.accepts(node)
-        if is_accepted and (is_picking or len(run) < backend.longest_run):
-            run.append(node)
+        if is_accepted and (is_picking or len(run) < backend.longest_run or touched + own < backend.quick_bytes):
+            run[node] = None
+            touched += own
         elif is_accepted or any(value in run for value in node.all_input_nodes):
-            runs += [run] if is_accepted else [run, [node]]
-            run = [node] if is_accepted else []
+            runs += [[*run]] if is_accepted else [[*run], [node]]
+            run, touched = ({node: None}, own) if is_accepted else ({}, 0)
         else:  # It needs nothing from the open run, so it goes first and the run stays whole.
             runs.append([node])
-    return [each for each in (*runs, run) if each]
+    return [each for each in (*runs, [*run]) if each]
 
 
 class _Source:

@@ -14,8 +14,10 @@ from fxplace import internals
 
 
 class NativeBackend:
-    # The caller holds a run's inputs until it returns, so a long run would hold memory for long.
+    # The caller holds a run's inputs until it returns, and cannot be interrupted. But each tensor that passes between
+    # two runs becomes a Python object, which costs as much as a small op.
     longest_run = 96
+    quick_bytes = 2**27
 
     def __init__(self) -> None:
         self._accepted: dict[object, bool] = {}

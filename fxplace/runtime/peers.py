@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from fxplace import internals
 from fxplace.devices import Devices, device_of
@@ -21,6 +22,7 @@ from fxplace.runtime.timing import synchronize
 from fxplace.runtime.watchdog import Watchdog
 
 _HOST = torch.device("cpu")
+_MOST_NUMBERS = 3
 
 
 class _Broken(Exception):
@@ -46,15 +48,19 @@ class Peers:
         self._gpu = next(gpus, None) if dist.is_nccl_available() else None
         self._has_work_on_gpu = False
         self._death: str | None = None
+        self._listening: dict[int, tuple[Any, NDArray[np.int64]]] = {}
+        """For each round of the next meeting, by its distance, the receive and its buffer."""
         # A clone, because a store serves one thread at a time, and connecting blocks it.
         self._watchdog = Watchdog(store.clone(), self.rank, self.size, grace, on_alarm=self._backends.sever)
-        weakref.finalize(self, _close, self._watchdog, self._backends)
+        weakref.finalize(self, _close, self._watchdog, self._backends, self._listening)
 
     def connect(self) -> None:
         """Wait for every rank to reach its first call."""
         with self.talking_to(None):
             self._watchdog.wait_for_all(self._patience)
             self._backends.among("gloo", self._everyone)
+            for power in range((self.size - 1).bit_length()):
+                self._listen(1 << power)
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -116,19 +122,25 @@ class Peers:
         Each round doubles the ranks heard from. Unlike gloo's collectives, this needs no hand-over to another thread.
         """
         # One width for every purpose: gloo ends the process on a message that is longer than expected.
-        known, heard = np.zeros((2, self.size, 3), dtype=np.int64)
+        known = np.zeros((self.size, _MOST_NUMBERS), dtype=np.int64)
         known[self.rank, : len(numbers)] = numbers
-        distance = 1
-        while distance < self.size:
-            source, target = (self.rank - distance) % self.size, (self.rank + distance) % self.size
-            with self.talking_to(source):
-                backend = self._backends.among("gloo", self._everyone)
-                receiving = backend.recv([torch.from_numpy(heard)], source, 0)
-                backend.send([torch.from_numpy(known)], target, 0).wait()
+        for distance, (receiving, heard) in self._listening.items():
+            with self.talking_to((self.rank - distance) % self.size):
+                backend = self._backends.among("meetings", self._everyone)
+                backend.send([torch.from_numpy(known)], (self.rank + distance) % self.size, 0).wait()
                 receiving.wait()
-            known |= heard
-            distance *= 2
+                known |= heard
+                self._listen(distance)
         return known[:, : len(numbers)].tolist()  # type: ignore[no-any-return]
+
+    def _listen(self, distance: int) -> None:
+        """gloo sends only once the receive is posted. Posted a meeting ahead, it saves a round trip."""
+        heard = np.zeros((self.size, _MOST_NUMBERS), dtype=np.int64)
+        backend = self._backends.among("meetings", self._everyone)
+        self._listening[distance] = (
+            backend.recv([torch.from_numpy(heard)], (self.rank - distance) % self.size, 0),
+            heard,
+        )
 
     def share(self, value: Any, source: int, targets: Sequence[int] | None = None) -> Any:
         """Send tensors and plain data from `source` to `targets`, by default everyone. Others get None."""
@@ -162,9 +174,10 @@ class Peers:
         return torch.load(io.BytesIO(received), map_location="cpu", weights_only=True, mmap=False)
 
 
-def _close(watchdog: Watchdog, backends: Backends) -> None:
+def _close(watchdog: Watchdog, backends: Backends, listening: dict[int, Any]) -> None:
     watchdog.close()
     backends.close()
+    listening.clear()
 
 
 def _default_group(timeout: float) -> Any:

@@ -85,7 +85,12 @@ def _checked_kernel(op):
 
     def kernel(*args, **kwargs):
         call = _Call()
-        args = [call.to_host(value, *role) for value, role in zip(args, roles.values(), strict=False)]
+        # Its schema says that it writes the running statistics, which it does only in training.
+        only_reads = name == "aten._native_batch_norm_legit.default" and not args[5]
+        args = [
+            call.to_host(value, is_written and not only_reads, is_index)
+            for value, (is_written, is_index) in zip(args, roles.values(), strict=False)
+        ]
         kwargs = {key: call.to_host(value, *roles[key]) for key, value in kwargs.items()}
         device = call.only_device(name)
         with torch._C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST):

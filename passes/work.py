@@ -17,7 +17,8 @@ _PLAIN = ("relu", "logical", "sigmoid_backward", "tanh_backward", "vector_norm")
 """Plain arithmetic, whatever else their names hold."""
 _NORM_SHARE = 0.25
 """Of a transcendental, for each element: a norm makes two passes over a row that is in cache."""
-_CACHED = 2**21
+_MATMULS = ("mm", "addmm", "bmm", "baddbmm")
+_CACHED = 2**23
 """Bytes."""
 _FREE = (operator.getitem, ir.store, ir.update, ir.total, ir.transfer)
 
@@ -47,11 +48,9 @@ def _measure(node: fx.Node) -> Work:
     touched = sum(
         np.array(size_of(value)) for value in (node, *read, *([node] if node.target is ir.accumulate else []))
     )
-    product = _product(node, name)
-    # A product rearranges its operands first, which is slow even in cache.
-    work[:, _COLUMN["bytes" if product or np.sum(touched) > _CACHED else "cached_bytes"]] = touched
-    work[0, _COLUMN["products"]] = bool(product)
-    for kind, amount in (product or _elementwise(node, name)).items():
+    traffic = "matmul_bytes" if name in _MATMULS else "bytes" if np.sum(touched) > _CACHED else "cached_bytes"
+    work[:, _COLUMN[traffic]] = touched
+    for kind, amount in (_product(node, name) or _elementwise(node, name)).items():
         work[int(ir.runs_per_microbatch(node)), _COLUMN[kind]] += amount
     return work
 
@@ -64,7 +63,7 @@ def _count(value: object) -> int:
 def _product(node: fx.Node, name: str) -> dict[str, float]:
     tensors = ir.tensors_of(node)
     is_half = bool(tensors) and tensors[0].dtype in (torch.float16, torch.bfloat16)
-    if name in ("mm", "addmm", "bmm", "baddbmm"):
+    if name in _MATMULS:
         depth = ir.known_size(node.args[-1].meta["val"].shape[-2])  # type: ignore[union-attr]
         return {"half_matmul" if is_half else "matmul": 2 * _count(node) * depth}
     if name in ("convolution", "convolution_backward"):

@@ -33,8 +33,8 @@ class DeviceRates:
     bytes: float
     cached_bytes: float
     """Those of ops that are small enough to stay in cache."""
-    products: float
-    """Calls of a matrix product, a convolution or attention, which share their work out among threads first."""
+    matmul_bytes: float
+    """Those of matrix products, which rearrange their operands first. More threads hardly speed that up."""
     matmul: float
     half_matmul: float
     convolution: float
@@ -186,8 +186,8 @@ def _from_version_1(document: dict[str, Any]) -> dict[str, Any]:
     def completed(rates: Any) -> Any:
         if not isinstance(rates, dict):
             return rates
-        alike = {"calls": rates.get("ops"), "cached_bytes": rates.get("bytes")}
-        return {**rates, **alike, "products": NO_LIMIT, "attention_rows": NO_LIMIT}
+        alike = {"calls": rates.get("ops"), "cached_bytes": rates.get("bytes"), "matmul_bytes": rates.get("bytes")}
+        return {**rates, **alike, "attention_rows": NO_LIMIT}
 
     devices = document.get("devices")
     if not isinstance(devices, dict):

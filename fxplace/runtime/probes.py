@@ -79,11 +79,11 @@ class DeviceProbes:
         """Drawing on an accelerator would move the user's generator on, so there is no probe for that."""
         makers: dict[str, tuple[Callable[[int], Probe], Sequence[int]]] = {
             "calls": (self._calls, [20, 200]),
-            "ops": (self._ops, [1, 16]),
+            "ops": (self._ops, [1, 4]),
             "bytes": (self._streaming, _VECTORS),
             "cached_bytes": (self._in_cache, _COUNTS),
             "matmul": (self._matmul, _MATRICES),
-            "products": (self._small_products, _COUNTS),
+            "matmul_bytes": (self._thin_products, _COUNTS),
             "half_matmul": (lambda size: self._matmul(size, torch.bfloat16), _MATRICES),
             "convolution": (self._convolution, _BATCHES),
             "attention": (lambda batch: self._attention(batch, 128, 64), _BATCHES),
@@ -130,14 +130,15 @@ class DeviceProbes:
         matrix = self._filled(size, size, dtype=dtype)
         may_choose = self._device.type == "cpu" and dtype is torch.float32
         is_onednn = may_choose and kernels.prefers_onednn(size, size, size, False, self._threads)
-        amounts = {"matmul" if dtype is torch.float32 else "half_matmul": 2 * size**3, "bytes": 3 * matrix.nbytes}
+        kind = "matmul" if dtype is torch.float32 else "half_matmul"
+        amounts = {kind: 2 * size**3, "matmul_bytes": 3 * matrix.nbytes}
         return Probe(lambda: (kernels.onednn_matmul if is_onednn else torch.mm)(matrix, matrix), amounts)
 
-    def _small_products(self, count: int) -> Probe:
+    def _thin_products(self, count: int) -> Probe:
         """Each has a weight of its own, as in a model: one that the same core has just used is much quicker."""
-        rows = self._filled(96, 96)
-        each = {"products": 1, "ops": 1, "matmul": 2 * 96**3, "bytes": 3 * rows.nbytes}
-        work, _ = self._as_a_task(_products, rows, *((rows / 48).t() for _ in range(count)))
+        rows, weight = self._filled(48, 192), self._filled(192, 192)
+        each = {"matmul_bytes": weight.nbytes + 2 * rows.nbytes, "ops": 1, "matmul": 2 * 192 * rows.numel()}
+        work, _ = self._as_a_task(_products, rows, *((weight / 96).t() for _ in range(count)))
         return Probe(work, {kind: count * amount for kind, amount in each.items()})
 
     def _convolution(self, batch: int) -> Probe:
@@ -154,7 +155,7 @@ class DeviceProbes:
         heads = self._filled(batch, 4, length, width)
         amounts = {"attention": 4 * heads.numel() * length, "attention_rows": 4 * batch * length}
         work = functools.partial(F.scaled_dot_product_attention, heads, heads, heads)
-        return Probe(work, {**amounts, "bytes": 4 * heads.nbytes, "products": 1})
+        return Probe(work, {**amounts, "cached_bytes": 4 * heads.nbytes})
 
     def _transcendentals(self, size: int) -> Probe:
         values = self._filled(size)
@@ -169,10 +170,12 @@ class DeviceProbes:
 
 def _assorted_ops(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """One simple op over and over would be several times quicker than those of a model."""
-    hidden = F.gelu(F.linear(F.layer_norm(rows, bias.shape, bias, bias), weight, bias))
-    left, right = hidden.softmax(-1).chunk(2, -1)
-    mixed = torch.cat([left * right, right.sigmoid()], -1)
-    return (rows + mixed @ weight) / mixed.sum(0)
+    for _ in range(6):  # Or workers would mostly be timed on passing the GIL.
+        hidden = F.gelu(F.linear(F.layer_norm(rows, bias.shape, bias, bias), weight, bias))
+        left, right = hidden.softmax(-1).chunk(2, -1)
+        mixed = torch.cat([left * right, right.sigmoid()], -1)
+        rows = (rows + mixed @ weight) / mixed.sum(0)
+    return rows
 
 
 def _sums(*terms: Tensor) -> Tensor:

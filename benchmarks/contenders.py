@@ -75,8 +75,10 @@ def placed_with_stock_kernels(workload, **settings):
     run = _bound(fxplace.compile(workload.step(fused=True), devices=RANKS, **settings), workload)
 
     def step():
-        with mock.patch.object(kernels, "prefers_onednn", lambda *_: False):
-            run()
+        if run.func.plans:
+            return run()
+        with mock.patch.object(kernels, "prefers_onednn", lambda *_: False):  # The first call chooses them.
+            return run()
 
     return step
 

@@ -85,7 +85,9 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
             if origin in group_of
         }
         previous = open_groups.get(key)
-        if previous is None and not is_tight and _runs_once_a_device(node, context):
+        is_lone_host_run = _runs_once_a_device(node, context) and device_of(key.devices[0]).is_host
+        may_run_on = is_lone_host_run and not (is_tight or key.is_setup)
+        if previous is None and may_run_on:
             previous = _quick_forward(key, open_groups)
         if previous and previous.delay is not None and previous.delay + seconds[node] > longest_delays[key.devices]:
             previous.is_full = True
@@ -97,7 +99,9 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
             if previous is not None and previous.is_full:
                 sources.add(previous)
                 node.meta["after"] = [*node.meta.get("after", ()), previous.nodes[-1]]
-            group = open_groups[key] = _Group(key, max((source.level + 1 for source in sources), default=0))
+            # One that may run on starts above all setup, so that a mask or a count does not cut it in two.
+            level = max([len(work) * may_run_on, *(source.level + 1 for source in sources)])
+            group = open_groups[key] = _Group(key, level)
             groups.append(group)
         for source in sources - {group}:
             source.readers.add(group)
@@ -120,7 +124,7 @@ def _runs_once_a_device(node: fx.Node, context: Context) -> bool:
 def _quick_forward(backward: _Key, open_groups: dict[_Key, _Group]) -> _Group | None:
     """A host's forward that nothing waits for may run straight on, which spares handing the activations over."""
     group = open_groups.get(backward._replace(role="forward"))
-    if group is None or backward.role != "input_grad" or not device_of(backward.devices[0]).is_host:
+    if group is None or backward.role != "input_grad":
         return None
     return group if group.delay is None and group.seconds < _PIECES * _shortest_piece(backward.devices) else None
 

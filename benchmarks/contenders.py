@@ -80,6 +80,7 @@ def placed_with_stock_kernels(workload, **settings):
         with mock.patch.object(kernels, "prefers_onednn", lambda *_: False):  # The first call chooses them.
             return run()
 
+    step.func = run.func
     return step
 
 

@@ -12,7 +12,8 @@ from fxplace.planning.tasks import Task, TaskGraph
 # The runtime's own Python, in the cost model's `calls`, as profiles of steps of tiny ops show it.
 _CALLS_AN_ACTION = 20
 CALLS_A_MESSAGE = 70
-_CALLS_A_PACKED_TENSOR = 1
+_CALLS_A_TENSOR = 1
+"""For each that a task takes or returns, or that a message holds."""
 
 
 class Buffer(NamedTuple):
@@ -171,14 +172,15 @@ def jobs_for(runs: Sequence[Run], graph: TaskGraph, costs: Costs, priced_as: Map
 def _handling_calls(runs: Sequence[Run], graph: TaskGraph, writer: dict[Buffer, int]) -> list[float]:
     """What each run's worker spends in Python, on it and on the copies that it makes or reads."""
     reader = {buffer: position for position, run in reversed(list(enumerate(runs))) for buffer in run.reads}
+    counts = [len(bundle.values) for bundle in graph.bundles]
     calls = [float(_CALLS_AN_ACTION)] * len(runs)
     for position, run in enumerate(runs):
-        if run.is_copy or run.kind == "collective":
+        if not (run.is_copy or run.kind == "collective"):
+            calls[position] += _CALLS_A_TENSOR * sum(counts[buffer.bundle] for buffer in (*run.reads, *run.writes))
+        else:
             source, taker = run.reads[-1], reader.get(run.writes[0], position)
             is_message = device_of(source.device).rank != device_of(run.device).rank
-            tensors = sum(len(graph.bundles[buffer.bundle].values) for buffer in run.writes)
+            tensors = sum(counts[buffer.bundle] for buffer in run.writes)
             for payer in (writer.get(source, taker), taker):
-                calls[payer] += (
-                    CALLS_A_MESSAGE + _CALLS_A_PACKED_TENSOR * tensors if is_message else _CALLS_AN_ACTION / 2
-                )
+                calls[payer] += CALLS_A_MESSAGE + _CALLS_A_TENSOR * tensors if is_message else _CALLS_AN_ACTION / 2
     return calls

@@ -4,7 +4,9 @@ Everything runs in a group of two processes. A contender in `ALONE` uses rank 0 
 One in `TOGETHER` uses both, with half of the cores each. Peers get the fused optimizer, their best ordinary setting.
 """
 
+import contextlib
 import functools
+import itertools
 from unittest import mock
 
 import torch
@@ -131,26 +133,31 @@ def _pipeline(workload, kind, microbatches):
     return step
 
 
+def _fastest(steps, count, rounds):
+    """Both ranks rank them alike: by the slower rank's time, as a share of the round's."""
+    times = torch.zeros(rounds, len(steps))
+    for turn, (position, step) in itertools.product(range(rounds), enumerate(steps.values())):
+        dist.barrier()
+        times[turn, position] = seconds_per_call(step)
+    dist.all_reduce(times, dist.ReduceOp.MAX)
+    order = (times / times.mean(1, keepdim=True)).median(0).values.argsort()
+    return dict(list(steps.items())[position] for position in order[:count])
+
+
 def best_pipeline(workload):
-    """Tries five schedules and three counts, then starts again from the initial weights."""
+    """Tries five schedules and three counts in turns, then starts again from the initial weights."""
     initial = {name: value.clone() for name, value in workload.model.state_dict().items()}
-    times = {}
-    for kind in _SCHEDULES:
-        for microbatches in (2, 4, 8):
-            try:
-                step = _pipeline(workload, kind, microbatches)
-            except NotApplicable:
-                continue
-            step()
-            dist.barrier()
-            seconds = torch.tensor(min(seconds_per_call(step) for _ in range(2)))
-            dist.all_reduce(seconds, dist.ReduceOp.MAX)
-            times[kind, microbatches] = seconds.item()
-    if not times:
+    steps = {}
+    for settings in itertools.product(_SCHEDULES, (2, 4, 8)):
+        with contextlib.suppress(NotApplicable):
+            steps[settings] = _pipeline(workload, *settings)
+            steps[settings]()
+    if not steps:
         raise NotApplicable
+    (best,) = _fastest(_fastest(steps, count=4, rounds=2), count=1, rounds=9)
     workload.model.load_state_dict(initial)
     workload.model.zero_grad()
-    return _pipeline(workload, *min(times, key=times.get))
+    return _pipeline(workload, *best)
 
 
 ALONE = {

@@ -47,7 +47,7 @@ def build_tasks(graph: fx.Graph, context: Context) -> TaskGraph:
 
 
 def _members(graph: fx.Graph, order: dict[fx.Node, int], context: Context) -> dict[Hashable, list[fx.Node]]:
-    """Copies share a task when they come from one task and go to the same ones."""
+    """Copies share a task when they come from one task and go to the same ones, or at least to the same first."""
     first_segment = {
         segment.commits_before: number for number, segment in reversed(list(enumerate(context.script.segments)))
     }

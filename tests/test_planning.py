@@ -13,7 +13,7 @@ import fxplace
 from fxplace import CostModel
 from fxplace.planning.costs import KINDS
 from fxplace.runtime import cache, measurement
-from fxplace.runtime.probes import solve_rates
+from fxplace.runtime.rates import solve_rates
 from tests.harness import A, B, compiled, mlp, regression, training
 
 GPUS = [f"cuda:{index}" for index in range(4)]

@@ -1,5 +1,6 @@
 """A step across real processes equals eager."""
 
+import gc
 import time
 from types import SimpleNamespace
 
@@ -351,6 +352,21 @@ def test_each_replica_works_out_for_itself_what_follows_from_the_batch():
 def test_replicas_mix_with_pipelining(placement):
     placed = against_eager(lambda: small(clip=0.1), placement=placement, microbatches=4)
     assert blueprint_of(placed.step).busy_devices == RANKS
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_rank_that_lags_finishes_its_last_step_after_the_others_have_hung_up(size):
+    assert len(set(launch(size, _train_once_with_a_slow_listener))) == 1
+
+
+def _train_once_with_a_slow_listener():
+    if dist.get_rank() == 1:
+        tap_backends(lambda verb, tensors, *_: verb == "recv" and tensors[0].dim() == 2 and time.sleep(0.2))
+    _, placed = twins(small, placement={"*": R0})
+    loss = placed.step(*BATCHES[0])[0].item()
+    del placed
+    gc.collect()
+    return loss
 
 
 @on_ranks(2)

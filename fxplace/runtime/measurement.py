@@ -17,7 +17,8 @@ from fxplace import internals
 from fxplace.devices import device_of, host_threads
 from fxplace.planning.costs import DeviceRates, Link
 from fxplace.runtime.cache import remembered
-from fxplace.runtime.probes import DeviceProbes, Probe, long_enough, rates_of
+from fxplace.runtime.probes import DeviceProbes
+from fxplace.runtime.rates import Probe, long_enough, rates_of
 from fxplace.runtime.timing import seconds_for, using_threads
 from fxplace.runtime.workers import Workers
 

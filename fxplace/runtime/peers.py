@@ -59,8 +59,7 @@ class Peers:
         with self.talking_to(None):
             self._watchdog.wait_for_all(self._patience)
             self._backends.among("gloo", self._everyone)
-            for power in range((self.size - 1).bit_length()):
-                self._listen(1 << power)
+        self._listen()
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -124,23 +123,23 @@ class Peers:
         # One width for every purpose: gloo ends the process on a message that is longer than expected.
         known = np.zeros((self.size, _MOST_NUMBERS), dtype=np.int64)
         known[self.rank, : len(numbers)] = numbers
-        for distance, (receiving, heard) in self._listening.items():
+        rounds = dict(self._listening)
+        self._listen()  # Before this rank speaks: once it has, the others may finish and hang up.
+        for distance, (receiving, heard) in rounds.items():
             with self.talking_to((self.rank - distance) % self.size):
                 backend = self._backends.among("meetings", self._everyone)
                 backend.send([torch.from_numpy(known)], (self.rank + distance) % self.size, 0).wait()
                 receiving.wait()
-                known |= heard
-                self._listen(distance)
+            known |= heard
         return known[:, : len(numbers)].tolist()  # type: ignore[no-any-return]
 
-    def _listen(self, distance: int) -> None:
+    def _listen(self) -> None:
         """gloo sends only once the receive is posted. Posted a meeting ahead, it saves a round trip."""
-        heard = np.zeros((self.size, _MOST_NUMBERS), dtype=np.int64)
-        backend = self._backends.among("meetings", self._everyone)
-        self._listening[distance] = (
-            backend.recv([torch.from_numpy(heard)], (self.rank - distance) % self.size, 0),
-            heard,
-        )
+        for distance in (1 << power for power in range((self.size - 1).bit_length())):
+            heard, source = np.zeros((self.size, _MOST_NUMBERS), dtype=np.int64), (self.rank - distance) % self.size
+            with self.talking_to(source):
+                backend = self._backends.among("meetings", self._everyone)
+                self._listening[distance] = backend.recv([torch.from_numpy(heard)], source, 0), heard
 
     def share(self, value: Any, source: int, targets: Sequence[int] | None = None) -> Any:
         """Send tensors and plain data from `source` to `targets`, by default everyone. Others get None."""

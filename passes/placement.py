@@ -11,6 +11,7 @@ from fxplace.devices import Devices, device_of
 from fxplace.errors import MissingKernelError
 from fxplace.passes.blocks import is_planned, lacks_kernel, part_of
 from fxplace.passes.context import Context
+from fxplace.planning.leads import lead_among
 from fxplace.planning.runs import nearest
 
 _WITH_THEIR_INPUT = (operator.getitem, ir.accumulate)
@@ -60,7 +61,7 @@ def _choose_homes(planned: Mapping[fx.Node, Devices], context: Context) -> dict[
         anchor = node.meta["anchor"]
         for source in map(ir.base_of, node.all_input_nodes):
             if source.op == "placeholder" and (slot := context.slot_of(source)) and slot.has_home:
-                default = devices[context.strategy.leads.get(anchor, 0) % len(devices)]
+                default = lead_among(devices, anchor, context.strategy.leads)
                 leads.setdefault(anchor, context.homes.setdefault(source.meta["read"].index, default))
     return leads
 

@@ -181,7 +181,7 @@ class Costs:
 
 
 def _from_version_1(document: dict[str, Any]) -> dict[str, Any]:
-    """It had four kinds of work fewer. These rates for them price everything as it did."""
+    """It had four kinds of work fewer. Three take the rate of the kind that covered them, and one is free."""
 
     def completed(rates: Any) -> Any:
         if not isinstance(rates, dict):

@@ -7,7 +7,7 @@ import numpy as np
 
 from fxplace.devices import Devices
 from fxplace.planning.costs import Costs
-from fxplace.planning.leads import deal_leads
+from fxplace.planning.leads import deal_leads, lead_among
 from fxplace.planning.workload import Assignment, Block, Part, Workload
 
 _SHEDDING_SLOWDOWN = 4 / 3
@@ -36,7 +36,7 @@ class Estimate:
         readers: dict[int, set[str]] = defaultdict(set)
         lead: dict[Part, str] = {}
         for block, devices in zip(self._blocks, self._devices, strict=True):
-            lead.setdefault(block.part, devices[self.leads.get(block.part[0], 0) % len(devices)])
+            lead.setdefault(block.part, lead_among(devices, block.part[0], self.leads))
             for slot in block.weights:
                 readers[slot].update(devices)
         busy: dict[str, float] = defaultdict(float)

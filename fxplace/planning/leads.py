@@ -1,9 +1,14 @@
 """Deals a replicated stage's weights out among its replicas, so that they share the optimizer's work and state."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 from fxplace.devices import Devices, shares_memory
 from fxplace.planning.workload import Assignment, Workload
+
+
+def lead_among(devices: Devices, anchor: int, leads: Mapping[int, int]) -> str:
+    return devices[leads.get(anchor, 0) % len(devices)]
 
 
 def deal_leads(workload: Workload, assignment: Assignment) -> dict[int, int]:

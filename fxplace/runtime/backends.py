@@ -68,6 +68,15 @@ class Backends:
         self._open.clear()
 
 
+def give_way() -> None:
+    """Let the threads that wait for this core run, before the caller takes it for a long stretch.
+
+    A socket thread is often woken on the core of the sender. Until it runs, the rank that it serves stands idle.
+    """
+    if hasattr(os, "sched_yield"):
+        os.sched_yield()
+
+
 @contextlib.contextmanager
 def _yielding_threads() -> Iterator[None]:
     """On Linux, threads started in here wait for a core when they wake, and push no other thread off its own.

@@ -56,9 +56,7 @@ class Messenger:
         return Pending(None, works, buffers, unpack if own == members[0] else None)
 
     def finish(self, pending: Pending) -> Bundles:
-        with self._peers.talking_to(pending.peer):
-            for work in pending.works:
-                work.wait()
+        self._peers.wait_for(pending.works, pending.peer)
         return pending.unpack(pending.buffers) if pending.unpack else []
 
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from fxplace import internals
 from fxplace.devices import Devices, device_of
 from fxplace.errors import PeerError, PlacementError
-from fxplace.runtime.backends import Backends
+from fxplace.runtime.backends import Backends, give_way
 from fxplace.runtime.timing import synchronize
 from fxplace.runtime.watchdog import Watchdog
 
@@ -107,6 +107,13 @@ class Peers:
             self._has_work_on_gpu = True
             return self._backends.among("nccl", ranks), self._gpu
 
+    def wait_for(self, works: Sequence[Any], peer: int | None) -> None:
+        with self.talking_to(peer):
+            for work in works:
+                work.wait()
+        if self._gpu is None:  # A rank that feeds a GPU leaves cores free, and must not fall behind.
+            give_way()
+
     def finish_on_gpu(self) -> None:
         """NCCL's `wait` only orders streams, so it does not show that the data has arrived."""
         if self._gpu is not None and self._has_work_on_gpu:
@@ -128,8 +135,8 @@ class Peers:
         for distance, (receiving, heard) in rounds.items():
             with self.talking_to((self.rank - distance) % self.size):
                 backend = self._backends.among("meetings", self._everyone)
-                backend.send([torch.from_numpy(known)], (self.rank + distance) % self.size, 0).wait()
-                receiving.wait()
+                sending = backend.send([torch.from_numpy(known)], (self.rank + distance) % self.size, 0)
+            self.wait_for([sending, receiving], (self.rank - distance) % self.size)
             known |= heard
         return known[:, : len(numbers)].tolist()  # type: ignore[no-any-return]
 

@@ -95,12 +95,19 @@ class Search:
                 fitting = sorted(fitting, key=lambda trial: trial.cost)[:2]
         if not fitting:
             return self._leanest()
-        if self._context.options.schedule == "auto":
-            for trial in fitting[: 1 if len(self._whole.nodes) > _NODES_TO_TRY / 8 else 2]:
-                if len({task.devices for task in trial.tasks.tasks if task.role == "input_grad"}) > 1:
-                    other = self._try(replace(trial.context.strategy, schedule="zero-bubble"))
-                    fitting += [] if self._overfull(other) else [other]
+        for trial in fitting[: 1 if len(self._whole.nodes) > _NODES_TO_TRY / 8 else 2]:
+            fitting += [other for other in map(self._try, self._variations(trial)) if not self._overfull(other)]
         return min(fitting, key=lambda trial: trial.cost)
+
+    def _variations(self, trial: Trial) -> Iterator[Strategy]:
+        """Other ways to run the same placement, between which only the simulator can choose."""
+        strategy, tasks = trial.context.strategy, trial.tasks.tasks
+        stages = {task.devices for task in tasks if task.role == "input_grad"}
+        if self._context.options.schedule == "auto" and len(stages) > 1:
+            yield replace(strategy, schedule="zero-bubble")
+        # A host pays for each message with its own time, which can be more than hiding the message saves.
+        if any(len({each.rank for each in map(device_of, stage) if each.is_host}) > 1 for stage in stages):
+            yield replace(strategy, hides_copies=False)
 
     def _finalists(self, proposals: list[Proposal]) -> list[Proposal]:
         """The best of each family first, since the estimate errs alike within a family."""

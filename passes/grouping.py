@@ -11,7 +11,6 @@ from fxplace import ir
 from fxplace.devices import Devices, device_of, shares_memory
 from fxplace.passes.context import Context
 from fxplace.passes.work import work_of
-from fxplace.planning.runs import CALLS_A_MESSAGE
 
 _PIECES = 8
 """A device's traffic is spread over about this many tasks, so that copies overlap with compute."""
@@ -20,15 +19,6 @@ _PIECES = 8
 def _shortest_piece(devices: Devices) -> float:
     """Seconds. A shorter task is not worth its hand-over, which a host worker pays for with its own time."""
     return 3e-3 if device_of(devices[0]).is_host else 3e-4
-
-
-def _least_traffic(devices: Devices, context: Context) -> float:
-    """Bytes. Between the hosts of replicas, hiding fewer does not repay one more message each way."""
-    first, last = device_of(devices[0]), device_of(devices[-1])
-    if first.rank == last.rank or not first.is_host:
-        return 0.0
-    handling = context.costs.python_seconds(4 * CALLS_A_MESSAGE, first.name)
-    return handling * context.costs.link(first.name, last.name).bandwidth
 
 
 class _Key(NamedTuple):
@@ -63,58 +53,74 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
     Nodes join the latest group of their kind, in program order, unless that would make it wait for something new.
     """
     work = [node for node in ir.values(graph) if _computes(node)]
-    keys = _keys(graph, work, context)
-    traffic = {node: _traffic(node, context) for node in work}
-    quanta = _quanta(traffic)
-    least_traffic = {devices: _least_traffic(devices, context) for devices in quanta}
-    seconds = {node: context.costs.seconds(work_of(node), keys[node].devices[0], context.share) for node in work}
-    longest_delays = {key.devices: _shortest_piece(key.devices) for key in set(keys.values())}
-    to_come: dict[_Key, float] = defaultdict(float)
+    grouping = _Grouping(_keys(graph, work, context), context)
     for node in work:
-        longest_delays[keys[node].devices] += seconds[node] / _PIECES
-        to_come[keys[node]] += traffic[node]
-    is_tight = bool(context.strategy.shed or context.options.memory) or context.options.offload is True
-    groups: list[_Group] = []
-    group_of: dict[fx.Node, _Group] = {}
-    open_groups: dict[_Key, _Group] = {}
-    for node in work:
-        key = keys[node]
-        sources = {
-            group_of[origin]
-            for origin in map(_origin, (*node.all_input_nodes, *node.meta.get("after", ())))
-            if origin in group_of
+        grouping.add(node)
+    _number(grouping.groups)
+
+
+class _Grouping:
+    def __init__(self, keys: dict[fx.Node, _Key], context: Context) -> None:
+        self.groups: list[_Group] = []
+        self._keys = keys
+        self._context = context
+        self._traffic = {node: _traffic(node, context) for node in keys}
+        self._quanta = _quanta(self._traffic)
+        self._seconds = {
+            node: context.costs.seconds(work_of(node), key.devices[0], context.share) for node, key in keys.items()
         }
-        previous = open_groups.get(key)
-        is_lone_host_run = _runs_once_a_device(node, context) and device_of(key.devices[0]).is_host
-        may_run_on = is_lone_host_run and not (is_tight or key.is_setup)
-        if previous is None and may_run_on:
-            previous = _quick_forward(key, open_groups)
-        if previous and previous.delay is not None and previous.delay + seconds[node] > longest_delays[key.devices]:
-            previous.is_full = True
-        if node.target in (operator.getitem, ir.accumulate) and ir.operand(node) in group_of:
-            group = group_of[ir.operand(node)]
+        self._longest_delays = {key.devices: _shortest_piece(key.devices) for key in set(keys.values())}
+        for node, key in keys.items():
+            self._longest_delays[key.devices] += self._seconds[node] / _PIECES
+        self._is_tight = bool(context.strategy.shed or context.options.memory) or context.options.offload is True
+        self._group_of: dict[fx.Node, _Group] = {}
+        self._open: dict[_Key, _Group] = {}
+
+    def add(self, node: fx.Node) -> None:
+        origins = map(_origin, (*node.all_input_nodes, *node.meta.get("after", ())))
+        sources = {self._group_of[origin] for origin in origins if origin in self._group_of}
+        key, previous = self._keys[node], self._candidate(node)
+        if node.target in (operator.getitem, ir.accumulate) and ir.operand(node) in self._group_of:
+            group = self._group_of[ir.operand(node)]
         elif previous and not previous.is_full and all(each.level < previous.level for each in sources - {previous}):
-            group = open_groups[key] = previous
+            group = self._open[key] = previous
         else:
             if previous is not None and previous.is_full:
                 sources.add(previous)
                 node.meta["after"] = [*node.meta.get("after", ()), previous.nodes[-1]]
             # One that may run on starts above all setup, so that a mask or a count does not cut it in two.
-            level = max([len(work) * may_run_on, *(source.level + 1 for source in sources)])
-            group = open_groups[key] = _Group(key, level)
-            groups.append(group)
+            level = max([len(self._keys) * self._may_run_on(node), *(source.level + 1 for source in sources)])
+            group = self._open[key] = _Group(key, level)
+            self.groups.append(group)
         for source in sources - {group}:
             source.readers.add(group)
+        self._put(node, group)
+
+    def _candidate(self, node: fx.Node) -> _Group | None:
+        """The group that a node would join. It is full if the node would keep another device waiting too long."""
+        key = self._keys[node]
+        group = self._open.get(key)
+        if group is None and self._may_run_on(node):
+            group = _quick_forward(key, self._open)
+        if group and group.delay is not None and group.delay + self._seconds[node] > self._longest_delays[key.devices]:
+            group.is_full = True
+        return group
+
+    def _may_run_on(self, node: fx.Node) -> bool:
+        key = self._keys[node]
+        is_lone_host_run = _runs_once_a_device(node, self._context) and device_of(key.devices[0]).is_host
+        return is_lone_host_run and not (self._is_tight or key.is_setup)
+
+    def _put(self, node: fx.Node, group: _Group) -> None:
+        devices, seconds = self._keys[node].devices, self._seconds[node]
+        self._group_of[node] = group
         group.nodes.append(node)
-        group_of[node] = group
-        group.traffic += traffic[node]
-        to_come[key] -= traffic[node]
-        group.seconds += seconds[node]
-        group.delay = group.delay + seconds[node] if group.delay is not None else 0.0 if _is_awaited(node) else None
-        if group.traffic > quanta[key.devices]:
-            repays = min(group.traffic, to_come[key]) >= least_traffic[key.devices]
-            group.is_full |= is_tight or (repays and group.seconds > _shortest_piece(key.devices))
-    _number(groups)
+        group.traffic += self._traffic[node]
+        group.seconds += seconds
+        group.delay = group.delay + seconds if group.delay is not None else 0.0 if _is_awaited(node) else None
+        if group.traffic > self._quanta[devices]:
+            repays = self._context.strategy.hides_copies and group.seconds > _shortest_piece(devices)
+            group.is_full |= self._is_tight or repays
 
 
 def _runs_once_a_device(node: fx.Node, context: Context) -> bool:

@@ -62,5 +62,7 @@ class Strategy:
     """Whether it uses one host worker, which then need not share the cores."""
     prefetches: bool = True
     """Whether copies start one task ahead of their reader, which hides them and costs memory."""
+    hides_copies: bool = True
+    """Whether tasks are cut into pieces, so that copies go on beside them. Each piece costs a hand-over."""
     shed: Mapping[str, float] = field(default_factory=dict)
     """For each device, the share of its saved activations to recompute or offload. From 1 to 2, it does both."""

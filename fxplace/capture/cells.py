@@ -1,9 +1,10 @@
 """A cell is one place where Python keeps a value: a global, a closure variable, an attribute, an item."""
 
 import contextlib
-import functools
+import itertools
+import operator
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 
@@ -18,9 +19,30 @@ MISSING: Any = _Missing()
 
 class Cell(NamedTuple):
     name: str
-    identity: Hashable
-    get: Callable[[], Any]
+    owner: Any
+    key: Any
+    look_up: Callable[[Any, Any, Any], Any]
+    """Takes the owner, the key and a default, as `getattr` does."""
     put: Callable[[Any], None]
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self.owner), self.key
+
+    def get(self) -> Any:
+        return self.look_up(self.owner, self.key, MISSING)
+
+
+class Column:
+    """Cells that every call reads. By then they have left the processor's caches, so this touches none of them."""
+
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        self._look_ups = [cell.look_up for cell in cells]
+        self._owners = [cell.owner for cell in cells]
+        self._keys = [cell.key for cell in cells]
+
+    def read(self) -> Iterator[Any]:
+        return map(operator.call, self._look_ups, self._owners, self._keys, itertools.repeat(MISSING))
 
 
 def item_cell(name: str, table: dict[Any, Any], key: Any) -> Cell:
@@ -30,27 +52,35 @@ def item_cell(name: str, table: dict[Any, Any], key: Any) -> Cell:
         else:
             table[key] = value
 
-    return Cell(name, (id(table), key), functools.partial(dict.get, table, key, MISSING), put)
+    return Cell(name, table, key, dict.get, put)
 
 
 def closure_cell(name: str, cell: types.CellType) -> Cell:
-    def get() -> Any:
-        try:
-            return cell.cell_contents
-        except ValueError:
-            return MISSING
-
-    return Cell(name, id(cell), get, _setter(cell, "cell_contents"))
+    return Cell(name, cell, "cell_contents", _look_in_closure, _setter(cell, "cell_contents"))
 
 
 def class_cell(owner: type, attribute: str) -> Cell:
-    get = functools.partial(vars(owner).get, attribute, MISSING)
-    return Cell(f"{owner.__name__}.{attribute}", (id(owner), attribute), get, _setter(owner, attribute))
+    return Cell(f"{owner.__name__}.{attribute}", owner, attribute, _look_in_class, _setter(owner, attribute))
 
 
 def attribute_cell(name: str, owner: object, attribute: str) -> Cell:
-    get = functools.partial(getattr, owner, attribute, MISSING)
-    return Cell(name, (id(owner), attribute), get, _setter(owner, attribute))
+    return Cell(name, owner, attribute, getattr, _setter(owner, attribute))
+
+
+def computed_cell(name: str, get: Callable[[], Any], put: Callable[[Any], None] = lambda _: None) -> Cell:
+    """For a value that must be found anew each time."""
+    return Cell(name, get, None, lambda *_: get(), put)
+
+
+def _look_in_closure(cell: types.CellType, attribute: str, default: Any) -> Any:
+    try:
+        return getattr(cell, attribute)
+    except ValueError:
+        return default
+
+
+def _look_in_class(owner: type, attribute: str, default: Any) -> Any:
+    return vars(owner).get(attribute, default)
 
 
 def _setter(owner: object, attribute: str) -> Callable[[Any], None]:

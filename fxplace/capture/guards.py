@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fxplace import internals, structure
-from fxplace.capture.cells import Cell
+from fxplace.capture.cells import Cell, Column
 from fxplace.homes import HOME_ATTRIBUTE
 from fxplace.script import Condition, Frame, Sample
 
@@ -122,7 +122,7 @@ class Guards:
     """The shape of the arguments."""
     shaped: list[tuple[Cell, Any]] = field(default_factory=list)
     """Cells that hold tensors, numbers or containers, each with its shape."""
-    fixed: dict[str, tuple[Callable[[], Any], Any]] = field(default_factory=dict)
+    fixed: list[tuple[Cell, Any]] = field(default_factory=list)
     """Cells that must hold the same object."""
     equal: list[tuple[str, Callable[[], Any], Any]] = field(default_factory=list)
     modules: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
@@ -138,8 +138,10 @@ class Guards:
 
     def seal(self) -> None:
         """Lay the guards out for checking in bulk. The user's state must be as it was before the capture."""
-        self._getters = [get for get, _ in self.fixed.values()]
-        self._objects = [value for _, value in self.fixed.values()]
+        self._fixed_cells = Column([cell for cell, _ in self.fixed])
+        self._objects = [value for _, value in self.fixed]
+        self._shaped_cells = Column([cell for cell, _ in self.shaped])
+        self._shapes = [shape for _, shape in self.shaped]
         self._attributes = [attributes for _, attributes in self.modules]
         self._tables = self._table_keys()
 
@@ -158,20 +160,20 @@ class Guards:
             if (found := inventory.describe(arguments[name])) != shape:
                 yield _reshaped(name, shape, found)
                 return
-        if not all(map(operator.is_, map(operator.call, self._getters), self._objects)):
-            for name, (get, expected) in self.fixed.items():
-                if not same_value(expected, get()):
-                    yield Change(name.rpartition("#")[0], f"was {Held(expected)}, is {Held(get())}")
+        if not all(map(operator.is_, self._fixed_cells.read(), self._objects)):
+            for cell, expected in self.fixed:
+                if not same_value(expected, cell.get()):
+                    yield Change(cell.name, f"was {Held(expected)}, is {Held(cell.get())}")
         if (tables := self._table_keys()) != self._tables:
             first = next(position for position, keys in enumerate(tables) if keys != self._tables[position])
             yield Change(self.modules[first * len(self.modules) // len(tables)][0], "has other members or hooks")
         for name, get, expected in self.equal:
             if get() != expected:
                 yield Change(name, "has changed")
-        for cell, shape in self.shaped:
-            if (found := inventory.describe(cell.get())) != shape:
+        for position, found in enumerate(map(inventory.describe, self._shaped_cells.read())):
+            if found != self._shapes[position]:
                 # From here on the numbering is off, so further differences would be noise.
-                yield _reshaped(cell.name, shape, found)
+                yield _reshaped(self.shaped[position][0].name, self._shapes[position], found)
                 return
         yield from self._changed_values(frame)
 

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fxplace import internals
-from fxplace.capture.cells import MISSING, Cell
+from fxplace.capture.cells import MISSING, Cell, computed_cell
 from fxplace.capture.commits import Committer
 from fxplace.capture.spies import Spies
 from fxplace.capture.survey import Survey
@@ -183,4 +183,4 @@ def _group_cell(optimizer: Optimizer, position: int, key: str) -> Cell:
         optimizer.param_groups[position][key] = value
 
     name = f"param_groups[{position}][{key!r}]"
-    return Cell(name, None, lambda: optimizer.param_groups[position].get(key, MISSING), put)
+    return computed_cell(name, lambda: optimizer.param_groups[position].get(key, MISSING), put)

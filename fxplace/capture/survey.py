@@ -8,7 +8,7 @@ from typing import Any
 from torch import Size, Tensor
 
 from fxplace import structure
-from fxplace.capture.cells import MISSING, Cell
+from fxplace.capture.cells import MISSING, Cell, computed_cell
 from fxplace.capture.guards import NUMBERS, Guards, Held, Inventory
 from fxplace.capture.numbers import Live
 from fxplace.capture.recorder import Recorder
@@ -85,7 +85,7 @@ class Survey:
         self.undo.callback(lambda: cell.get() is original or cell.put(original))
         shape = self.inventory.describe(original)
         if isinstance(shape, Held):
-            self.guards.fixed[f"{cell.name}#{len(self.guards.fixed)}"] = (cell.get, original)
+            self.guards.fixed.append((cell, original))
             watched.committed = self._swap(original, cell.name)
         else:
             self.guards.shaped.append((cell, shape))
@@ -102,7 +102,7 @@ class Survey:
     def watch_value(self, name: str, get: Callable[[], Any]) -> Any:
         """Guard a value that the step cannot rebind, and return its swapped form."""
         value = get()
-        self.guards.shaped.append((Cell(name, None, get, lambda _: None), self.inventory.describe(value)))
+        self.guards.shaped.append((computed_cell(name, get), self.inventory.describe(value)))
         with self._adopting_last():
             return self._swap(value, name)
 

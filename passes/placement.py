@@ -30,14 +30,14 @@ def place_nodes(graph: fx.Graph, context: Context) -> None:
     leads = _choose_homes(planned, context)
     repeated = _known_to_every_process(graph, context) if context.options.is_distributed else set()
     for node in ir.values(graph):
-        if node in repeated and (node in planned or (node.target is operator.getitem and not ir.is_remade(node))):
+        is_repeated_part = node in repeated and node.target is operator.getitem and not ir.is_remade(node)
+        if node in planned or node.target is ir.total or is_repeated_part:
             devices = planned.get(node) or ir.devices_of(ir.operand(node))
-            ir.set_devices(node, list(dict.fromkeys(devices[: context.strategy.microbatches])))
-        elif node in planned or node.target is ir.total:
-            devices = planned.get(node) or ir.devices_of(ir.operand(node))
-            # What a replicated layer does only once, it does beside its weights.
-            is_led = leads.get(node.meta["anchor"]) in devices[: context.strategy.microbatches]
-            _assign(node, [leads[node.meta["anchor"]]] if is_led and not ir.runs_per_microbatch(node) else devices)
+            working, lead = devices[: context.strategy.microbatches], leads.get(node.meta["anchor"])
+            if node in repeated:
+                ir.set_devices(node, list(dict.fromkeys(working)))
+            else:  # What a replicated layer does only once, it does beside its weights.
+                _assign(node, [lead] if lead and lead in working and not ir.runs_per_microbatch(node) else devices)
         elif not ir.is_remade(node):
             ir.set_devices(node, _following(node, context))
     for node in graph.find_nodes(op="call_function", target=ir.join):

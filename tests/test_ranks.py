@@ -1,8 +1,10 @@
 """A step across real processes equals eager."""
 
 import gc
+import os
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -292,11 +294,21 @@ def _train_replicated():
     return verbs
 
 
-def modest_hosts():
+@pytest.mark.parametrize(("calls", "is_hidden"), [(1e7, True), (1e4, False)])
+def test_replicas_hide_their_copies_only_where_that_repays_the_messages(calls, is_hidden):
+    costs = modest_hosts(calls=calls)
+    world = harness.training(mlp(*[256] * 9), regression)
+    step = fxplace.compile(world.step, devices=[R0, R1], placement={"*": [R0, R1]}, microbatches=2, cost_model=costs)
+    tasks = step._plan(random_batches((1024, 256), (1024, 256))[0], {}).blueprint.tasks.tasks
+    buckets = sum(task.kind == "reduce" for task in tasks) - 1  # One sums the loss.
+    assert (buckets > 1) == is_hidden
+
+
+def modest_hosts(**changed_rates):
     """A cost model under which small layers, and their gradients' way, take long enough to overlap."""
     document = harness.COSTS.to_json()
     for rates in document["devices"].values():
-        rates["matmul"] = 1e10
+        rates.update(matmul=1e10, **changed_rates)
     document["links"]["network"]["bandwidth"] = 1e9
     return fxplace.CostModel.from_json(document, "the test")
 
@@ -367,6 +379,27 @@ def _train_once_with_a_slow_listener():
     del placed
     gc.collect()
     return loss
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getscheduler"), reason="needs Linux's scheduler")
+@on_ranks(2)
+def test_a_rank_gives_way_after_each_wait_and_keeps_its_own_scheduling_policy():
+    policy, events = os.sched_getscheduler(0), []
+    placed = against_eager(placement=HALVES)
+    placed.step(*BATCHES[0])
+    tap_backends(lambda verb, *_: events.append(verb))
+    with mock.patch.object(os, "sched_yield", lambda: events.append("yield")):
+        placed.step(*BATCHES[0])
+    assert events[-1] == "yield"
+    assert events.count("yield") >= events.count("recv") > 3
+    assert os.sched_getscheduler(0) == policy
+
+
+@on_ranks(2)
+def test_ranks_need_no_control_of_the_scheduler():
+    for name in [name for name in vars(os) if name.lower().startswith("sched_")]:
+        delattr(os, name)
+    against_eager(placement=HALVES)
 
 
 @on_ranks(2)

@@ -1,6 +1,5 @@
 """How tensors lie in a message. Both ends know every shape from the plan, so only data is sent."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -58,6 +57,11 @@ class _Message:
         self.forms.append(torch.empty(shape, device="meta"))
         self.size += math.prod(shape)
 
+    def join(self, tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+        gaps = {at: torch.zeros(-at, dtype=self.dtype, device=device) for at in set(self.pieces) if at < 0}
+        flat = internals.flatten_together([tensors[at] if at >= 0 else gaps[at] for at in self.pieces])
+        return flat.resolve_conj().resolve_neg()
+
 
 class Parcel:
     """Lays some bundles out as flat buffers. torch joins and cuts each in one call: a model has many small tensors."""
@@ -85,9 +89,7 @@ class Parcel:
         for position, item in self._rearranged.items():
             tensors[position] = without_repeats(tensors[position], item.strides).permute(item.order)
         tensors = [each if each.device == device else each.to(device) for each in tensors]
-        gap = functools.cache(lambda length, dtype: torch.zeros(length, dtype=dtype, device=device))
-        pieces = ([tensors[at] if at >= 0 else gap(-at, each.dtype) for at in each.pieces] for each in self._messages)
-        return [internals.flatten_together(each).resolve_conj().resolve_neg() for each in pieces]
+        return [message.join(tensors, device) for message in self._messages]
 
     def unpack(self, buffers: Sequence[Tensor], device: torch.device) -> Bundles:
         found: dict[int, Tensor] = {}

@@ -45,6 +45,10 @@ class Trial:
         return float(self.simulation.step_time / _WORTH_A_DEVICE ** math.log2(max(len(used), 1)))
 
 
+def _is_serial(strategy: Strategy) -> bool:
+    return strategy.microbatches == 1 and len(set(strategy.assignment.values())) == 1
+
+
 class Search:
     def __init__(
         self,
@@ -85,7 +89,9 @@ class Search:
         fitting: list[Trial] = []
         bar = math.inf
         for proposal in self._finalists(self.planner.proposals()):
-            if proposal.seconds <= bar and (trial := self._fit(proposal.strategy)):
+            # The estimate leaves out what hand-overs cost, so it must not rule out a plan that has none.
+            may_win = proposal.seconds <= bar or (_is_serial(proposal.strategy) and proposal.seconds < fitting[0].cost)
+            if may_win and (trial := self._fit(proposal.strategy)):
                 fitting.append(trial)
                 # A proposal that had to shed is slower than its estimate, so the others are still worth a try.
                 bar = min(

@@ -35,6 +35,20 @@ def work_by_device(plan):
     return {device: amount / sum(seconds.values()) for device, amount in seconds.items()}
 
 
+def test_a_second_worker_does_not_slow_a_tiny_step():
+    """Without an optimizer, setting tiny weight gradients aside looks quick until its hand-overs are priced."""
+    document = CostModel.preset("h100-nvlink").to_json()
+    for rates in document["devices"].values():
+        rates.update(ops=1e5, calls=1e5)
+    costs, model = CostModel.from_json(document, "the test"), mlp(*[8] * 33)
+
+    def step_time(devices):
+        step = compiled(lambda x: model(x).sum().backward(), devices=devices, cost_model=costs)
+        return step.plan(torch.ones(4, 8)).step_time
+
+    assert step_time(["cpu:0", "cpu:1"]) <= step_time(["cpu:0"])
+
+
 def test_a_small_model_with_a_large_batch_is_replicated():
     plan, alone = plan_for([512] * 5, 2**18), plan_for([512] * 5, 2**18, devices=GPUS[:1])
     assert tuple(GPUS) in {node.meta.get("device") for node in plan.graph_module.graph.nodes}

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from rounds import seconds_per_call
+from rounds import calls_per_turn, seconds_per_call
 from torch import nn
 from torch.distributed import pipelining
 
@@ -135,10 +135,12 @@ def _pipeline(workload, kind, microbatches):
 
 def _fastest(steps, count, rounds):
     """Both ranks rank them alike: by the slower rank's time, as a share of the round's."""
+    calls = torch.tensor(calls_per_turn(next(iter(steps.values()))))  # One short call is mostly noise.
+    dist.broadcast(calls, 0)
     times = torch.zeros(rounds, len(steps))
     for turn, (position, step) in itertools.product(range(rounds), enumerate(steps.values())):
         dist.barrier()
-        times[turn, position] = seconds_per_call(step)
+        times[turn, position] = seconds_per_call(step, int(calls))
     dist.all_reduce(times, dist.ReduceOp.MAX)
     order = (times / times.mean(1, keepdim=True)).median(0).values.argsort()
     return dict(list(steps.items())[position] for position in order[:count])

@@ -34,6 +34,7 @@ def interleave(works, rounds):
     """For each name, its seconds per call in every round."""
     for work in works.values():
         work()
+        work()  # The second call is the first to find gradients, and may need a plan of its own.
     calls = {name: calls_per_turn(work) for name, work in works.items()}
     times = {name: [] for name in works}
     for _ in range(rounds):

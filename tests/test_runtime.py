@@ -276,6 +276,7 @@ def test_2000_steps_leave_memory_and_threads_flat_and_dropping_the_step_frees_it
         for _ in range(1000):
             step(*BATCHES[0])
         cycles = gc.collect()  # Which also empties Python's free lists.
+        sys._clear_type_cache()  # It keeps up to 4,096 of the attribute names that torch makes afresh for each lookup.
         grown, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

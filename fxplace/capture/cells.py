@@ -34,7 +34,7 @@ class Cell(NamedTuple):
 
 
 class Column:
-    """Cells that every call reads. By then they have left the processor's caches, so this touches none of them."""
+    """Many cells, laid out to be read in one pass. Visiting each `Cell` would cost every call its cache misses."""
 
     def __init__(self, cells: Sequence[Cell]) -> None:
         self._look_ups = [cell.look_up for cell in cells]

@@ -17,6 +17,14 @@ SCHEDULES = ["gpipe", "1f1b", "zero-bubble"]
 COSTS = fxplace.CostModel.preset("h100-nvlink")
 
 
+def costs_with(**changed_rates):
+    """The fixed model as a document, with these rates on every device."""
+    document = COSTS.to_json()
+    for rates in document["devices"].values():
+        rates.update(changed_rates)
+    return document
+
+
 def compiled(step, **settings):
     return fxplace.compile(step, **{"devices": DEVICES, "cost_model": COSTS, **settings})
 

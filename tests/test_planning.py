@@ -14,7 +14,7 @@ from fxplace import CostModel
 from fxplace.planning.costs import KINDS
 from fxplace.runtime import cache, measurement
 from fxplace.runtime.rates import solve_rates
-from tests.harness import A, B, compiled, mlp, regression, training
+from tests.harness import A, B, compiled, costs_with, mlp, regression, training
 
 GPUS = [f"cuda:{index}" for index in range(4)]
 
@@ -37,10 +37,7 @@ def work_by_device(plan):
 
 def test_a_second_worker_does_not_slow_a_tiny_step():
     """Without an optimizer, setting tiny weight gradients aside looks quick until its hand-overs are priced."""
-    document = CostModel.preset("h100-nvlink").to_json()
-    for rates in document["devices"].values():
-        rates.update(ops=1e5, calls=1e5)
-    costs, model = CostModel.from_json(document, "the test"), mlp(*[8] * 33)
+    costs, model = CostModel.from_json(costs_with(ops=1e5, calls=1e5), "the test"), mlp(*[8] * 33)
 
     def step_time(devices):
         step = compiled(lambda x: model(x).sum().backward(), devices=devices, cost_model=costs)

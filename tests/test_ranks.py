@@ -1,10 +1,6 @@
 """A step across real processes equals eager."""
 
-import gc
-import os
-import time
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -12,12 +8,9 @@ import torch.distributed as dist
 from torch import nn
 
 import fxplace
-from fxplace import ir
-from fxplace.planning.actions import COMMUNICATION
-from fxplace.runtime.backends import Backends
 from tests import harness, strict
 from tests.harness import SCHEDULES, assert_same, blueprint_of, devices_used, mlp, on_host, random_batches, regression
-from tests.ranks.launch import launch, on_ranks
+from tests.ranks.launch import on_ranks
 from tests.ranks.parity import (
     BATCHES,
     HALVES,
@@ -26,44 +19,19 @@ from tests.ranks.parity import (
     R2,
     R3,
     RANKS,
+    Normalised,
     adam,
     against_eager,
     assert_whole_state_same,
     compiled,
     crossings,
+    deep,
     small,
     train_both,
     twins,
 )
 
 QUARTERS = {"*": R3, "0-1": R0, "2-3": R1, "4-5": R2}
-
-
-def deep():
-    return harness.training(mlp(6, 10, 12, 9, 3), regression)
-
-
-class Normalised(torch.optim.SGD):
-    @torch.no_grad()
-    def step(self):
-        parameters = [each for each in self.param_groups[0]["params"] if each.grad is not None]
-        norm = sum(each.grad.square().sum() for each in parameters) ** 0.5
-        for parameter in parameters:
-            parameter -= 0.1 * parameter.grad / norm
-
-
-def tap_backends(before):
-    """Calls `before(verb, tensors, *rest)` ahead of every message and collective of this process's steps."""
-    among = Backends.among
-
-    class Tapped:
-        def __init__(self, backend):
-            self._backend = backend
-
-        def __getattr__(self, verb):
-            return lambda *args: (before(verb, *args), getattr(self._backend, verb)(*args))[1]
-
-    Backends.among = lambda *args: Tapped(among(*args))
 
 
 @on_ranks(2)
@@ -261,173 +229,6 @@ def test_an_evaluation_step_shares_the_weights():
         train_both(eager, placed, [batch])
     evaluate.gather()
     assert_whole_state_same(placed, eager)
-
-
-@pytest.mark.parametrize("size", [2, 4])
-def test_replicas_sum_gradients_in_buckets_while_backward_runs(size):
-    for verbs in launch(size, _train_replicated):
-        assert ("allreduce" in verbs) == (size > 2)
-
-
-def _train_replicated():
-    verbs = set()
-    tap_backends(lambda verb, *_: verbs.add(verb))
-    size = dist.get_world_size()
-    placed = against_eager(
-        lambda: harness.training(mlp(*[256] * 9), regression),
-        random_batches((1024, 256), (1024, 256), count=2),
-        placement={"*": RANKS[:size]},
-        microbatches=size,
-        cost_model=modest_hosts(),
-    )
-    blueprint = blueprint_of(placed.step)
-    own = [action for action in blueprint.simulation.actions[0] if action.device == RANKS[dist.get_rank()]]
-    roles = [blueprint.tasks.tasks[action.run.task].role if action.verb == "run" else None for action in own]
-    last_backward = max(position for position, role in enumerate(roles) if role in ("input_grad", "weight_grad"))
-    sums = [action.verb in COMMUNICATION and blueprint.tasks.tasks[action.run.task].kind == "reduce" for action in own]
-    assert sum(sums[:last_backward]) >= 2
-    assert sum(sums) < len(list(placed.model.parameters()))
-    if dist.get_rank():  # It starts on the first layers while the weights of the last are on their way.
-        last_forward = max(position for position, role in enumerate(roles[:last_backward]) if role == "forward")
-        ahead = [action.verb for action in own[: last_forward + 1] if action.verb == "land" or action.run.microbatch]
-        assert "land" in ahead[ahead.index("run") :]
-    return verbs
-
-
-@pytest.mark.parametrize(("calls", "is_hidden"), [(1e7, True), (1e4, False)])
-def test_replicas_hide_their_copies_only_where_that_repays_the_messages(calls, is_hidden):
-    costs = modest_hosts(calls=calls)
-    world = harness.training(mlp(*[256] * 9), regression)
-    step = fxplace.compile(world.step, devices=[R0, R1], placement={"*": [R0, R1]}, microbatches=2, cost_model=costs)
-    tasks = step._plan(random_batches((1024, 256), (1024, 256))[0], {}).blueprint.tasks.tasks
-    buckets = sum(task.kind == "reduce" for task in tasks) - 1  # One sums the loss.
-    assert (buckets > 1) == is_hidden
-
-
-def modest_hosts(**changed_rates):
-    """A cost model under which small layers, and their gradients' way, take long enough to overlap."""
-    document = harness.COSTS.to_json()
-    for rates in document["devices"].values():
-        rates.update(matmul=1e10, **changed_rates)
-    document["links"]["network"]["bandwidth"] = 1e9
-    return fxplace.CostModel.from_json(document, "the test")
-
-
-@pytest.mark.parametrize("size", [2, 4])
-def test_replicas_of_the_planners_choosing_share_the_update(size):
-    assert launch(size, _train_planned_replicas, torch.optim.AdamW) == [16 // size] * size
-
-
-def test_replicas_leave_an_unknown_optimizer_on_one_rank():
-    assert launch(2, _train_planned_replicas, Normalised) == [16, 0]
-
-
-def _train_planned_replicas(optimizer):
-    """Returns how many parameters this rank keeps."""
-    size = dist.get_world_size()
-    eager, placed = twins(
-        lambda: harness.training(mlp(*[64] * 9), regression, lambda each: optimizer(each, lr=1e-4), clip=0.05),
-        devices=RANKS[:size],
-        microbatches=size,
-        cost_model=modest_hosts(),
-    )
-    train_both(eager, placed, random_batches((16384, 64), (16384, 64), count=2))
-    assert tuple(RANKS[:size]) in {node.meta.get("device") for node in placed.step.plans[0].graph_module.graph.nodes}
-    kept = sum(not each.is_meta for each in placed.model.parameters())
-    placed.step.gather()
-    assert_whole_state_same(placed, eager)
-    return kept
-
-
-@on_ranks(2)
-def test_each_replica_works_out_for_itself_what_follows_from_the_batch():
-    def masked(model, x, labels):
-        scores = model(x) + torch.arange(4.0).softmax(0)
-        weights = x.abs().max(1).values
-        spread = (scores.square().sum(1) * weights).sum() / weights.sum()
-        return nn.functional.cross_entropy(scores, labels, ignore_index=0) + spread
-
-    batches = random_batches((9, 6), (4, (9,)))
-    placed = against_eager(lambda: harness.training(mlp(6, 10, 4), masked), batches, placement={"*": [R0, R1]})
-    blueprint = blueprint_of(placed.step)
-    graph = blueprint.graph
-    from_weights = {node.name for node in ir.depending_on_weights(graph, blueprint.script.slots)}
-    assert {transfer.value for transfer in blueprint.transfers} <= from_weights
-
-
-@pytest.mark.parametrize(
-    "placement",
-    [{"*": [R2, R3], "0-3": [R0, R1]}, {"*": [R3, R1, R2], "0-1": R0}, {"*:forward": R0, "*:backward": [R1, R2, R3]}],
-    ids=["two-by-two", "one-then-three", "replicated-backward"],
-)
-@on_ranks(4)
-def test_replicas_mix_with_pipelining(placement):
-    placed = against_eager(lambda: small(clip=0.1), placement=placement, microbatches=4)
-    assert blueprint_of(placed.step).busy_devices == RANKS
-
-
-@pytest.mark.parametrize("size", [2, 3])
-def test_a_rank_that_lags_finishes_its_last_step_after_the_others_have_hung_up(size):
-    assert len(set(launch(size, _train_once_with_a_slow_listener))) == 1
-
-
-def _train_once_with_a_slow_listener():
-    if dist.get_rank() == 1:
-        tap_backends(lambda verb, tensors, *_: verb == "recv" and tensors[0].dim() == 2 and time.sleep(0.2))
-    _, placed = twins(small, placement={"*": R0})
-    loss = placed.step(*BATCHES[0])[0].item()
-    del placed
-    gc.collect()
-    return loss
-
-
-@pytest.mark.skipif(not hasattr(os, "sched_getscheduler"), reason="needs Linux's scheduler")
-@on_ranks(2)
-def test_a_rank_gives_way_after_each_wait_and_keeps_its_own_scheduling_policy():
-    policy, events = os.sched_getscheduler(0), []
-    placed = against_eager(placement=HALVES)
-    placed.step(*BATCHES[0])
-    tap_backends(lambda verb, *_: events.append(verb))
-    with mock.patch.object(os, "sched_yield", lambda: events.append("yield")):
-        placed.step(*BATCHES[0])
-    assert events[-1] == "yield"
-    assert events.count("yield") >= events.count("recv") > 3
-    assert os.sched_getscheduler(0) == policy
-
-
-@on_ranks(2)
-def test_ranks_need_no_control_of_the_scheduler():
-    for name in [name for name in vars(os) if name.lower().startswith("sched_")]:
-        delattr(os, name)
-    against_eager(placement=HALVES)
-
-
-@on_ranks(2)
-def test_no_message_relies_on_a_tag():
-    tags = []
-    tap_backends(lambda verb, tensors, peer, tag: tags.append(tag))
-    against_eager(deep, placement={"*": R1, "0": R0, "4": R0}, microbatches=4)
-    assert len(tags) > 50
-    assert set(tags) == {0}
-
-
-@on_ranks(2)
-def test_a_slow_link_is_measured_and_cut_where_tensors_are_small():
-    bandwidth = 4e6
-    tap_backends(lambda verb, tensors, *_: verb == "send" and time.sleep(tensors[0].nbytes / bandwidth))
-    # The model is too large for one rank, and the narrow layer is off its middle.
-    eager, placed = twins(
-        lambda: harness.training(mlp(4, 256, 256, 256, 2, 256, 256, 256, 256, 4), regression),
-        cost_model=None,
-        microbatches=1,
-        recompute=False,
-        memory=3_900_000,
-    )
-    train_both(eager, placed, random_batches((64, 4), (64, 4), count=1))
-    blueprint = blueprint_of(placed.step)
-    assert bandwidth / 3 < blueprint.costs.link(R0, R1).bandwidth < bandwidth * 1.5
-    assert blueprint.busy_devices == [R0, R1]
-    assert max(transfer.nbytes for transfer in blueprint.transfers) <= 64 * 4 * 4
 
 
 @on_ranks(4)

@@ -19,6 +19,19 @@ def small(optimizer=None, clip=None):
     return harness.training(harness.mlp(6, 10, 12, 3), harness.regression, optimizer, clip)
 
 
+def deep():
+    return harness.training(harness.mlp(6, 10, 12, 9, 3), harness.regression)
+
+
+class Normalised(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        parameters = [each for each in self.param_groups[0]["params"] if each.grad is not None]
+        norm = sum(each.grad.square().sum() for each in parameters) ** 0.5
+        for parameter in parameters:
+            parameter -= 0.1 * parameter.grad / norm
+
+
 def adam(parameters):
     return torch.optim.Adam(parameters, lr=0.01)
 

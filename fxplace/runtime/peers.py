@@ -133,10 +133,11 @@ class Peers:
         rounds = dict(self._listening)
         self._listen()  # Before this rank speaks: once it has, the others may finish and hang up.
         for distance, (receiving, heard) in rounds.items():
-            with self.talking_to((self.rank - distance) % self.size):
+            source, target = (self.rank - distance) % self.size, (self.rank + distance) % self.size
+            with self.talking_to(source):
                 backend = self._backends.among("meetings", self._everyone)
-                sending = backend.send([torch.from_numpy(known)], (self.rank + distance) % self.size, 0)
-            self.wait_for([sending, receiving], (self.rank - distance) % self.size)
+                sending = backend.send([torch.from_numpy(known)], target, 0)
+            self.wait_for([sending, receiving], source)
             known |= heard
         return known[:, : len(numbers)].tolist()  # type: ignore[no-any-return]
 

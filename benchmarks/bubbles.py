@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fxplace.planning.scheduler import Job, Role, schedule
+from fxplace.planning.schedule.scheduler import Job, Role, schedule
 
 
 class Case(NamedTuple):

@@ -14,7 +14,7 @@ from contenders import ALONE, FIRST, OF_RANK, TOGETHER, NotApplicable
 from rounds import as_text, calls_per_turn, environment, seconds_per_call, speedup
 from workloads import WORKLOADS, build
 
-from fxplace.runtime.timing import using_threads
+from fxplace.core.timing import using_threads
 
 CONTENDERS = ALONE | TOGETHER
 COMPARISONS = [

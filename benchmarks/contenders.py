@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed import pipelining
 
 import fxplace
-from fxplace.runtime import kernels
+from fxplace.codegen.host import matmul
 
 HAS_GPUS = torch.cuda.device_count() >= 2
 FIRST = "cuda:0" if torch.cuda.is_available() else "cpu"
@@ -79,7 +79,7 @@ def placed_with_stock_kernels(workload, **settings):
     def step():
         if run.func.plans:
             return run()
-        with mock.patch.object(kernels, "prefers_onednn", lambda *_: False):  # The first call chooses them.
+        with mock.patch.object(matmul, "prefers_onednn", lambda *_: False):  # The first call chooses them.
             return run()
 
     step.func = run.func

@@ -8,8 +8,8 @@ from unittest import mock
 from llamas import gpus, llama_step
 
 import fxplace
-from fxplace import search
-from fxplace.planning.planner import Planner
+from fxplace.driver import search
+from fxplace.planning.placement.planner import Planner
 
 
 def is_parted(assignment):

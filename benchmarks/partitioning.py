@@ -20,7 +20,7 @@ from typing import Any
 
 import networkx as nx
 
-from fxplace.planning.solver import Infeasible, Machine, balance, loads
+from fxplace.planning.partition.solver import Infeasible, Machine, balance, loads
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from rounds import as_text, calls_per_turn, seconds_per_call, speedup
 from workloads import WORKLOADS, build
 
 import fxplace
-from fxplace.planning.simulator import simulate
+from fxplace.planning.schedule.simulator import simulate
 
 
 def measured_now(devices):

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 from fxplace.errors import CaptureError, FxplaceError, MemoryBudgetError, MismatchError, PeerError, PlacementError
 
 if TYPE_CHECKING:
-    from fxplace.comparison import benchmark, check
+    from fxplace.compare.benchmark import benchmark
+    from fxplace.compare.check import check
+    from fxplace.config.pinning import on
     from fxplace.cost_model import CostModel
-    from fxplace.pinning import on
     from fxplace.plan import Plan
     from fxplace.step import Step, compile
 
@@ -33,10 +34,10 @@ _MODULE_OF = {
     "CostModel": "cost_model",
     "Plan": "plan",
     "Step": "step",
-    "benchmark": "comparison",
-    "check": "comparison",
+    "benchmark": "compare.benchmark",
+    "check": "compare.check",
     "compile": "step",
-    "on": "pinning",
+    "on": "config.pinning",
 }
 
 

@@ -2,6 +2,6 @@
 
 import sys
 
-from fxplace.self_test import main
+from fxplace.compare.self_test import main
 
 sys.exit(main(sys.argv[1:]))

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Self
 
-from fxplace.devices import DeviceLike, device_of, require_present, resolve_devices
+from fxplace.calibration.machine import measure_machine
+from fxplace.config.devices import DeviceLike, device_of, require_present, resolve_devices
 from fxplace.errors import FxplaceError, PlacementError, suggestion
 from fxplace.planning.costs import Costs
 from fxplace.planning.presets import GPUS_A_SERVER, PRESETS
 from fxplace.report.progress import showing_progress
-from fxplace.runtime.measurement import measure_machine
 
 
 class CostModel(Costs):

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from torch import fx
 
-from fxplace import ir
-from fxplace.planning.blueprint import Blueprint, Transfer
-from fxplace.report import dump, page, summary
+from fxplace.core import ir
+from fxplace.planning.compiled_plan import Blueprint, Transfer
+from fxplace.report import summary
+from fxplace.report.dump import page
+from fxplace.report.dump.files import write_files
 
 
 class Plan:
@@ -43,7 +45,7 @@ class Plan:
 
     def dump(self, folder: str | os.PathLike[str]) -> Path:
         """Write every file needed to inspect the plan into `folder`, and return its path."""
-        return dump.write_files(self._blueprint, Path(folder))
+        return write_files(self._blueprint, Path(folder))
 
     def __str__(self) -> str:
         return summary.as_text(self._blueprint)

@@ -2,39 +2,24 @@
 
 import functools
 import inspect
-import itertools
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 import torch.distributed as dist
 from torch import nn
 
-from fxplace import pinning
-from fxplace.capture.aliasing import refuse_shared_memory
-from fxplace.capture.trace import Request, capture, trace_device
-from fxplace.compiler import draw_up, make_search
+from fxplace.config import pinning
+from fxplace.config.devices import DeviceLike, canonical, device_of, require_present
+from fxplace.config.options import Options, parse_options
 from fxplace.cost_model import CostModel
-from fxplace.devices import DeviceLike, canonical, device_of, require_present
-from fxplace.errors import FxplaceError, MissingKernelError, PlacementError
-from fxplace.options import Options, parse_options
+from fxplace.driver.dispatch import Dispatcher
+from fxplace.errors import FxplaceError, PlacementError
 from fxplace.plan import Plan
-from fxplace.plan_cache import Entry, PlanCache
 from fxplace.planning.costs import Costs
-from fxplace.report.progress import showing_progress
-from fxplace.report.side_by_side import Subject, Watcher
-from fxplace.runtime.attempts import Attempts, Miss
-from fxplace.runtime.executable import Executable
-from fxplace.runtime.machine import Machine
-from fxplace.runtime.optimizers import footprints
-from fxplace.runtime.state import inherited_homes
-from fxplace.script import Frame
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_dump_numbers = itertools.count()
 
 
 class Step(Generic[P, R]):
@@ -42,32 +27,32 @@ class Step(Generic[P, R]):
 
     def __init__(self, function: Callable[P, R], options: Options, costs: Costs | None, group: Any) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
         self._signature = _signature_of(function)
-        self._options = options
-        self._machine = Machine(options, costs, group)
-        self._cache = PlanCache(options.max_plans)
-        self._lock = threading.RLock()
+        self._dispatcher = Dispatcher(function, options, costs, group)
         self._receiver: tuple[Any, ...] = ()
         _check_batch_dim(options, self._signature)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Step[..., R]":
         """As a method, the step is bound to its instance and shares its plans and workers with the class."""
-        return self if instance is None else self._variant(_receiver=(instance,))
+        if instance is None:
+            return self
+        bound: Step[..., R] = object.__new__(type(self))
+        vars(bound).update(vars(self), _receiver=(instance,))
+        return bound
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if pinning.listener.get() is not None:  # Inside another step's capture, this one is ordinary code.
             return self._eager(*args, **kwargs)  # type: ignore[no-any-return]
-        return self._run(args, kwargs)  # type: ignore[no-any-return]
+        return self._dispatcher.run(self._bind(args, kwargs))  # type: ignore[no-any-return]
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """Plan a call without running it or moving anything."""
-        return self._plan(args, kwargs).plan
+        return self._dispatcher.plan(self._bind(args, kwargs)).plan
 
     @property
     def plans(self) -> list[Plan]:
         """The plans in use, oldest first."""
-        return self._cache.in_use()
+        return self._dispatcher.cache.in_use()
 
     def gather(self, device: DeviceLike = "cpu", rank: int | None = None) -> None:
         """Bring parameters, buffers, gradients and optimizer state to `device`, on `rank` or on every rank.
@@ -78,104 +63,15 @@ class Step(Generic[P, R]):
         require_present([target.name])
         if target.rank is not None and rank not in (None, target.rank):
             raise PlacementError(f'gather was given both "{target.name}" and rank={rank}. Name one rank.')
-        with self._lock:
-            self._machine.gather(target.torch, target.rank if rank is None else rank)
-
-    def _run(
-        self,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        watch: Watcher | None = None,
-        busy: dict[str, float] | None = None,
-    ) -> Any:
-        arguments = self._bind(args, kwargs)
-        with self._lock, self._machine.running(), Attempts() as attempts:
-            while True:
-                entry, frame = self._select(arguments, attempts)
-                entry.executable = entry.executable or Executable(entry.blueprint, entry.modules, self._machine)
-                if watch is not None:
-                    watch(entry.blueprint, frame)
-                outcome = entry.executable.run(frame, attempts, busy)
-                if not isinstance(outcome, Miss):
-                    return outcome
-
-    def _plan(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Entry:
-        with self._lock, self._machine.planning():
-            return self._select(self._bind(args, kwargs), Attempts())[0]
-
-    def _variant(self, **changes: Any) -> "Step[..., R]":
-        """A step that shares everything else with this one."""
-        variant: Step[..., R] = object.__new__(type(self))
-        vars(variant).update(vars(self), **changes)
-        return variant
+        self._dispatcher.gather(target.torch, target.rank if rank is None else rank)
 
     def _eager(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*self._receiver, *args, **kwargs)
+        return self.__wrapped__(*self._receiver, *args, **kwargs)  # type: ignore[attr-defined]
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
         arguments = self._signature.bind(*self._receiver, *args, **kwargs)
         arguments.apply_defaults()
         return arguments
-
-    def _select(self, arguments: inspect.BoundArguments, attempts: Attempts) -> tuple[Entry, Frame]:
-        found = self._cache.find(arguments.arguments, attempts.known, attempts.sampled)
-        if found is not None:
-            entry, frame = found
-            if entry.minds_aliases:
-                refuse_shared_memory(entry.blueprint.script, frame, entry.guards.used)
-            return found
-        self._cache.note_miss(arguments.arguments, attempts.missed_branch)
-        with showing_progress(f"compiling {getattr(self, '__name__', 'the step')}") as progress:
-            try:
-                entry, frame = self._compile(arguments, attempts, progress, is_portable=False)
-            except MissingKernelError:
-                entry, frame = self._compile(arguments, attempts, progress, is_portable=True)
-        self._cache.add(entry)
-        if folder := os.environ.get("FXPLACE_DUMP"):
-            rank = "" if self._machine.rank is None else f"-rank{self._machine.rank}"
-            entry.plan.dump(Path(folder) / f"plan-{next(_dump_numbers)}{rank}")
-        return entry, frame
-
-    def _compile(
-        self, arguments: inspect.BoundArguments, attempts: Attempts, progress: Callable[[str], None], is_portable: bool
-    ) -> tuple[Entry, Frame]:
-        options, machine = self._options, self._machine
-        progress("capturing")
-        request = Request(
-            self._function,
-            arguments,
-            options.devices,
-            trace_device(options.devices),
-            options.models,
-            frozenset(self._cache.changing),
-            attempts.known,
-            attempts.sampled,
-            may_guess=machine.rank is None,  # A rank holds only its own weights.
-            is_portable=is_portable,
-        )
-        captured, frame = capture(request)
-        refuse_shared_memory(captured.script, frame, captured.guards.used)
-        machine.meet(captured.script, frame, captured.graph)
-        costs, budgets = machine.costs(progress), machine.budgets(frame)
-        progress("planning")
-        homes, sizes = inherited_homes(frame), footprints(captured.script, frame, options.devices)
-        count = options.microbatches or attempts.microbatches
-        search = make_search(captured, options, costs, budgets, homes, sizes, count, progress)
-        return Entry(draw_up(captured, search.best(), budgets), captured.guards, captured.modules), frame
-
-
-def subject_of(step: Step[..., Any]) -> Subject:
-    with step._machine.planning():  # Which rank this is shows only once the ranks have met.
-        rank = step._machine.rank
-    return Subject(
-        step._options,
-        rank,
-        eager=step._eager,
-        run=step._run,
-        plan=lambda *args, **kwargs: step._plan(args, kwargs).blueprint,
-        gather=step.gather,
-        afresh=lambda: subject_of(step._variant(_cache=PlanCache(step._options.max_plans))),
-    )
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:

@@ -1,1 +1,1 @@
-"""Graph-to-graph passes, one a file. `fxplace.pipeline` lists them in order."""
+"""Graph-to-graph passes, one a file. `fxplace.driver.pass_list` lists them in order."""

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import fx
 
-from fxplace import internals, ir
-from fxplace.passes.context import Context
+from fxplace.core import ir, torch_compat
+from fxplace.passes.support.context import Context
 
 
 def part_backward_ops(graph: fx.Graph, context: Context) -> None:
@@ -16,7 +16,7 @@ def part_backward_ops(graph: fx.Graph, context: Context) -> None:
     if len(context.options.devices) == 1:
         return
     for node in list(graph.nodes):
-        if node.meta.get("phase") != "input_grad" or not isinstance(node.target, internals.OpOverload):
+        if node.meta.get("phase") != "input_grad" or not isinstance(node.target, torch_compat.OpOverload):
             continue
         weight_outputs = [user for user in node.users if user.meta.get("phase") == "weight_grad"]
         arguments = ir.arguments(node)

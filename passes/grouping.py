@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torch import fx
 
-from fxplace import ir
-from fxplace.devices import Devices, device_of, shares_memory
-from fxplace.passes.context import Context
-from fxplace.passes.work import work_of
+from fxplace.config.devices import Devices, device_of, shares_memory
+from fxplace.core import ir
+from fxplace.passes.support.context import Context
+from fxplace.passes.support.work import work_of
 
 _PIECES = 8
 """A device's traffic is spread over about this many tasks, so that copies overlap with compute."""

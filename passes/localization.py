@@ -2,10 +2,10 @@
 
 from torch import fx
 
-from fxplace import ir
-from fxplace.devices import Devices, device_of
-from fxplace.passes.context import Context
-from fxplace.planning.runs import nearest
+from fxplace.config.devices import Devices, device_of
+from fxplace.core import ir
+from fxplace.passes.support.context import Context
+from fxplace.planning.schedule.unroll import nearest
 
 
 def localize(graph: fx.Graph, context: Context) -> None:

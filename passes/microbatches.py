@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxplace import ir
-from fxplace.ir import PARTIAL, Layout, Split
-from fxplace.passes import split_rules
-from fxplace.passes.context import Context
-from fxplace.passes.split_labels import Labels
+from fxplace.core import ir
+from fxplace.core.ir import PARTIAL, Layout, Split
+from fxplace.passes.support import split_rules
+from fxplace.passes.support.context import Context
+from fxplace.passes.support.split_labels import Labels
 
 aten = torch.ops.aten
 _QUICKER_THAN_A_MESSAGE = 2**20

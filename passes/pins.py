@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 from torch import fx
 
-from fxplace import ir
-from fxplace.devices import Devices
+from fxplace.config.devices import Devices
+from fxplace.config.rules import BACKWARD, last_match, require_matches
+from fxplace.core import ir
+from fxplace.core.homes import Home
 from fxplace.errors import PlacementError
-from fxplace.homes import Home
-from fxplace.passes.context import Context
-from fxplace.rules import BACKWARD, last_match, require_matches
+from fxplace.passes.support.context import Context
 
 
 def pin_nodes(graph: fx.Graph, context: Context) -> None:

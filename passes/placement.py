@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import fx
 
-from fxplace import ir
-from fxplace.devices import Devices, device_of
+from fxplace.config.devices import Devices, device_of
+from fxplace.core import ir
 from fxplace.errors import MissingKernelError
-from fxplace.passes.blocks import is_planned, lacks_kernel, part_of
-from fxplace.passes.context import Context
-from fxplace.planning.leads import lead_among
-from fxplace.planning.runs import nearest
+from fxplace.passes.support.context import Context
+from fxplace.passes.support.workload import is_planned, lacks_kernel, part_of
+from fxplace.planning.placement.owners import lead_among
+from fxplace.planning.schedule.unroll import nearest
 
 _WITH_THEIR_INPUT = (operator.getitem, ir.accumulate)
 

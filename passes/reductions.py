@@ -5,8 +5,8 @@ import operator
 import torch
 from torch import fx
 
-from fxplace import internals, ir
-from fxplace.passes.context import Context
+from fxplace.core import ir, torch_compat
+from fxplace.passes.support.context import Context
 
 aten = torch.ops.aten
 NONE, MEAN, SUM = 0, 1, 2
@@ -26,7 +26,9 @@ def expose_sums(graph: fx.Graph, context: Context) -> None:
     The count of a class loss comes from the labels alone, so backward need not wait for every forward.
     """
     for node in list(graph.nodes):
-        if not isinstance(node.target, internals.OpOverload) or any(map(ir.is_dynamic, (node, *node.all_input_nodes))):
+        if not isinstance(node.target, torch_compat.OpOverload) or any(
+            map(ir.is_dynamic, (node, *node.all_input_nodes))
+        ):
             continue
         name = ir.op_name(node)
         with graph.inserting_before(node):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxplace import internals, ir
-from fxplace.passes.context import Context
+from fxplace.core import ir, torch_compat
+from fxplace.passes.support.context import Context
 
 aten = torch.ops.aten
 _FILLS = {"ones_like": 1, "new_ones": 1, "ones": 1, "zeros_like": 0, "new_zeros": 0, "zeros": 0, "zero": 0}
@@ -22,7 +22,7 @@ def simplify(graph: fx.Graph, context: Context) -> None:
     Afterwards no node reads another for its shape alone, so backward's seed does not wait for the loss.
     """
     for node in list(graph.nodes):
-        if not isinstance(node.target, internals.OpOverload):
+        if not isinstance(node.target, torch_compat.OpOverload):
             continue
         if node.target is aten._unsafe_view.default:
             node.target = aten.view.default
@@ -95,5 +95,5 @@ def _call_fitting_overload(
     call: "functools.partial[fx.Node]", packet: object, args: list[object], kwargs: object
 ) -> fx.Node | None:
     fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), lambda value: value.meta["val"])  # type: ignore[type-var]
-    overload = internals.resolve_overload(packet, fake_args, fake_kwargs)
+    overload = torch_compat.resolve_overload(packet, fake_args, fake_kwargs)
     return None if overload is None else call(overload, *args, **kwargs)  # type: ignore[arg-type]

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from torch import fx
 
-from fxplace import ir
-from fxplace.devices import Devices, device_of
+from fxplace.config.devices import Devices, device_of
+from fxplace.core import ir
 from fxplace.errors import PlacementError
-from fxplace.passes.context import Context
+from fxplace.passes.support.context import Context
 
 
 def insert_transfers(graph: fx.Graph, context: Context) -> None:

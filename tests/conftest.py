@@ -4,8 +4,8 @@ import tempfile
 import pytest
 import torch
 
-from tests import strict
-from tests.hardware import REAL_DEVICES
+from tests.support import strict
+from tests.support.hardware import REAL_DEVICES
 
 if not REAL_DEVICES:
     strict.install()

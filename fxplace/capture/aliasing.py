@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from torch import Tensor, fx
 
+from fxplace.core.script import Frame, Script
 from fxplace.errors import CaptureError
-from fxplace.script import Frame, Script
 
 
 def refuse_shared_memory(script: Script, frame: Frame, used: Collection[int]) -> None:

@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fxplace import internals, structure
-from fxplace.capture.cells import Cell, Column
-from fxplace.homes import HOME_ATTRIBUTE
-from fxplace.script import Condition, Frame, Sample
+from fxplace.capture.python.cells import Cell, Column
+from fxplace.core import containers, torch_compat
+from fxplace.core.homes import HOME_ATTRIBUTE
+from fxplace.core.script import Condition, Frame, Sample
 
 NUMBERS = (int, float, np.float64)
 _PLAIN = (bool, str, bytes, type(None), complex, range, torch.dtype, torch.device, torch.Size, np.generic)
 _TENSOR_FACTS = ("shape", "strides", "dtype", "requires_grad", "is_leaf", "device", "hooks or attributes")
-_HOOKS = operator.attrgetter(*internals.TENSOR_HOOKS)
-_TABLES = operator.itemgetter(*internals.MODULE_TABLES, *internals.MODULE_HOOKS)
+_HOOKS = operator.attrgetter(*torch_compat.TENSOR_HOOKS)
+_TABLES = operator.itemgetter(*torch_compat.MODULE_TABLES, *torch_compat.MODULE_HOOKS)
 
 
 class Held:
@@ -96,18 +96,18 @@ class Inventory:
             if position == len(self.frame.tensors):
                 self.frame.tensors.append(value)
             return position
-        if isinstance(value, _PLAIN) or not structure.is_container(value):
+        if isinstance(value, _PLAIN) or not containers.is_container(value):
             return Held(value)
         if not isinstance(value, tuple):
             if id(value) in self.index:
                 return "container", self.index[id(value)]
             self.index[id(value)] = len(self.frame.containers)
             self.frame.containers.append(value)
-        return kind, [(_key(key), self.describe(child)) for key, child in structure.children(value)]
+        return kind, [(_key(key), self.describe(child)) for key, child in containers.children(value)]
 
 
 def _key(key: object) -> object:
-    return key if isinstance(key, str | int | structure.Attribute) else Held(key)
+    return key if isinstance(key, str | int | containers.Attribute) else Held(key)
 
 
 class Change(NamedTuple):
@@ -207,7 +207,7 @@ def _reshaped(name: str, old: Any, new: Any) -> Change:
     if isinstance(old, tuple) and isinstance(new, tuple) and isinstance(old[1], list) and isinstance(new[1], list):
         for (old_key, old_child), (new_key, new_child) in zip(old[1], new[1], strict=False):
             if old_key == new_key and old_child != new_child:
-                return _reshaped(structure.child_path(name, old_key), old_child, new_child)
+                return _reshaped(containers.child_path(name, old_key), old_child, new_child)
     return Change(name, "has another structure")
 
 
@@ -225,5 +225,5 @@ def ambient_settings() -> tuple[Any, ...]:
         attention.mem_efficient_sdp_enabled(),
         attention.cudnn_sdp_enabled(),
         attention.math_sdp_enabled(),
-        list(map(tuple, internals.global_module_hooks())),
+        list(map(tuple, torch_compat.global_module_hooks())),
     )

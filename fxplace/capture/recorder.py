@@ -8,15 +8,16 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, fx
 
-from fxplace import internals, ir, limits
-from fxplace.capture import numbers
-from fxplace.capture.frames import current_line
 from fxplace.capture.guards import Guards
-from fxplace.capture.numbers import Live
-from fxplace.capture.oracle import Oracle
-from fxplace.capture.twins import Twins
+from fxplace.capture.python import scalars
+from fxplace.capture.python.authorship import current_line
+from fxplace.capture.python.scalars import Live
+from fxplace.capture.tensors.branch_eval import Oracle
+from fxplace.capture.tensors.fake_inputs import Twins
+from fxplace.config import limits
+from fxplace.core import ir, torch_compat
+from fxplace.core.script import UNKNOWN, Apply, Commit, Condition, Constant, Expression, Frame, Read, Sample
 from fxplace.errors import CaptureError
-from fxplace.script import UNKNOWN, Apply, Commit, Condition, Constant, Expression, Frame, Read, Sample
 
 _TEXT_MARK = re.compile("\ue000(\\d+)\ue001")
 
@@ -91,7 +92,7 @@ class Recorder:
         raise error
 
     def node_of(self, tensor: Tensor) -> fx.Node:
-        node = internals.traced_node(self.tracer, tensor)
+        node = torch_compat.traced_node(self.tracer, tensor)
         if node is None:
             self.refuse_hidden(tensor)
         return node
@@ -123,13 +124,13 @@ class Recorder:
                 f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} is used as a number", "Reduce it first."
             )
         snapshot = tensor.detach().clone()
-        return numbers.from_tensor(self, self.store(snapshot), snapshot)
+        return scalars.from_tensor(self, self.store(snapshot), snapshot)
 
     def sample(self, name: str, read: Callable[[], Any]) -> Live:
         """A number that an optimizer, scheduler or scaler holds at this point of the call."""
         sample = Sample(name, self.commit_count, read)
         self.samples.append(sample)
-        with internals.outside_trace():
+        with torch_compat.outside_trace():
             value = self._frame.sampled.setdefault((name, sample.commit), read())
         return Live(self, sample, float if isinstance(value, float) else type(value))
 
@@ -167,7 +168,7 @@ class Recorder:
         if self.commit_count:
             self._guessed_after_commit.add(source)
         self.has_doubtful_guess |= self.has_drawn or self.commit_count > 0
-        with internals.outside_trace():
+        with torch_compat.outside_trace():
             return expression.evaluate(self._frame)
 
     def _real_input(self, node: fx.Node) -> Tensor:
@@ -196,7 +197,7 @@ class Recorder:
         return Apply(lambda *texts: "".join(texts), tuple(pieces))
 
     def guessed_text(self, marked: str) -> str:
-        with internals.outside_trace():
+        with torch_compat.outside_trace():
             return str(self.text(marked).evaluate(self._frame))
 
     def close_piece(self) -> None:

@@ -13,24 +13,25 @@ from torch import fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fxplace import collector, internals, ir, pinning
-from fxplace.capture import naming, phases
-from fxplace.capture.commits import Committer
-from fxplace.capture.discovery import Discovery
-from fxplace.capture.frames import Author, author_of_file, blame, call_step
-from fxplace.capture.functional import JointGraph
+from fxplace.capture.graph import naming, phases
+from fxplace.capture.graph.functionalize import JointGraph
+from fxplace.capture.graph.segments import assign_segments
 from fxplace.capture.guards import Guards, Inventory, ambient_settings, grad_facts, tensor_facts
+from fxplace.capture.python.authorship import Author, author_of_file, blame, call_step
+from fxplace.capture.python.discovery import Discovery
+from fxplace.capture.python.optimizer_proxies import StandIns
+from fxplace.capture.python.patches import Spies
+from fxplace.capture.python.state_tracker import Survey
+from fxplace.capture.python.writes import Committer
 from fxplace.capture.recorder import Recorder, TraceStopped
-from fxplace.capture.segments import assign_segments
-from fxplace.capture.spies import Spies
-from fxplace.capture.stand_ins import StandIns
-from fxplace.capture.steering import Steering
-from fxplace.capture.survey import Survey
-from fxplace.capture.tagging import Tagger
-from fxplace.capture.twins import Twins
-from fxplace.devices import Devices, device_of, is_present
+from fxplace.capture.tensors.dispatch_mode import Tagger
+from fxplace.capture.tensors.fake_inputs import Twins
+from fxplace.capture.tensors.function_mode import Steering
+from fxplace.config import pinning
+from fxplace.config.devices import Devices, device_of, is_present
+from fxplace.core import gc_pause, ir, torch_compat
+from fxplace.core.script import Constant, Expression, Frame, Script, Slot
 from fxplace.errors import CaptureError, FxplaceError
-from fxplace.script import Constant, Expression, Frame, Script, Slot
 
 _TRACEABLE_TYPES = ("cuda", "xpu", "mps")
 _ONE_AT_A_TIME = threading.RLock()
@@ -63,7 +64,7 @@ class Capture:
     guards: Guards
     module_names: dict[str, tuple[str, ...]]
     """For the name that nodes carry, every name that the module answers to."""
-    fake_mode: internals.FakeTensorMode
+    fake_mode: torch_compat.FakeTensorMode
     is_training: bool
     modules: list[nn.Module]
 
@@ -77,7 +78,7 @@ def trace_device(devices: Devices) -> torch.device:
 def capture(request: Request) -> tuple[Capture, Frame]:
     """Trace the step, leaving the user's state as it was. Also returns the values of this call."""
     # A collection would run finalizers and callbacks, whose effects would count as the step's.
-    with _ONE_AT_A_TIME, collector.paused():
+    with _ONE_AT_A_TIME, gc_pause.paused():
         trace = _Trace(request)
         try:
             return trace.run()
@@ -96,8 +97,8 @@ class _Trace:
         self._guards = Guards()
         self._inventory = Inventory()
         self._inventory.frame.sampled = dict(request.sampled)
-        self._fake_mode = internals.FakeTensorMode(
-            allow_non_fake_inputs=True, shape_env=internals.ShapeEnv(), static_shapes=True
+        self._fake_mode = torch_compat.FakeTensorMode(
+            allow_non_fake_inputs=True, shape_env=torch_compat.ShapeEnv(), static_shapes=True
         )
         self._result: Expression = Constant(None)
         self._differentiable_result = False
@@ -105,7 +106,7 @@ class _Trace:
     def run(self) -> tuple[Capture, Frame]:
         self._guards.equal.append(("the grad, autocast or attention mode", ambient_settings, ambient_settings()))
         with _tracing_modes(self._request), self._fake_mode:
-            raw = internals.make_fx(lambda: self._trace_step())()
+            raw = torch_compat.make_fx(lambda: self._trace_step())()
         recorder, survey = self._recorder, self._survey
         names = naming.name_modules(self._discovery.modules, self._request.models)
         slots = naming.describe_slots(recorder.twins.all, names, survey.argument_of)
@@ -134,7 +135,7 @@ class _Trace:
         return captured, self._inventory.frame
 
     def _trace_step(self) -> None:
-        request, tracer = self._request, internals.current_tracer()
+        request, tracer = self._request, torch_compat.current_tracer()
         twins = Twins(tracer, self._fake_mode, request.device)
         recorder = self._recorder = Recorder(
             tracer, twins, self._inventory.frame, self._guards, request.known, request.may_guess
@@ -217,8 +218,8 @@ def _tracing_modes(request: Request) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad_enabled))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.enter_context(internals.replaying_views())
-        stack.enter_context(internals.allow_nested_compile())
+        stack.enter_context(torch_compat.replaying_views())
+        stack.enter_context(torch_compat.allow_nested_compile())
         # oneDNN's fused LSTM has no fake backward.
         onednn: Any = torch.backends.mkldnn
         stack.callback(setattr, onednn, "enabled", onednn.enabled)
@@ -243,7 +244,7 @@ def _explain(error: Exception, recorder: Recorder) -> Exception:
     lines = [(frame.filename, frame.lineno or 0) for frame in reversed(traceback.extract_tb(error.__traceback__))]
     if isinstance(error, FxplaceError):
         return error
-    if isinstance(error, internals.GuardOnDataDependentSymNode):
+    if isinstance(error, torch_compat.GuardOnDataDependentSymNode):
         message = "a branch or size depends on the data in a way that cannot be checked. Use `torch.where` or a mask"
     elif author_of_file(lines[0][0]) is Author.TORCH or "Fake" in str(error) or "Live" in str(error):
         reason = str(error).strip().partition("\n")[0]

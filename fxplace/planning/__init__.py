@@ -1,1 +1,1 @@
-"""Cost model, solver, scheduler and simulator: plain numbers and graphs."""
+"""Prices and chooses placements and schedules."""

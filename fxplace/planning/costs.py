@@ -11,9 +11,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fxplace.devices import Device, DeviceLike, device_of, shares_memory
+from fxplace.config.devices import Device, DeviceLike, device_of, shares_memory
+from fxplace.config.files import read_document
 from fxplace.errors import FxplaceError, suggestion
-from fxplace.files import read_document
 
 VERSION = 2
 NO_LIMIT = 1e18

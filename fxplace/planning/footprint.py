@@ -1,9 +1,16 @@
 """What a parameter costs its home, beyond the graph: its gradient, its optimizer state, and the update itself."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from torch import Tensor
+
+from fxplace.config.devices import device_of
+from fxplace.core.script import Frame, Script
+from fxplace.core.stock_optimizers import EXTRA_STATE, STATE_COPIES, leaves_kernel_open, treats_parameters_apart
 from fxplace.planning.costs import KINDS, Work, no_work
-from fxplace.planning.workload import Part, Weight
+from fxplace.planning.placement.workload import Part, Weight
 
 
 @dataclass(frozen=True)
@@ -38,3 +45,68 @@ class Footprint:
         new_grad = self.nbytes if self.is_trained else 0
         resident = self.resident + new_grad
         return Weight(self.nbytes, resident, first_use, home, self.is_trained, self.update, self.is_updated_alone)
+
+
+def footprints(script: Script, frame: Frame, devices: Sequence[str]) -> dict[int, Footprint]:
+    """What each slot costs in a steady run of calls."""
+    has_grad = {slot: tensor.is_leaf and tensor.grad is not None for slot, tensor in enumerate(frame.tensors)}
+    trained = set()
+    keeps_grad = dict(has_grad)
+    for commit in script.commits:
+        trained |= {slot for slot, key in commit.grads.items() if key is not None} | set(commit.grad_data)
+        keeps_grad |= {slot: key is not None for slot, key in commit.grads.items()}
+    groups = {
+        id(parameter): (call.optimizer, group)
+        for call in script.calls
+        for group in (call.optimizer.param_groups if call.optimizer else ())
+        for parameter in group["params"]
+    }
+    on_host = all(device_of(name).is_host for name in devices)
+    is_cuda = any(device_of(name).type == "cuda" for name in devices)
+    found = {}
+    for index, slot in enumerate(script.slots):
+        size = slot.nbytes
+        found[index] = Footprint(size, size * (has_grad[index] or keeps_grad[index]), is_trained=index in trained)
+        if id(frame.tensors[index]) in groups and (index in trained or has_grad[index]):
+            found[index] = _with_optimizer(
+                found[index], frame.tensors[index], *groups[id(frame.tensors[index])], on_host, is_cuda
+            )
+    return found
+
+
+def _with_optimizer(
+    plain: Footprint, parameter: Tensor, optimizer: Any, group: dict[str, Any], on_host: bool, is_cuda: bool
+) -> Footprint:
+    name = next((kind.__name__ for kind in type(optimizer).__mro__ if kind.__name__ in STATE_COPIES), "")
+    copies = STATE_COPIES.get(name, 2) + (name in ("SGD", "RMSprop", "Adam", "AdamW")) * sum(
+        bool(group.get(key)) for key in EXTRA_STATE
+    )
+    existing = [
+        value for value in optimizer.state.get(parameter, {}).values() if isinstance(value, Tensor) and value.dim()
+    ]
+    state = (
+        sum(value.numel() * value.element_size() for value in existing)
+        if existing and not name
+        else copies * plain.nbytes
+    )
+    is_fused = bool(group.get("fused")) or (on_host and leaves_kernel_open(optimizer, group))
+    is_foreach = not is_fused and (group.get("foreach") or (group.get("foreach") is None and is_cuda))
+    decays = bool(group.get("weight_decay")) and not group.get("decoupled_weight_decay")
+    temporaries = (
+        0
+        if is_fused
+        else decays
+        + bool(group.get("nesterov"))
+        + (0 if name == "SGD" else 1 if is_foreach and name.startswith("Adam") else 3)
+    )
+    return Footprint(
+        plain.nbytes,
+        plain.grad,
+        state,
+        is_trained=True,
+        is_updated_alone=treats_parameters_apart(optimizer),
+        update_passes=3 + 2 * copies if is_fused else 3 + 8 * copies,
+        update_calls=(6 if on_host else 3) if is_fused or is_foreach else 4 + 8 * copies,
+        scratch_alone=0 if is_foreach else temporaries * plain.nbytes,
+        scratch_together=temporaries * plain.nbytes if is_foreach else 0,
+    )

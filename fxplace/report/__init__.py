@@ -1,1 +1,1 @@
-"""Tables, pictures, traces, and comparisons with eager."""
+"""Describes a plan, and runs nothing."""

@@ -2,8 +2,8 @@
 
 from statistics import fmean
 
-from fxplace import ir
-from fxplace.planning.blueprint import Blueprint
+from fxplace.core import ir
+from fxplace.planning.compiled_plan import Blueprint
 from fxplace.report.usage import Lane, device_lanes, link_lanes
 from fxplace.report.wording import counted, module_phrase, percent, printable
 

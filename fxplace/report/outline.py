@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from fxplace import ir
-from fxplace.devices import Devices
-from fxplace.planning.blueprint import Blueprint
+from fxplace.config.devices import Devices
+from fxplace.config.rules import PHASES
+from fxplace.core import ir
+from fxplace.planning.compiled_plan import Blueprint
 from fxplace.report.module_tree import Branch, as_range, grow_tree, is_index
 from fxplace.report.wording import OUTSIDE_MODULES, printable
-from fxplace.rules import PHASES
 
 _BRIEF_ROWS = 8
 

@@ -3,14 +3,14 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from fxplace import ir
-from fxplace.planning.blueprint import Blueprint
+from fxplace.config.rules import BACKWARD
+from fxplace.config.units import format_bytes, format_seconds
+from fxplace.core import ir
+from fxplace.planning.compiled_plan import Blueprint
 from fxplace.report.bottleneck import bottleneck
 from fxplace.report.outline import Row, outline
 from fxplace.report.usage import Lane, device_lanes
 from fxplace.report.wording import counted, module_phrase, percent, printable
-from fxplace.rules import BACKWARD
-from fxplace.units import format_bytes, format_seconds
 
 _MOST_NAMES = 4
 

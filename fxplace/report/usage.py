@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from fxplace.planning.blueprint import Blueprint
-from fxplace.planning.simulator import Span
+from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.schedule.simulator import Span
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""Workers, copies, state and torch.distributed."""
+"""Runs a plan in one process: workers, copies, commits and the state's homes."""

@@ -6,36 +6,39 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxplace import internals, ir
-from fxplace.devices import device_of, host_threads
-from fxplace.planning.blueprint import Blueprint
-from fxplace.runtime import committing, optimizers
-from fxplace.runtime.attempts import Attempts, Miss
-from fxplace.runtime.execution import Execution
-from fxplace.runtime.instructions import CallState, Instruction, Program, keeps_eager_draws
-from fxplace.runtime.machine import Machine
+from fxplace.config.devices import device_of, host_threads
+from fxplace.core import ir, torch_compat
+from fxplace.core.script import UNKNOWN, Call, Commit, Frame, Read, Segment
+from fxplace.core.timing import using_threads
+from fxplace.planning.compiled_plan import Blueprint
+from fxplace.runtime import optimizers
+from fxplace.runtime.commit import swaps_for_call, swaps_for_writes, write_back
+from fxplace.runtime.executor import Execution
+from fxplace.runtime.program import CallState, Instruction, Program, keeps_eager_draws
+from fxplace.runtime.rollback import Attempts, Miss
 from fxplace.runtime.scalers import make_scaler_call
-from fxplace.runtime.timing import using_threads
-from fxplace.script import UNKNOWN, Call, Commit, Frame, Read, Segment
+from fxplace.runtime.session import Session
+from fxplace.runtime.state_placement import Residence
 
 _IDLE_SPIN_SECONDS = 4e-3
 """OpenMP's threads spin for about this long after an op, on cores that the next step's host workers need."""
 
 
 class Executable:
-    def __init__(self, blueprint: Blueprint, modules: list[nn.Module], machine: Machine) -> None:
+    def __init__(self, blueprint: Blueprint, modules: list[nn.Module], session: Session) -> None:
         self.is_interpreted = False
         """Whether to use the single-threaded reference interpreter in place of the workers."""
         self._blueprint = blueprint
         self._script = script = blueprint.script
-        self._machine = machine
-        self._residence = machine.residence_for(blueprint, modules)
-        local = [name for name in blueprint.options.devices if machine.owns(name)]
+        self._session = session
+        self._residence = Residence(blueprint, session.placed, session.rank)
+        session.cluster.admit(self._residence, modules)
+        local = [name for name in blueprint.options.devices if session.owns(name)]
         cores = torch.get_num_threads()
         self._threads = {
             name: cores if blueprint.strategy.has_all_cores else host_threads(name, local, cores) for name in local
         }
-        self._program = Program(blueprint, machine, self._threads)
+        self._program = Program(blueprint, session, self._threads)
         self._by_device = [_by_device(instructions) for instructions in self._program.segments]
         self._devices = {name for segment in self._by_device for name in segment}
         self._is_random = any(map(ir.is_random, ir.values(blueprint.graph)))
@@ -49,13 +52,15 @@ class Executable:
         self._elsewhere = {
             node.args[1]: ir.operand(node)
             for node in blueprint.graph.find_nodes(op="call_function", target=ir.store)
-            if script.commits and not any(map(machine.owns, ir.devices_of(node)))
+            if script.commits and not any(map(session.owns, ir.devices_of(node)))
         }
 
     def run(self, frame: Frame, attempts: Attempts, busy: dict[str, float] | None = None) -> Any:
         """The step's result, or a `Miss`. Adds to `busy` the seconds for which each worker ran tasks."""
         with torch.inference_mode(False):
-            seed = self._machine.begin(self._residence, frame, attempts.seed() if self._is_seeded else 0)
+            moves = self._residence.moves(frame)
+            seed = self._session.cluster.begin(self._residence, frame, moves, attempts.seed() if self._is_seeded else 0)
+            self._residence.settle(moves)
             if self._is_random and not self._is_seeded and self._last_check >= 0:
                 attempts.keep_generators(device_of((self._blueprint.busy_devices or ["cpu"])[0]).torch)
             execution = Execution(CallState(seed, frame.stored), self._devices, busy)
@@ -88,8 +93,8 @@ class Executable:
         # Inductor compiles on first use, and tracing is not safe beside other threads.
         is_compiling = self._blueprint.options.backend == "inductor" and not self._has_run
         try:
-            if len(listed) > 1 and not (self.is_interpreted or is_compiling or internals.is_profiling_one_thread()):
-                execution.run(by_device, self._machine.workers, self._threads, self._machine.abort)
+            if len(listed) > 1 and not (self.is_interpreted or is_compiling or torch_compat.is_profiling_one_thread()):
+                execution.run(by_device, self._session.workers, self._threads, self._session.cluster.abort)
             elif instructions:
                 with using_threads(self._threads[listed[0]] if listed else torch.get_num_threads()):
                     execution.interpret(instructions)
@@ -100,7 +105,7 @@ class Executable:
             if value.requires_grad:  # A parameter that is handed back as it is.
                 frame.stored[key] = value.detach()
         if self._blueprint.simulation.actions[number]:
-            self._machine.barrier()
+            self._session.cluster.barrier()
 
     def _read(self, read: Read, frame: Frame) -> Tensor:
         if read.kind == "number":
@@ -135,12 +140,12 @@ class Executable:
         if commit.assignments:  # A buffer that is rebound in another process has no storage in this one.
             blanks = {value: _blank_like(value.meta["val"]) for value in self._elsewhere.values()}
             frame.stored.update({key: blanks[value] for key, value in self._elsewhere.items()})
-        swaps = committing.swaps_for_writes(commit, frame) if may_be_taken_back else []
+        swaps = swaps_for_writes(commit, frame) if may_be_taken_back else []
         forerunners = [each.get(frame) for each in commit.assignments]
-        committing.write_back(commit, frame)
+        write_back(commit, frame)
         self._residence.adopt_rebound(commit, frame, forerunners)
         if may_be_taken_back:
-            attempts.record(swaps + committing.swaps_for_call(commit, frame))
+            attempts.record(swaps + swaps_for_call(commit, frame))
         for key in (*commit.data.values(), *commit.grad_data.values(), *commit.grads.values()):
             frame.stored.pop(key, None)  # type: ignore[arg-type]
         if commit.call is not None:
@@ -148,8 +153,8 @@ class Executable:
 
     def _call(self, call: Call, frame: Frame, attempts: Attempts) -> None:
         if isinstance(call.owner, torch.amp.GradScaler):
-            attempts.on_failure.append(lambda: internals.scaler_records(call.owner).clear())
-            make_scaler_call(call, frame, None if self._machine.rank is None else self._machine.share_overflow)
+            attempts.on_failure.append(lambda: torch_compat.scaler_records(call.owner).clear())
+            make_scaler_call(call, frame, self._session.cluster.share_overflow)
         else:
             optimizers.make_call(call, frame)
 

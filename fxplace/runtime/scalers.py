@@ -8,18 +8,18 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from fxplace import internals
+from fxplace.core import torch_compat
+from fxplace.core.script import Call, Frame
 from fxplace.runtime import optimizers
-from fxplace.script import Call, Frame
 
 
-def make_scaler_call(call: Call, frame: Frame, share_overflow: Callable[[GradScaler, Optimizer], None] | None) -> None:
+def make_scaler_call(call: Call, frame: Frame, share_overflow: Callable[[GradScaler, Optimizer], None]) -> None:
     """`share_overflow` makes the ranks agree, if there are several."""
     scaler = call.owner
     with _BlockingDownloads():
-        if not internals.scaler_is_started(scaler):
-            scaler.scale(torch.ones((), device=internals.scaler_device(scaler)))
-        if call.optimizer is not None and call.method == "step" and share_overflow:
+        if not torch_compat.scaler_is_started(scaler):
+            scaler.scale(torch.ones((), device=torch_compat.scaler_device(scaler)))
+        if call.optimizer is not None and call.method == "step":
             with optimizers.local_only([frame.tensors[slot] for slot in call.slots]):
                 share_overflow(scaler, call.optimizer)
         optimizers.make_call(call, frame)

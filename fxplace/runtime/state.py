@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fxplace import internals
-from fxplace.homes import Home, fixed_device, home_of
-from fxplace.planning.blueprint import Blueprint
-from fxplace.script import Frame
+from fxplace.core import torch_compat
+from fxplace.core.homes import fixed_device
+from fxplace.core.script import Frame
+from fxplace.planning.compiled_plan import Blueprint
 
 _optimizers: "weakref.WeakKeyDictionary[Optimizer, None]" = weakref.WeakKeyDictionary()
 """Every optimizer that a compiled step has used, since any step may be the one that moves its parameters."""
@@ -19,10 +19,6 @@ _optimizers: "weakref.WeakKeyDictionary[Optimizer, None]" = weakref.WeakKeyDicti
 
 def follow_optimizers(optimizers: Iterable[Optimizer]) -> None:
     _optimizers.update(dict.fromkeys(optimizers))
-
-
-def inherited_homes(frame: Frame) -> dict[int, Home]:
-    return {slot: home for slot, tensor in enumerate(frame.tensors) if (home := home_of(tensor))}
 
 
 def can_settle(blueprint: Blueprint, frame: Frame) -> bool:
@@ -54,7 +50,7 @@ def move(tensor: Tensor, device: torch.device) -> None:
 
 def replace(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:
     tensor.grad = None
-    internals.replace_data(tensor, data)
+    torch_compat.replace_data(tensor, data)
     tensor.grad = grad
 
 
@@ -69,4 +65,4 @@ def moved_state(optimizer: Optimizer, parameter: Tensor, state: dict[str, Any], 
         stays = key in ("step", "mu_product") and not is_counted_on_device()
         return lambda value: value if stays and value.is_cpu else value.to(device)
 
-    return {key: internals.tree_map_only(Tensor, mover(key), value) for key, value in state.items()}
+    return {key: torch_compat.tree_map_only(Tensor, mover(key), value) for key, value in state.items()}

@@ -1,0 +1,1 @@
+"""Measures this machine's devices and links for the cost model."""

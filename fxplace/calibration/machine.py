@@ -1,0 +1,146 @@
+"""Measures this machine's devices and links for the cost model."""
+
+import contextlib
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from fxplace.calibration.probes import DeviceProbes
+from fxplace.calibration.rates import Probe, long_enough, rates_of
+from fxplace.config.devices import device_of, host_threads
+from fxplace.core import torch_compat
+from fxplace.core.disk_cache import remembered
+from fxplace.core.timing import seconds_for, using_threads
+from fxplace.planning.costs import DeviceRates, Link
+
+Row = TypeVar("Row", DeviceRates, Link)
+_UNKNOWN_MEMORY = 2**50
+
+
+def measure_machine(
+    names: Sequence[str], progress: Callable[[str], None]
+) -> tuple[dict[str, DeviceRates], dict[str, Link]]:
+    """Like devices are measured once, so that noise cannot make them seem to differ."""
+    cores = torch.get_num_threads()
+    rates, links = {}, {}
+    with _undisturbed():
+        for name in dict.fromkeys(("cpu", *names)):
+            progress(f"timing ops on {name}")
+            device, threads = device_of(name).torch, host_threads(name, names, cores)
+            workers = max(1, cores // threads)
+            subject = f"rates {_hardware(device)} {workers} x {threads}"
+            found = _measured(DeviceRates, subject, functools.partial(_rates, device, threads, workers))
+            rates[name] = replace(found, memory=memory_info(device)[1])
+        links["shared"] = _measured(Link, "hand-over", _hand_over)
+        places = dict.fromkeys(device_of(name).torch for name in ("cpu", *names))
+        for source, target in itertools.permutations(places, 2):
+            progress(f"timing the link from {source} to {target}")
+            numbering = os.environ.get("CUDA_VISIBLE_DEVICES")
+            subject = f"link {source} {_hardware(source)} {target} {_hardware(target)} {numbering}"
+            link = _measured(Link, subject, functools.partial(_link, source, target))
+            links[f"{source}>{target}"] = link
+            links.setdefault("host" if "cpu" in (source.type, target.type) else "peer", link)
+    return rates, links
+
+
+def memory_info(device: torch.device) -> tuple[int, int]:
+    """Free and total bytes. What torch has cached but does not use counts as free."""
+    if device.type == "cpu":
+        return _host_memory()
+    module = torch.get_device_module(device)
+    if not hasattr(module, "mem_get_info"):
+        return _UNKNOWN_MEMORY, _UNKNOWN_MEMORY
+    free, total = module.mem_get_info(device)
+    cached = (
+        module.memory_reserved(device) - module.memory_allocated(device) if hasattr(module, "memory_reserved") else 0
+    )
+    return int(free + cached), int(total)
+
+
+def _host_memory() -> tuple[int, int]:
+    try:
+        fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+        available, total = (int(fields[name].split()[0]) * 1024 for name in ("MemAvailable", "MemTotal"))
+    except (OSError, KeyError, ValueError):
+        return _UNKNOWN_MEMORY, _UNKNOWN_MEMORY
+    return available, total
+
+
+def _hardware(device: torch.device) -> str:
+    module = torch.get_device_module(device)
+    return f"{device.type} {module.get_device_name(device)}" if hasattr(module, "get_device_name") else device.type
+
+
+def _measured(kind: type[Row], subject: str, measure: Callable[[], Row]) -> Row:
+    def parse(document: Any) -> Row:
+        if not all(0 < value < math.inf for value in document.values()):
+            raise ValueError("damaged measurement")
+        return kind(**document)
+
+    return remembered(subject, lambda: asdict(measure()), parse)
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch_compat.without_autocast(),
+        torch_compat.without_jit_passes(),
+    ):
+        yield
+
+
+def _rates(device: torch.device, threads: int, workers: int) -> DeviceRates:
+    """Host workers share caches, memory and often a core, so each is timed while the others do the same."""
+    with using_threads(threads):
+        recipes = DeviceProbes(device, threads).by_kind()
+        with ThreadPoolExecutor(workers, initializer=torch.get_num_threads) as pool:
+            at_once = {
+                kind: each and functools.partial(_at_once, each, pool, workers) for kind, each in recipes.items()
+            }
+            rates = rates_of(at_once, device)
+    return DeviceRates(**{"draws": rates["bytes"] / 4, **rates}, memory=_UNKNOWN_MEMORY)
+
+
+def _at_once(recipe: Callable[[], Probe], pool: ThreadPoolExecutor, workers: int) -> Probe:
+    probe = recipe()
+
+    def twice() -> None:
+        with torch_compat.without_jit_passes():
+            probe.work()
+            probe.work()
+
+    def work() -> None:
+        others = [pool.submit(twice) for _ in range(workers - 1)]
+        twice()
+        for other in others:
+            other.result()
+
+    return Probe(work, {kind: 2 * amount for kind, amount in probe.amounts.items()})
+
+
+def _link(source: torch.device, target: torch.device) -> Link:
+    def copy(size: int, kind: str = "bytes") -> Probe:
+        is_pinned = (source.type, target.type) == ("cpu", "cuda")  # As the runtime parks activations.
+        data = torch.zeros(size, dtype=torch.uint8, device=source, pin_memory=is_pinned)
+        return Probe(lambda: data.to(target, non_blocking=True), {kind: size})
+
+    waited_on = source if target.type == "cpu" else target
+    sizes = [2**12, 2**16, 2**20, 2**23, 2**26]
+    rates = rates_of({"copies": lambda: copy(1, "copies"), "bytes": long_enough(waited_on, copy, sizes)}, waited_on)
+    return Link(1 / rates["copies"], rates["bytes"])
+
+
+def _hand_over() -> Link:
+    """How long one worker takes to wake another."""
+    with ThreadPoolExecutor(1) as worker:
+        return Link(seconds_for(lambda: worker.submit(int).result(), repeats=21), _UNKNOWN_MEMORY)

@@ -1,0 +1,1 @@
+"""Turns the raw trace into a functional, labelled joint graph."""

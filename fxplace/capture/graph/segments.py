@@ -1,0 +1,85 @@
+"""Divides the joint graph into segments, between which the caller's thread checks conditions and commits.
+
+A node runs in the first segment that has its inputs. So a branch on the loss is checked before the optimizer
+runs even where the step wrote it after, and a miss has nothing to take back.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from fxplace.capture.recorder import Piece, last_commit
+from fxplace.core import ir
+from fxplace.core.script import UNKNOWN, Condition, Segment, stored_keys
+from fxplace.core.torch_compat import OpOverload
+
+Position = tuple[int, int]
+"""The number of commits made, and of checks passed since the last one."""
+_FAIL_ON_VALUES = ("multinomial", "bernoulli", "poisson", "normal", "binary_cross_entropy", "_assert_async")
+
+
+def assign_segments(graph: fx.Graph, pieces: Sequence[Piece]) -> list[Segment]:
+    conditions = [condition for piece in pieces for condition in piece.conditions]
+    stores = {node.args[1]: node for node in graph.find_nodes(op="call_function", target=ir.store)}
+    positions: dict[fx.Node, Position] = {}
+    checked_at: list[Position] = []
+
+    def check_position(index: int) -> Position:
+        while len(checked_at) <= index:
+            expression = conditions[len(checked_at)].expression
+            values = [positions[ir.operand(stores[key])] for key in stored_keys(expression)]
+            checked_at.append(max([(last_commit(expression), 0), *values, *checked_at[-1:]]))
+        return checked_at[index]
+
+    last_draw = (0, 0)
+    for node in ir.values(graph):
+        position = max((positions[source] for source in node.all_input_nodes), default=(0, 0))
+        if node.op == "placeholder":
+            position = (node.meta["read"].commit, 0)
+        elif "tag" in node.meta and node.meta["tag"].conditions_before and _may_fail(node):
+            # The branch before it may be what keeps its indices in range.
+            commit, check = check_position(node.meta["tag"].conditions_before - 1)
+            position = max(position, (commit, check + 1))
+        if ir.is_random(node):
+            position = last_draw = max(position, last_draw)
+        positions[node] = position
+    if conditions:
+        check_position(len(conditions) - 1)
+    return _number(positions, pieces, list(zip(conditions, checked_at, strict=True)))
+
+
+def _number(
+    positions: dict[fx.Node, Position], pieces: Sequence[Piece], checks: list[tuple[Condition, Position]]
+) -> list[Segment]:
+    used = {*positions.values(), *(position for _, position in checks), *((commit, 0) for commit in range(len(pieces)))}
+    segments = {position: Segment(position[0]) for position in sorted(used)}
+    last_of_commit = {position[0]: position for position in segments}
+    for condition, position in checks:
+        segments[position].conditions.append(condition)
+    is_complete = not checks or checks[-1][0].expected is not UNKNOWN
+    for commit, piece in enumerate(pieces if is_complete else pieces[:-1]):
+        segments[last_of_commit[commit]].commit = piece.commit
+    index = {position: number for number, position in enumerate(segments)}
+    for node, position in positions.items():
+        node.meta["segment"] = index[last_of_commit[node.meta["commit"]] if node.target is ir.update else position]
+    return list(segments.values())
+
+
+def _may_fail(node: fx.Node) -> bool:
+    """Whether values that the step's own branches rule out could make this op raise, or assert on a device."""
+    if node.meta["phase"] != "forward" or not isinstance(node.target, OpOverload) or ir.is_view(node):
+        return False
+    name = ir.op_name(node)
+    if ("linalg" in name and "norm" not in name) or any(map(ir.is_dynamic, node.all_input_nodes)):
+        return True
+    if name in _FAIL_ON_VALUES:
+        return "p" not in ir.arguments(node)
+    has_integers = any(
+        tensor.dtype in (torch.int64, torch.int32)
+        for source in node.all_input_nodes
+        for tensor in ir.tensors_of(source)
+    )
+    return has_integers and any(
+        word in name for word in ("index", "gather", "scatter", "embedding", "nll", "take", "div", "remainder")
+    )

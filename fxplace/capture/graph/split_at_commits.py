@@ -1,0 +1,137 @@
+"""Cuts the raw trace at its commit points.
+
+An optimizer changes state behind the graph's back, so each piece reads the state afresh. A view of state that
+outlives a commit is made again from the fresh tensor; any other value is carried over.
+"""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxplace.capture.recorder import Piece, Recorder
+from fxplace.core import ir, torch_compat
+from fxplace.core.script import Read
+from fxplace.errors import CaptureError
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Cut:
+    """One piece as a function of raw nodes."""
+
+    inputs: dict[fx.Node, Read | None] = field(default_factory=dict)
+    """None for a value that the piece before carries over."""
+    nodes: list[fx.Node] = field(default_factory=list)
+    stored: list[fx.Node] = field(default_factory=list)
+    carried: list[fx.Node] = field(default_factory=list)
+
+
+def cut_trace(graph: fx.Graph, recorder: Recorder) -> list[Cut]:
+    pieces = recorder.pieces[:-1]
+    bodies = _bodies(graph, pieces)
+    _check_data_assignments(graph, recorder)
+    same = _name_tensors_once(graph)
+    cuts: list[Cut] = []
+    needed: list[fx.Node] = []
+    for position in reversed(range(len(pieces))):
+        grads = {same.get(node, node): slot for node, slot in pieces[position - 1].grads.items()} if position else {}
+        stored = [same.get(store.node, store.node) for store in pieces[position].stores]
+        cut = _cut(bodies[position], stored, needed, recorder.twins.reads, grads, position)
+        needed = [node for node, read in cut.inputs.items() if read is None]
+        cuts.append(cut)
+    return cuts[::-1]
+
+
+def _bodies(graph: fx.Graph, pieces: list[Piece]) -> list[list[fx.Node]]:
+    nodes = list(graph.nodes)
+    position = {node: index + 1 for index, node in enumerate(nodes)}
+    ends = [position[piece.last_node] if piece.last_node else 0 for piece in pieces]
+    return [nodes[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def _cut(
+    body: list[fx.Node],
+    stored: list[fx.Node],
+    carried: list[fx.Node],
+    reads: dict[fx.Node, Read],
+    grads: dict[fx.Node, int],
+    position: int,
+) -> Cut:
+    cut = Cut(stored=stored, carried=carried)
+    own = {node for node in body if node.op != "placeholder"}
+    found = set(body)
+    available: set[fx.Node] = set()
+
+    def provide(node: fx.Node) -> None:
+        if node in own or node in available:
+            return
+        available.add(node)
+        read = reads.get(node)
+        if node in grads:
+            cut.inputs[node] = Read("grad", grads[node], position)
+        elif read and read.kind == "number":
+            cut.inputs[node] = read
+        elif read and (read.kind == "tensor" or node in found):
+            cut.inputs[node] = read._replace(commit=position)
+        elif node.op == "get_attr" or _is_view(node):
+            for source in node.all_input_nodes:
+                provide(source)
+            cut.nodes.append(node)
+        else:
+            cut.inputs[node] = None
+
+    for node in body:
+        if node in own:
+            for source in node.all_input_nodes:
+                provide(source)
+            cut.nodes.append(node)
+    for node in (*stored, *carried):
+        provide(node)
+    return cut
+
+
+def _is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(ir.operand(node))
+    return isinstance(node.target, torch_compat.OpOverload) and (
+        node.target.is_view or node.target is aten._unsafe_view.default
+    )
+
+
+def _name_tensors_once(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """Make the readers of an in-place op's result read the tensor that it wrote. Returns what was renamed."""
+    same: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        op: Any = node.target
+        if not isinstance(op, torch_compat.OpOverload):
+            continue
+        if torch.Tag.inplace_view in op.tags and hasattr(aten, name := ir.op_name(node)[:-1]) and name != "resize":
+            node.target = getattr(getattr(aten, name), "int" if name == "transpose" else op._overloadname)
+            continue
+        schema = torch_compat.schema_of(op)
+        result = schema.returns[0].alias_info if len(schema.returns) == 1 else None
+        if result is not None and result.is_write:
+            written = next(each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write)
+            same[node] = ir.arguments(node)[written]
+            node.replace_all_uses_with(same[node])
+    return same
+
+
+def _check_data_assignments(graph: fx.Graph, recorder: Recorder) -> None:
+    """`tensor.data = value` was traced as a copy. That holds if the value and all older views are done with."""
+    order = {node: position for position, node in enumerate(graph.nodes)}
+    for copy, line in recorder.data_assignments:
+        target, value = ir.operand(ir.operand(copy)), copy.args[1]
+        assert isinstance(value, fx.Node)
+        while _is_view(value):
+            value = ir.operand(value)
+        aliases = [value, *filter(_is_view, target.users)]
+        for alias in aliases:
+            aliases += filter(_is_view, alias.users)
+        older = (alias for alias in aliases if order[alias] < order[copy])
+        if value.op == "placeholder" or any(order[user] > order[copy] for alias in older for user in alias.users):
+            raise CaptureError(f"{line}: `.data = ...` makes two tensors share memory. Use `.data.copy_(...)`.")

@@ -1,0 +1,1 @@
+"""Watches the interpreter: what the step reads, writes and calls."""

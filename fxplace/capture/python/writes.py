@@ -1,0 +1,178 @@
+"""Turns what the traced step did to Python's state into the writes of a commit."""
+
+import enum
+import types
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxplace.capture.python.authorship import Author, author_of_module
+from fxplace.capture.python.cells import MISSING, Cell, item_cell
+from fxplace.capture.python.discovery import Discovery
+from fxplace.capture.python.patches import Spies, first_mention
+from fxplace.capture.python.scalars import is_live
+from fxplace.capture.python.state_tracker import Survey, WatchedContainer
+from fxplace.capture.tensors.fake_inputs import hooks_of
+from fxplace.core import containers, torch_compat
+from fxplace.core.script import (
+    Assignment,
+    Bound,
+    Call,
+    Commit,
+    Constant,
+    Expression,
+    Frame,
+    Stored,
+    container_of,
+    stored_keys,
+)
+
+_ONCE_OUTSIDE = "Do that once, outside the step."
+
+
+class Committer:
+    def __init__(self, survey: Survey, discovery: Discovery, spies: Spies) -> None:
+        self._survey = survey
+        self._recorder = survey.recorder
+        self._discovery = discovery
+        self._spies = spies
+        self.has_expressed_history = False
+        """Whether the last value expressed held a tensor with a `grad_fn`."""
+
+    @property
+    def pending(self) -> Commit:
+        return self._recorder.pieces[-1].commit
+
+    def commit(self, call: Call | None) -> None:
+        """Record everything that changed since the last commit, then `call`."""
+        self._commit_tensors()
+        self._commit_tables()
+        self._commit_cells()
+        for position, watched in enumerate(self._survey.containers):
+            self._commit_container(position, watched)
+        self.pending.call = call
+        self._recorder.close_piece()
+
+    def record_print(self, values: tuple[Any, ...], options: dict[str, Any]) -> None:
+        # A tensor may change in place before the commit.
+        frozen = torch_compat.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), values)
+        with self._spies.paused():
+            self.pending.prints.append(self.express((frozen, options)))
+
+    def express(self, value: Any, *, detach: bool = True, slot: int | None = None) -> Expression:
+        """The expression that gives, on every call, what `value` stands for.
+
+        Without `detach`, a twin stands for the user's very tensor. Other tensors are due on the device of `slot`.
+        """
+        made: dict[int, Expression] = {}
+        self.has_expressed_history = False
+
+        def visit(value: Any) -> Expression:
+            if is_live(value):
+                return value.expression  # type: ignore[no-any-return]
+            if isinstance(value, str):
+                return self._recorder.text(value)
+            if isinstance(value, Tensor):
+                self.has_expressed_history |= value.grad_fn is not None
+                own = None if detach else self._recorder.twins.slot_of(value)
+                if id(value) not in made:
+                    made[id(value)] = (
+                        Stored(self._recorder.store(value, slot)) if own is None else Bound("tensors", own)
+                    )
+                return made[id(value)]
+            if id(value) in self._survey.inventory.index:
+                return Bound("containers", self._survey.inventory.index[id(value)])
+            if id(value) in self._survey.originals:
+                return Constant(self._survey.originals[id(value)][1])
+            if id(value) in self._discovery.tracked or not self._is_made_by_step(value):
+                return Constant(value)
+            items = [(key, visit(child)) for key, child in containers.children(value)]
+            return container_of(containers.builder(value), items)
+
+        try:
+            return visit(value)
+        except RecursionError:
+            self._recorder.refuse("the step keeps or returns an object that refers to itself", "Keep its tensors only.")
+
+    def _is_made_by_step(self, value: Any) -> bool:
+        if isinstance(value, nn.Module) or (isinstance(value, types.FunctionType) and value.__closure__):
+            self._recorder.refuse(f"the step keeps or returns a {type(value).__name__} that it created", _ONCE_OUTSIDE)
+        if containers.is_container(value):
+            return True
+        is_plain = isinstance(value, enum.Enum) or author_of_module(type(value).__module__) is Author.PYTHON
+        return containers.has_attributes(value) and not is_plain and value is not MISSING
+
+    def _commit_tensors(self) -> None:
+        for slot, twin in enumerate(self._recorder.twins.all):
+            with torch_compat.outside_trace():
+                fake, real = twin.fake, twin.real
+                grad, requires_grad = fake.grad if fake.is_leaf else None, fake.requires_grad and fake.is_leaf
+                is_reshaped = (fake.shape, fake.stride()) != (real.shape, real.stride())
+            if is_reshaped:
+                self._refuse(f"the step reshapes `{twin.name}` in place", "Use the out-of-place op.", twin.name)
+            if len(hooks_of(fake)) > len(hooks_of(real)) + 1 and slot not in self._survey.argument_of:
+                self._refuse(f"the step leaves a new hook on `{twin.name}`", _ONCE_OUTSIDE, "register_hook")
+            if grad is not twin.grad or twin.is_grad_assigned:
+                self.pending.grads[slot] = None if grad is None else self._recorder.store(grad, slot)
+                twin.grad, twin.is_grad_assigned = grad, False
+            if requires_grad != twin.requires_grad:
+                twin.requires_grad = requires_grad
+                self.pending.assignments.append(_requires_grad_assignment(slot, requires_grad))
+
+    def _commit_tables(self) -> None:
+        for watched in self._survey.tables:
+            added = [key for key in watched.table if key not in watched.keys]
+            if added and not watched.may_change:
+                self._refuse(f"the step adds to `{watched.name}`", _ONCE_OUTSIDE, str(added[0]))
+            for key in added:
+                self._survey.watch(item_cell(f"{watched.name}.{key}", watched.table, key), is_new=True)
+
+    def _commit_cells(self) -> None:
+        for watched in list(self._survey.cells.values()):
+            cell, value = watched.cell, watched.cell.get()
+            # An RNN rebuilds its list of weights on seeing the twins, and the real one stays right.
+            if value is watched.committed or cell.name.endswith(torch_compat.RNN_WEIGHT_CACHES):
+                continue
+            if isinstance(value, nn.Parameter) and self._recorder.twins.find(value) is None:
+                self._refuse(f"the step creates the parameter `{cell.name}`", _ONCE_OUTSIDE, cell.name)
+            expression = self.express(value, detach=False, slot=self._recorder.twins.slot_of(watched.committed))
+            self.assign(cell, expression)
+            # A tensor may yet change in place, so it is written again at each later commit.
+            if not stored_keys(expression):
+                watched.committed = value
+
+    def assign(self, cell: Cell, value: Expression) -> None:
+        self.pending.assignments.append(Assignment(lambda _: cell.get(), lambda _, new: cell.put(new), value))
+
+    def _commit_container(self, position: int, watched: WatchedContainer) -> None:
+        container, items = watched.container, containers.children(watched.container)
+        if containers.same_children(items, watched.committed) or watched.name.endswith(torch_compat.RNN_WEIGHT_CACHES):
+            return
+        is_sequence = not isinstance(container, dict) and hasattr(container, "append")
+        if is_sequence and len(items) > len(watched.committed) and id(container) not in self._spies.shrunk:
+            self._recorder.refuse(
+                f"the step makes `{watched.name}` longer, so no two calls would be alike",
+                "Return the value, and append it outside the step.",
+                self._spies.mutations.get(id(container)) or first_mention(self._discovery.executed, watched.name),
+            )
+        content = container_of(list, [(key, self.express(child, detach=False)) for key, child in items])
+        self.pending.assignments.append(_content_assignment(position, content))
+        if not stored_keys(content):
+            watched.committed = items
+
+    def _refuse(self, what: str, way_out: str, name: str) -> None:
+        self._recorder.refuse(what, way_out, first_mention(self._discovery.executed, name))
+
+
+def _requires_grad_assignment(slot: int, value: bool) -> Assignment:
+    def put(frame: Frame, requires_grad: bool) -> None:
+        frame.tensors[slot].requires_grad_(requires_grad)
+
+    return Assignment(lambda frame: frame.tensors[slot].requires_grad, put, Constant(value))
+
+
+def _content_assignment(position: int, content: Expression) -> Assignment:
+    def put(frame: Frame, items: containers.Children) -> None:
+        containers.refill(frame.containers[position], items)
+
+    return Assignment(lambda frame: containers.children(frame.containers[position]), put, content)

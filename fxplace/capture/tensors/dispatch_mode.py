@@ -1,0 +1,217 @@
+"""Tags each traced op with the module, line and autograd node that it came from."""
+
+import bisect
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxplace.capture.python.authorship import Author, author_of_file, current_line, line_of, step_frames
+from fxplace.capture.python.patches import Spies
+from fxplace.capture.recorder import Recorder
+from fxplace.config import limits
+from fxplace.config.devices import Devices
+from fxplace.config.rules import listed_devices
+from fxplace.core import torch_compat
+from fxplace.errors import PlacementError
+
+aten = torch.ops.aten
+_HEAVY = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.embedding)
+_AS_NUMBER = aten._local_scalar_dense.default
+_ENGINE_ENTRIES = ("_engine_run_backward", "_make_grads")
+
+
+@dataclass(frozen=True)
+class Tag:
+    module: nn.Module | None = None
+    source: str = ""
+    on: Devices | None = None
+    unit: int = 0
+    is_backward: bool = False
+    is_recomputed: bool = False
+    may_be_update: bool = False
+    sequence: int | None = None
+    """The autograd node that a forward op makes, or that a backward op works for."""
+    draw: int | None = None
+    """For a random op, its position in the step's sequence of draws. Checkpointing repeats positions."""
+    conditions_before: int = 0
+    callers: tuple[nn.Module, ...] = ()
+    """The modules around `module`, the innermost first."""
+
+
+class Tagger(torch_compat.TorchDispatchMode):
+    def __init__(self, recorder: Recorder, spies: Spies, devices: Devices) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._recorder = recorder
+        self._spies = spies
+        self._devices = devices
+        self._pins: list[Devices] = []
+        self._last_forward = Tag()
+        self._unit_is_full = False
+        self.has_run_backward = False
+        self._sequences: list[int] = []
+        self._tags: list[Tag] = []
+        self._draw = 0
+        spies.patch(torch, "get_rng_state", lambda _: self._draw)
+        spies.patch(torch, "set_rng_state", self._rewind_draws)
+
+    @contextlib.contextmanager
+    def pinned(self, device: object) -> Iterator[None]:
+        try:
+            self._pins.append(listed_devices(device, self._devices, "`fxplace.on`"))
+        except PlacementError as error:
+            raise PlacementError(f"{current_line()}: {error}") from None
+        try:
+            yield
+        finally:
+            self._pins.pop()
+
+    def _rewind_draws(self, _: object, state: object) -> None:
+        if not isinstance(state, int):
+            self._recorder.refuse("the step sets the random generator's state", "Set it outside the step.")
+        self._draw = state
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "prim":
+            return op(*args, **kwargs)
+        if op.namespace == "profiler":
+            with torch_compat.outside_trace():
+                return op(*args, **kwargs)
+        with self._spies.paused():
+            self._check(op, args, kwargs)
+            if kwargs.get("device") is not None and kwargs["device"].type != "meta":
+                kwargs = {**kwargs, "device": self._recorder.twins.device}
+            tag = self._tag(op, args, kwargs)
+            try:
+                return self._run(op, args, kwargs)
+            finally:
+                for node in reversed(self._recorder.tracer.graph.nodes):
+                    if "tag" in node.meta:
+                        break
+                    node.meta["tag"] = tag
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op is aten.equal.default:
+            first, second = args
+            return first.shape == second.shape and self._run(_AS_NUMBER, [first.eq(second).all()], {})
+        if op is _AS_NUMBER and not args[0].is_floating_point() and args[0].constant is None:
+            return self._recorder.item(args[0]).settle()
+        result = op(*args, **kwargs)
+        for tensor in torch_compat.tree_leaves(result):
+            if isinstance(tensor, Tensor) and tensor.layout is not torch.strided:
+                self._refuse_sparse()
+        return result
+
+    def _refuse_sparse(self) -> None:
+        way_out = "Use dense tensors: build embeddings with `sparse=False`, and use Adam for SparseAdam."
+        self._recorder.refuse("the step makes a sparse tensor or gradient", way_out)
+
+    def _check(self, op: Any, args: Any, kwargs: Any) -> None:
+        refuse = self._recorder.refuse
+        if len(self._recorder.tracer.graph.nodes) > limits.MAX_GRAPH_NODES:
+            refuse(f"the step ran more than {limits.MAX_GRAPH_NODES} ops", "Does this loop ever end?")
+        if "c10d" in op.namespace:
+            refuse(
+                "the step calls torch.distributed itself", "Drop DDP and the collectives, and list ranks in `devices`."
+            )
+        if "sparse" in op.__name__:
+            self._refuse_sparse()
+        if op.overloadpacket is aten.set_:
+            refuse("the step rebinds a tensor's storage with `set_`", "Use `copy_`.")
+        for value in torch_compat.tree_leaves((args, kwargs)):
+            if isinstance(value, torch.Generator):
+                refuse("an op is given its own `generator`", "Use the default one, or draw outside the step.")
+            is_real = isinstance(value, Tensor) and not isinstance(value, torch_compat.FakeTensor)
+            if is_real and op is not aten.lift_fresh.default:
+                self._recorder.refuse_hidden(value)
+
+    def _tag(self, op: Any, args: Any, kwargs: Any) -> Tag:
+        modules, source, engine_entry = _context()
+        module = modules[0] if modules else None
+        autograd_node = torch_compat.current_autograd_node()
+        if autograd_node is not None:
+            tag = self._backward_tag(autograd_node, module, source)
+        elif engine_entry:  # The seed of the backward pass.
+            tag = replace(self._last_forward, is_backward=True, source=source, sequence=None, may_be_update=False)
+        else:
+            tag = self._forward_tag(op, args, module, source)
+        tag = replace(
+            tag,
+            callers=tuple(modules[1:]) if modules else tag.callers,
+            conditions_before=self._recorder.condition_count,
+            draw=self._next_draw(op, args, kwargs, tag),
+        )
+        made = torch_compat.next_sequence_number() - 1
+        if not self._sequences or made > self._sequences[-1]:
+            self._sequences.append(made)
+            self._tags.append(tag)
+        return tag
+
+    def _forward_tag(self, op: Any, args: Any, module: nn.Module | None, source: str) -> Tag:
+        last, on = self._last_forward, self._pins[-1] if self._pins else None
+        is_heavy = op.overloadpacket in _HEAVY
+        is_new_unit = module is not last.module or on != last.on or (is_heavy and self._unit_is_full)
+        self._unit_is_full = is_heavy or (self._unit_is_full and not is_new_unit)
+        is_differentiated = torch.is_grad_enabled() and any(
+            isinstance(value, Tensor) and value.requires_grad for value in torch_compat.tree_leaves(args)
+        )
+        is_late = self.has_run_backward or self._recorder.commit_count > 0
+        self._last_forward = Tag(
+            module,
+            source,
+            on,
+            last.unit + is_new_unit,
+            may_be_update=is_late and not is_differentiated,
+            sequence=torch_compat.next_sequence_number() - 1,
+        )
+        return self._last_forward
+
+    def _backward_tag(self, autograd_node: Any, module: nn.Module | None, source: str) -> Tag:
+        self.has_run_backward = True
+        if hasattr(autograd_node, "variable"):  # Accumulation into `.grad` belongs with what made the gradient.
+            return Tag(source=source, is_backward=True, unit=-1)
+        sequence = torch_compat.sequence_number(autograd_node)
+        forward = self._tags[max(0, bisect.bisect_right(self._sequences, sequence) - 1)] if self._tags else Tag()
+        tag = replace(forward, is_backward=True, is_recomputed=False, may_be_update=False, sequence=sequence)
+        if module is None:
+            return tag
+        return replace(
+            tag, module=module, source=source, on=self._pins[-1] if self._pins else tag.on, is_recomputed=True
+        )
+
+    def _next_draw(self, op: Any, args: Any, kwargs: Any, tag: Tag) -> int | None:
+        if torch.Tag.nondeterministic_seeded not in op.tags or "backward" in op.__name__:
+            return None
+        names = [argument.name for argument in torch_compat.schema_of(op).arguments]
+        if "dropout_p" in names and not (dict(zip(names, args, strict=False)) | kwargs).get("dropout_p"):
+            return None
+        if self._draw < self._spies.draws and not tag.is_backward:
+            self._recorder.refuse(
+                "the step rewinds the random generator and draws again", "Keep the first draw instead."
+            )
+        self._draw += 1
+        self._spies.draws = max(self._spies.draws, self._draw)
+        self._recorder.has_drawn = True
+        return self._draw - 1
+
+
+def _context() -> tuple[list[nn.Module], str, bool]:
+    """The running modules, innermost first, the innermost line outside torch, and whether autograd called the op."""
+    modules: list[nn.Module] = []
+    source, is_in_engine = "", False
+    for frame in step_frames():
+        code = frame.f_code
+        is_in_engine = is_in_engine or code.co_name in _ENGINE_ENTRIES
+        if not source and author_of_file(code.co_filename) in (Author.USER, Author.LIBRARY):
+            source = line_of(frame)
+        if not is_in_engine and code.co_argcount and code.co_varnames[0] == "self":
+            owner = frame.f_locals.get("self")
+            if issubclass(type(owner), nn.Module) and not (modules and modules[-1] is owner):
+                modules.append(owner)  # type: ignore[arg-type]
+        if source and is_in_engine:
+            break
+    return modules, source, is_in_engine and not modules

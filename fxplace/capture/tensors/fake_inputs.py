@@ -1,0 +1,101 @@
+"""Fake twins, which stand in for the user's tensors while the step is traced."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxplace.capture.guards import is_traceable
+from fxplace.core import torch_compat
+from fxplace.core.homes import HOME_ATTRIBUTE
+from fxplace.core.script import Read
+
+
+@dataclass
+class Twin:
+    real: Tensor
+    fake: Tensor
+    name: str
+    grad: Tensor | None
+    """The fake that stands for the real `.grad` as of the last commit."""
+    requires_grad: bool
+    """Of the real tensor, as of the last commit."""
+    is_grad_assigned: bool = False
+    """Since the last commit."""
+    is_first_grad_gone: bool = False
+    is_first_grad_seen: bool = False
+    """Whether the step depends on the gradient that the call starts with."""
+    is_optimized: bool = False
+
+    def note_grad_read(self, _: object = None) -> None:
+        self.is_first_grad_seen |= not self.is_first_grad_gone
+
+    def note_grad_assigned(self) -> None:
+        self.is_grad_assigned = self.is_first_grad_gone = True
+
+
+class Twins:
+    """One twin for each slot, made when the step first comes near its tensor."""
+
+    def __init__(self, tracer: Any, fake_mode: torch_compat.FakeTensorMode, device: torch.device) -> None:
+        self._tracer = tracer
+        self._fake_mode = fake_mode
+        self.device = device
+        self.all: list[Twin] = []
+        self.reads: dict[fx.Node, Read] = {}
+        self._slots: dict[int, int] = {}
+
+    def slot_of(self, fake: object) -> int | None:
+        return self._slots.get(id(fake))
+
+    def find(self, fake: object) -> Twin | None:
+        slot = self.slot_of(fake)
+        return None if slot is None else self.all[slot]
+
+    def add(self, real: Tensor, name: str) -> None:
+        slot = len(self.all)
+        with torch_compat.outside_trace():
+            fake = self._fake_like(real).requires_grad_(real.requires_grad)
+            if isinstance(real, nn.Parameter):
+                with self._fake_mode:
+                    fake = nn.Parameter(fake, real.requires_grad)
+            vars(fake).update({key: value for key, value in vars(real).items() if key != HOME_ATTRIBUTE})
+            grad = self._fake_like(real.grad) if real.is_leaf and is_traceable(real.grad) else None
+            fake.grad = grad
+            twin = Twin(real, fake, name, grad, real.requires_grad)
+            if real.requires_grad:
+                _copy_hooks(real, fake)
+                fake.register_post_accumulate_grad_hook(twin.note_grad_read)
+        self.all.append(twin)
+        self._slots[id(fake)] = slot
+        self._trace(fake, Read("tensor", slot, 0))
+        if grad is not None:
+            self._trace(grad, Read("grad", slot, 0))
+
+    def add_number(self, read: Read, dtype: torch.dtype) -> Tensor:
+        with torch_compat.outside_trace(), self._fake_mode:
+            fake = torch.empty((), dtype=dtype, device=self.device)
+        self._trace(fake, read)
+        return fake
+
+    def _fake_like(self, real: Any) -> Tensor:
+        # Built from metadata: `from_tensor` would keep the real device, and a weak reference that blocks moves.
+        with self._fake_mode:
+            return torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=self.device)
+
+    def _trace(self, fake: Tensor, read: Read) -> None:
+        with torch_compat.outside_trace():
+            self.reads[torch_compat.add_trace_input(self._tracer, fake)] = read
+
+
+def _copy_hooks(real: Tensor, fake: Tensor) -> None:
+    on_grad, on_accumulate = (getattr(real, name) or {} for name in torch_compat.TENSOR_HOOKS)
+    for hook in on_grad.values():
+        fake.register_hook(hook)
+    for hook in on_accumulate.values():
+        fake.register_post_accumulate_grad_hook(hook)
+
+
+def hooks_of(tensor: Tensor) -> list[Any]:
+    return [hook for name in torch_compat.TENSOR_HOOKS for hook in (getattr(tensor, name) or {}).values()]

@@ -1,0 +1,146 @@
+"""Steers torch's Python functions while a step is traced: onto one device, and away from fake tensors' values."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fxplace.capture.python import scalars
+from fxplace.capture.python.authorship import Author, author_of_file, current_line, step_frames
+from fxplace.capture.python.patches import Spies
+from fxplace.capture.recorder import Recorder
+from fxplace.core import torch_compat
+from fxplace.core.script import Apply, Constant, Stored
+
+_GRAD: Any = Tensor.grad
+_DATA: Any = Tensor.data
+_DEVICE_MOVES = (Tensor.cpu, Tensor.cuda, Tensor.xpu, Tensor.pin_memory)
+_FUSED_RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+class Steering(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, spies: Spies) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._spies = spies
+        self._device = recorder.twins.device
+        self._handlers: dict[Any, Any] = {
+            Tensor.to: self._to,
+            Tensor.item: self._item,
+            Tensor.__float__: lambda tensor: float(self._item(tensor)),
+            Tensor.__format__: self._format,
+            Tensor.__repr__: lambda tensor, **_: self._format(tensor, None),
+            Tensor.numpy: self._numpy,
+            Tensor.__array__: self._numpy,
+            _GRAD.__get__: self._get_grad,
+            _GRAD.__set__: self._set_grad,
+            _GRAD.__delete__: lambda tensor: self._set_grad(tensor, None),
+            _DATA.__set__: self._set_data,
+        }
+        for rank, pool in ((1, F.adaptive_avg_pool1d), (2, F.adaptive_avg_pool2d)):
+            self._handlers[pool] = functools.partial(_adaptive_pool, pool, rank)
+        self._handlers |= dict.fromkeys(_DEVICE_MOVES, lambda tensor, *_, **__: tensor)
+        self._handlers |= dict.fromkeys((torch.allclose, Tensor.allclose), _allclose)
+        spies.patch(torch.autocast, "__init__", self._make_autocast)
+        spies.patch(nn.RNNBase, "flatten_parameters", lambda *_: None)
+        spies.patch(torch.SymBool, "__bool__", self._branch_on_size)
+        spies.patch(nn.Module, "_apply", self._convert_module)
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self._spies.is_listening:
+            return function(*args, **kwargs)
+        if function in self._handlers:
+            return self._handlers[function](*args, **kwargs)
+        if (function in torch_compat.factory_functions() or "device" in kwargs) and str(kwargs.get("device")) != "meta":
+            kwargs = {**kwargs, "device": self._device}
+        if scalars.has_live(args, kwargs):
+            return scalars.call_with_numbers(function, args, kwargs)
+        if getattr(function, "__name__", "") in _FUSED_RNNS:
+            # cuDNN's fused RNN needs the addresses of the weights.
+            with torch.backends.cudnn.flags(enabled=False):
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    def _to(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args and isinstance(args[0], str | int | torch.device):
+            args = (self._device, *args[1:])
+        result: Tensor = tensor.to(*args, **({**kwargs, "device": self._device} if "device" in kwargs else kwargs))
+        return result
+
+    def _item(self, tensor: Tensor) -> Any:
+        if not isinstance(tensor, torch_compat.FakeTensor):
+            self._recorder.refuse_hidden(tensor)
+        return self._recorder.item(tensor) if tensor.constant is None else tensor.item()
+
+    def _format(self, tensor: Tensor, spec: str | None) -> str:
+        stored = Stored(self._recorder.store(tensor.detach().clone()))
+        return self._recorder.deferred_text(
+            Apply(repr, (stored,)) if spec is None else Apply(format, (stored, Constant(spec)))
+        )
+
+    def _numpy(self, *_: Any, **__: Any) -> None:
+        self._recorder.refuse(
+            "the step turns a tensor into a NumPy array", "Return the tensor, and convert it outside."
+        )
+
+    def _get_grad(self, tensor: Tensor) -> Tensor | None:
+        if twin := self._recorder.twins.find(tensor):
+            twin.note_grad_read()
+        elif not isinstance(tensor, torch_compat.FakeTensor):
+            self._recorder.refuse_hidden(tensor)
+        return tensor.grad
+
+    def _set_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
+        if twin := self._recorder.twins.find(tensor):
+            twin.note_grad_assigned()
+        elif not isinstance(tensor, torch_compat.FakeTensor):
+            self._recorder.refuse_hidden(tensor)
+        tensor.grad = grad
+
+    def _set_data(self, tensor: Tensor, value: Tensor) -> None:
+        """Traced as a copy. Cutting the trace later makes sure that nothing can tell the difference."""
+        if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+            self._recorder.refuse("`.data = ...` changes a tensor's shape or dtype", "Do that outside the step.")
+        written = tensor.data.copy_(value.detach())
+        self._recorder.data_assignments.append((self._recorder.node_of(written), current_line()))
+
+    def _make_autocast(self, original: Any, context: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        """Whichever device the user's autocast names, it is meant for the one that the model is traced on."""
+        if device_type != self._device.type:
+            enabled = args[1] if len(args) > 1 else kwargs.get("enabled", True)
+            frame = next(frame for frame in step_frames() if not frame.f_globals["__name__"].startswith("fxplace"))
+            # Checkpointing restores the state of two device types, one of which is just off.
+            if enabled or author_of_file(frame.f_code.co_filename) is not Author.TORCH:
+                if not args and kwargs.get("dtype") is None:
+                    kwargs["dtype"] = torch.get_autocast_dtype(device_type)
+                device_type = self._device.type
+        original(context, device_type, *args, **kwargs)
+
+    def _branch_on_size(self, original: Any, condition: torch.SymBool) -> bool:
+        """As in `if selected.numel() > 0`."""
+        try:
+            return bool(original(condition))
+        except torch_compat.GuardOnDataDependentSymNode:
+            outcome = bool(torch.full((), torch.sym_ite(condition, 1, 0), dtype=torch.int64))
+        with self._spies.paused():
+            torch_compat.assume(condition if outcome else torch.sym_not(condition))
+        return outcome
+
+    def _convert_module(self, _: object, module: nn.Module, convert: Any, recurse: bool = True) -> nn.Module:
+        if any(convert(tensor) is not tensor for tensor in (*module.parameters(), *module.buffers())):
+            self._recorder.refuse("the step changes a module's dtype or layout", "Convert it once, outside the step.")
+        return module
+
+
+def _adaptive_pool(pool: Any, rank: int, input: Tensor, output_size: Any) -> Tensor:
+    """Global pooling is a mean. torch's own adds an `as_strided` for channels-last, which cannot be split."""
+    is_global = output_size in (1, (1,) * rank, [1] * rank)
+    return input.mean(tuple(range(-rank, 0)), keepdim=True) if is_global else pool(input, output_size)
+
+
+def _allclose(*args: Any, **kwargs: Any) -> bool:
+    return bool(torch.isclose(*args, **kwargs).all())

@@ -1,0 +1,1 @@
+"""The backend for CPUs, with all tuning that is particular to them."""

@@ -1,0 +1,105 @@
+"""Spares the host its page faults, which can take a third of a step with large tensors.
+
+An accelerator's allocator keeps what is freed. The host's gives large blocks back to the system, and faults every page
+of the next one in again. So an op writes over an input that nothing else reads, or into huge pages.
+"""
+
+import ctypes
+import functools
+import mmap
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxplace.core import ir, torch_compat
+
+aten = torch.ops.aten
+_NEVER_KEPT = 2**25
+"""Bytes. glibc maps a block of this size afresh every time."""
+IN_PLACE = {
+    aten.add.Tensor: aten.add_.Tensor,
+    aten.sub.Tensor: aten.sub_.Tensor,
+    aten.mul.Tensor: aten.mul_.Tensor,
+    aten.div.Tensor: aten.div_.Tensor,
+    aten.relu.default: aten.relu_.default,
+    aten.tanh.default: aten.tanh_.default,
+    aten.sigmoid.default: aten.sigmoid_.default,
+}
+"""These write over their first argument."""
+OVER_FIRST = {
+    aten.gelu_backward.default: aten.gelu_backward.grad_input,
+    aten.silu_backward.default: aten.silu_backward.grad_input,
+    aten.tanh_backward.default: aten.tanh_backward.grad_input,
+    aten.sigmoid_backward.default: aten.sigmoid_backward.grad_input,
+    aten.threshold_backward.default: aten.threshold_backward.grad_input,
+    aten._log_softmax.default: aten._log_softmax.out,
+    aten._log_softmax_backward_data.default: aten._log_softmax_backward_data.out,
+}
+"""These may be given their first argument as `out`: they read each element before they write it."""
+INTO_HUGE_PAGES = {
+    aten.mm.default: aten.mm.out,
+    aten.addmm.default: aten.addmm.out,
+    aten.nll_loss_backward.default: aten.nll_loss_backward.grad_input,
+}
+
+
+def out_name(op: Any) -> str:
+    return str(torch_compat.schema_of(op).arguments[-1].name)
+
+
+def may_overwrite_first(node: fx.Node, task: Collection[fx.Node]) -> bool:
+    """Whether the first argument is made in this task for this op alone, and lies as the result would."""
+    first = node.args[0]
+    if not isinstance(first, fx.Node) or ir.is_dynamic(node) or ir.is_dynamic(first):
+        return False
+    base = ir.base_of(first)
+    is_spare = _has_own_storage(base) and base in task and ir.readers_of(base) == [node]
+    # In half precision, `mul_.Scalar` rounds its number first, which the plain op does not.
+    is_plain = node.meta["val"].dtype in (torch.float32, torch.float64) and node.meta["val"].is_contiguous()
+    return is_spare and is_plain and _form(first) == _form(node)
+
+
+def _has_own_storage(node: fx.Node) -> bool:
+    """The `unsafe` ops return views without saying so, and a custom op may return a tensor that it keeps."""
+    is_kernel = ir.is_aten(node) and not ir.is_view(node)
+    return is_kernel and not ir.is_constant(node) and "unsafe" not in ir.op_name(node)
+
+
+def _form(node: fx.Node) -> object:
+    value = node.meta["val"]
+    return value.shape, value.dtype, value.is_contiguous(), value.is_conj(), value.is_neg(), node.meta.get("layout")
+
+
+def deserves_huge_pages(node: fx.Node, share: float) -> bool:
+    is_large = not ir.is_dynamic(node) and ir.local_bytes(node, share) >= _NEVER_KEPT
+    return is_large and hasattr(mmap, "MADV_HUGEPAGE") and node.meta["val"].is_contiguous()
+
+
+def huge_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """The advice is only a hint, so a system that refuses it loses nothing."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    skipped = -tensor.data_ptr() % mmap.PAGESIZE
+    pages = max(0, tensor.nbytes - skipped) // mmap.PAGESIZE
+    start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(pages * mmap.PAGESIZE)
+    _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def is_plain_embedding_backward(node: fx.Node) -> bool:
+    return node.target is aten.embedding_dense_backward.default and not ir.arguments(node)["scale_grad_by_freq"]
+
+
+def huge_embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, _: bool) -> Tensor:
+    """torch's own cannot be given its result's memory."""
+    table = huge_empty([rows, grad.shape[-1]], grad.dtype).zero_()
+    table.index_add_(0, indices.flatten(), grad.reshape(-1, grad.shape[-1]))
+    if padding >= 0:
+        table[padding] = 0
+    return table
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

@@ -1,0 +1,109 @@
+"""Runs ATen ops in torch's own C++ interpreter, which needs no compiler and holds no GIL.
+
+The interpreter's optimiser stays off, so each op is the very kernel that Python would have called.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxplace.core import torch_compat
+
+
+class NativeBackend:
+    # The caller holds a run's inputs until it returns, and cannot be interrupted. But each tensor that passes between
+    # two runs becomes a Python object, which costs as much as a small op.
+    longest_run = 96
+    quick_bytes = 2**27
+
+    def __init__(self) -> None:
+        self._accepted: dict[object, bool] = {}
+
+    def accepts(self, node: fx.Node) -> bool:
+        if not isinstance(node.target, torch_compat.OpOverload) or node.meta["is_dynamic"] or not node.users:
+            return False
+        kinds = fx.node.map_aggregate((node.args, node.kwargs), type)  # type: ignore[arg-type]
+        key = (node.target, repr(kinds))
+        if key not in self._accepted:
+            try:
+                _Builder(node.all_input_nodes).add(node)
+                self._accepted[key] = True
+            except (RuntimeError, TypeError):
+                self._accepted[key] = False
+        return self._accepted[key]
+
+    def fuse(self, nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]) -> Callable[..., Sequence[Any]]:
+        builder = _Builder(inputs)
+        for node in nodes:
+            builder.add(node)
+        function = builder.finish(outputs)
+
+        def run(*values: Any) -> Sequence[Any]:
+            try:
+                return function(*values)
+            except RuntimeError as error:
+                failure = error
+            # The interpreter makes every error a RuntimeError. Run from Python, the op raises what eager would.
+            _replay(nodes, dict(zip(inputs, values, strict=True)))
+            raise failure
+
+        return run
+
+
+def _replay(nodes: Sequence[fx.Node], values: dict[fx.Node, Any]) -> None:
+    for node in nodes:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+class _Builder:
+    def __init__(self, inputs: Sequence[fx.Node]) -> None:
+        self._graph: Any = torch.Graph()
+        self._values: dict[fx.Node, Any] = {node: self._graph.addInput() for node in inputs}
+
+    def add(self, node: fx.Node) -> None:
+        if node.target is operator.getitem:
+            self._values[node] = self._values[node.args[0]][node.args[1]]  # type: ignore[index]
+            return
+        schema = torch_compat.schema_of(node.target)
+        given = dict(zip((each.name for each in schema.arguments), node.args, strict=False)) | dict(node.kwargs)
+        inputs = [self._value(given.get(each.name, each.default_value), each) for each in schema.arguments]
+        results = self._insert(schema.name, inputs, [each.type for each in schema.returns])
+        # The interpreter picks the overload by types. A number in a tensor's place selects the op's scalar form.
+        chosen = results[0].node().schema()
+        if chosen != str(schema) and not chosen.startswith(f"{schema.name}.Scalar"):
+            raise TypeError(f"{schema} would run as {chosen}")
+        if isinstance(schema.returns[0].type, torch.ListType):
+            results = self._insert("prim::ListUnpack", results, [torch.TensorType.get()] * len(node.meta["val"]))
+        elif not all(isinstance(each.type, torch.TensorType) for each in schema.returns):
+            raise TypeError(f"{schema} returns more than tensors")
+        self._values[node] = results if isinstance(node.meta["val"], tuple | list) else results[0]
+
+    def finish(self, outputs: Sequence[fx.Node]) -> Callable[..., Sequence[Any]]:
+        values = [self._values[node] for node in outputs]
+        (packed,) = self._insert("prim::TupleConstruct", values, [torch.TupleType([value.type() for value in values])])
+        self._graph.registerOutput(packed)
+        return torch_compat.interpreted_function(self._graph)
+
+    def _insert(self, kind: str, inputs: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+        node = self._graph.insertNode(self._graph.create(kind, inputs, len(types)))
+        return [value.setType(each) for value, each in zip(node.outputs(), types, strict=True)]
+
+    def _value(self, value: Any, argument: Any) -> Any:
+        return self._typed(value, argument.type, argument.N)
+
+    def _typed(self, value: Any, kind: Any, length: int | None = None) -> Any:
+        if isinstance(value, fx.Node):
+            return self._values[value]
+        if value is None:
+            return self._graph.insertConstant(None)
+        kind = kind.getElementType() if isinstance(kind, torch.OptionalType) else kind
+        if isinstance(kind, torch.ListType):
+            items = value if isinstance(value, list | tuple) else [value] * (length or 1)
+            return self._insert(
+                "prim::ListConstruct", [self._typed(item, kind.getElementType()) for item in items], [kind]
+            )[0]
+        return self._graph.insertConstant(float(value) if isinstance(kind, torch.FloatType) else value)

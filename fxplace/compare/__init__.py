@@ -1,0 +1,1 @@
+"""Runs a compiled step against eager: `check`, `benchmark` and the self-test."""

@@ -1,0 +1,79 @@
+"""Runs a step compiled and eager from one state, for `check` and `benchmark`."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxplace.compare.snapshot import Snapshot
+from fxplace.config.devices import DeviceLike, canonical, device_of, require_present
+from fxplace.core import containers
+from fxplace.core.script import Frame
+from fxplace.driver.dispatch import Watcher
+from fxplace.errors import FxplaceError
+from fxplace.planning.compiled_plan import Blueprint
+from fxplace.step import Step
+
+
+class SideBySide:
+    def __init__(self, step: object, args: Sequence[Any], kwargs: Mapping[str, Any] | None, device: DeviceLike | None):
+        if not isinstance(step, Step):
+            raise FxplaceError(f"{step!r} is not a compiled step. Pass what `fxplace.compile` returned.")
+        self._step = step
+        self._dispatcher = step._dispatcher
+        self.options = self._dispatcher.options
+        self.snapshot = Snapshot()
+        self.blueprint: Blueprint | None = None
+        with self._dispatcher.planning():  # Which rank this is shows only once the ranks have connected.
+            self.own_devices = list(filter(self._dispatcher.session.owns, self.options.devices))
+        name = self.own_devices[0] if device is None else canonical(device)
+        require_present([name])
+        self.device = device_of(name).torch
+        self._arguments = ((args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}))
+
+    def eager(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self._step._eager(*args, **kwargs)
+
+    def compiled(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], watch: Watcher, busy: dict[str, float] | None = None
+    ) -> Any:
+        return self._dispatcher.run(self._step._bind(args, kwargs), watch, busy)
+
+    def plan(self) -> Blueprint:
+        return self._dispatcher.plan(self._step._bind(*self.arguments())).blueprint
+
+    def forget_plans(self) -> None:
+        """From here on, capture anew, and leave the step's own plans as they are."""
+        self._dispatcher = self._dispatcher.without_plans()
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        self.make_whole()
+        try:
+            yield
+        finally:
+            self.snapshot.restore()
+
+    def make_whole(self) -> None:
+        if self.options.is_distributed:
+            self._step.gather()
+
+    def arguments(self, device: torch.device | None = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A copy of the arguments, since the step may write to them."""
+        copies: dict[int, Tensor] = {}
+
+        def visit(value: Any) -> Any:
+            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter) and value.is_leaf:
+                moved = value.detach().to(device or value.device, copy=True)
+                return copies.setdefault(id(value), moved.requires_grad_(value.requires_grad))
+            if not containers.is_container(value):
+                return value
+            return containers.builder(value)([(key, visit(child)) for key, child in containers.children(value)])
+
+        return visit(self._arguments)  # type: ignore[no-any-return]
+
+    def watch(self, blueprint: Blueprint, frame: Frame) -> None:
+        self.blueprint = blueprint
+        self.snapshot.include(blueprint.script, frame)

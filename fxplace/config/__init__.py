@@ -1,0 +1,1 @@
+"""What the user asks for: devices, rules, options and the files that hold them."""

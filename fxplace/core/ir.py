@@ -1,0 +1,351 @@
+"""The vocabulary of the joint graph: fxplace's own ops, and questions that passes ask about a node.
+
+Keys of `node.meta`:
+
+| key       | meaning                                                                         |
+|-----------|---------------------------------------------------------------------------------|
+| `val`     | a fake tensor with the whole batch's shape                                      |
+| `phase`   | `forward`, `input_grad`, `weight_grad` or `update`                              |
+| `module`  | the innermost module's name; empty outside any                                  |
+| `source`  | the user's `file:line`                                                          |
+| `unit`    | the stretch of forward code that it belongs to, or is the backward of           |
+| `on`      | the devices of the enclosing `fxplace.on`, if any                               |
+| `segment` | the index of its `Segment` in the script                                        |
+| `read`    | for a placeholder, its `Read`                                                   |
+| `slot`    | for a `store` or `update`, the slot whose device it is due on; None: the caller |
+| `layout`  | a `Split`, or `PARTIAL`, if it runs once a micro-batch                          |
+| `device`  | a name, or a tuple of names when it is replicated                               |
+| `task`    | the index of its task                                                           |
+"""
+
+import enum
+import math
+import operator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from fxplace.config.devices import Devices
+from fxplace.core.script import Slot
+from fxplace.core.torch_compat import OpOverload, schema_of, tree_leaves
+
+aten = torch.ops.aten
+
+
+class Split(NamedTuple):
+    """Dimension `dim` reads as `outer` x batch x inner, and each micro-batch holds some of the batch."""
+
+    dim: int
+    outer: int = 1
+
+
+class Unsplit(enum.Enum):
+    PARTIAL = "partial"
+    OPAQUE = "opaque"
+
+
+PARTIAL = Unsplit.PARTIAL
+"""Each micro-batch holds one term of a sum."""
+OPAQUE = Unsplit.OPAQUE
+"""Each micro-batch holds something of its own that cannot be joined, such as attention's random seed."""
+Layout = Split | Unsplit | None
+
+
+class Rows(NamedTuple):
+    """The rows of the batch that one micro-batch takes."""
+
+    start: int
+    size: int
+    batch: int
+
+
+def micro_rows(batch: int, count: int) -> list[Rows]:
+    """Deal out `batch` rows as evenly as they go, the larger micro-batches first."""
+    size, extra = divmod(batch, count)
+    return [Rows(index * size + min(index, extra), size + (index < extra), batch) for index in range(count)]
+
+
+# fxplace's own ops. Lowering gives them their meaning. The bodies say what they do to a step that runs as one
+# micro-batch on one device, so that a placed graph can still be interpreted.
+
+
+def transfer(value: Any) -> Any:
+    """Copy `value` to this node's device."""
+    return value
+
+
+def park(value: Tensor) -> Tensor:
+    """Hold an activation on the host, so that backward fetches it from there."""
+    return value
+
+
+def cut(value: Tensor) -> Tensor:
+    """Take one micro-batch's rows of a whole value."""
+    return value
+
+
+def join(value: Tensor) -> Tensor:
+    """Put the micro-batches of a split value together."""
+    return value
+
+
+def accumulate(value: Tensor) -> Tensor:
+    """Add each micro-batch's term to a running sum on its device."""
+    return value
+
+
+def total(value: Tensor) -> Tensor:
+    """Add up the running sums of every replica."""
+    return value
+
+
+def store(value: Tensor, key: int) -> Tensor:
+    """Hand `value` to the caller's thread, for the script to return, check or write back."""
+    return value
+
+
+def update(parameter: Tensor, grad: Tensor) -> Tensor:
+    """Mark where the user's optimizer updates `parameter`, at the commit that ends this segment."""
+    return parameter
+
+
+OWN_OPS = frozenset({transfer, park, cut, join, accumulate, total, store, update})
+_LOSSES_IN_PLACE = ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
+_INHERITED = ("phase", "module", "source", "unit", "anchor", "on", "pin", "segment")
+
+
+def add_node(graph: fx.Graph, target: Callable[..., Any], args: tuple[Any, ...], like: fx.Node, **meta: Any) -> fx.Node:
+    """Insert a call that belongs where `like` does."""
+    node = graph.call_function(target, args)
+    node.meta = {key: like.meta[key] for key in _INHERITED if key in like.meta} | meta
+    return node
+
+
+def clone_node(node: fx.Node, replace: Callable[[fx.Node], fx.Node] = lambda value: value, **meta: Any) -> fx.Node:
+    copy = node.graph.node_copy(node, replace)
+    copy.meta.update(meta)
+    return copy
+
+
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
+def remove_unused(graph: fx.Graph) -> None:
+    """Drop what nothing reads. The output lists everything that has an effect."""
+    for node in reversed(graph.nodes):
+        if not node.users and node.op != "output":
+            graph.erase_node(node)
+
+
+def values(graph: fx.Graph) -> Iterator[fx.Node]:
+    """Every node but the output."""
+    return (node for node in graph.nodes if node.op != "output")
+
+
+def last_node(graph: fx.Graph) -> fx.Node | None:
+    return next(iter(reversed(graph.nodes)), None)  # In torch 2.11, `reversed` gives no iterator.
+
+
+def op_name(node: fx.Node) -> str:
+    target = node.target
+    if isinstance(target, OpOverload):
+        return str(target.overloadpacket.__name__)
+    return target if isinstance(target, str) else target.__name__
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """An ATen call's arguments by name, defaults included."""
+    return {
+        parameter.name: node.args[position]
+        if position < len(node.args)
+        else node.kwargs.get(parameter.name, parameter.default_value)
+        for position, parameter in enumerate(schema_of(node.target).arguments)
+    }
+
+
+def operand(node: fx.Node) -> fx.Node:
+    """The first argument of a node that has a tensor there."""
+    first = node.args[0]
+    assert isinstance(first, fx.Node)
+    return first
+
+
+def devices_of(node: fx.Node) -> Devices:
+    device = node.meta["device"]
+    return (device,) if isinstance(device, str) else tuple(device)
+
+
+def set_devices(node: fx.Node, devices: Sequence[str]) -> None:
+    node.meta["device"] = devices[0] if len(devices) == 1 else tuple(devices)
+
+
+def runs_per_microbatch(node: fx.Node) -> bool:
+    return node.meta.get("layout") is not None
+
+
+def differs_per_microbatch(node: fx.Node) -> bool:
+    """Whether readers see one value a micro-batch. A running sum is read only once it is complete."""
+    return node.meta.get("layout") is not None and node.target is not accumulate
+
+
+def is_aten(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.namespace == "aten"
+
+
+def is_random(node: fx.Node) -> bool:
+    if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
+        return False
+    # Attention is tagged as random even without dropout, and its backward replays the forward's seed.
+    return "backward" not in op_name(node) and arguments(node).get("dropout_p") != 0
+
+
+def keeps_unreduced(node: fx.Node) -> bool:
+    """Whether it is a loss whose kernel works out every term, and returns their sum in the terms' storage."""
+    return op_name(node) in _LOSSES_IN_PLACE and arguments(node)["reduction"] != 0
+
+
+def adopts_first_term(running: fx.Node, task: Collection[fx.Node]) -> bool:
+    """Whether a running sum can start as its first term itself, and not as a copy of it."""
+    term = operand(running)
+    is_spare = term in task and len(term.users) == 1 and not is_view(term)
+    return is_spare and term.meta["val"].dtype == running.meta["val"].dtype
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether it shares its first argument's storage and launches no kernel."""
+    target = node.target
+    if target is operator.getitem:
+        return is_view(operand(node))
+    if target is cut:
+        return bool(node.meta["is_view"])
+    return isinstance(target, OpOverload) and target.is_view
+
+
+def is_constant(node: fx.Node) -> bool:
+    """Whether it can be made from nothing, on any device."""
+    return node.op == "get_attr" or (
+        isinstance(node.target, OpOverload) and not node.all_input_nodes and not is_random(node)
+    )
+
+
+def is_remade(node: fx.Node) -> bool:
+    """Views and constants belong to no task: each task that reads one makes it again."""
+    known: bool | None = node.meta.get("is_remade")
+    if known is None:
+        known = node.meta["is_remade"] = is_view(node) or is_constant(node)
+    return known
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """The node that owns the storage behind a chain of views."""
+    while node.all_input_nodes and is_remade(node):
+        node = operand(node)
+    return node
+
+
+def readers_of(node: fx.Node) -> list[fx.Node]:
+    """The nodes that read its storage, directly or through views."""
+    readers = []
+    for user in node.users:
+        if is_remade(user):
+            readers += readers_of(user)
+        elif user.op != "output":
+            readers.append(user)
+    return readers
+
+
+def is_readable_on(value: fx.Node, devices: Devices) -> bool:
+    """Whether a node on `devices` finds `value` there in every micro-batch."""
+    own = devices_of(value)
+    return own == devices or (not differs_per_microbatch(value) and set(own) >= set(devices))
+
+
+def is_mutating(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and bool(schema_of(node.target).is_mutable)
+
+
+def slot_index(node: fx.Node) -> int | None:
+    """The slot that a placeholder reads, or that a store or update is for."""
+    read = node.meta.get("read")
+    index: int | None = read.index if read and read.kind != "number" else node.meta.get("slot")
+    return index
+
+
+def depending_on_weights(graph: fx.Graph, slots: Sequence[Slot]) -> set[fx.Node]:
+    return descendants(graph, lambda node: (index := slot_index(node)) is not None and slots[index].kind == "parameter")
+
+
+def depending_on_data(graph: fx.Graph, slots: Sequence[Slot]) -> set[fx.Node]:
+    """Everything but the weights and what is computed from them alone."""
+
+    def is_data(node: fx.Node) -> bool:
+        index = slot_index(node)
+        return not slots[index].has_home if index is not None else is_random(node) or is_constant(node)
+
+    return descendants(graph, is_data)
+
+
+def descendants(graph: fx.Graph, is_root: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    found: set[fx.Node] = set()
+    for node in values(graph):
+        if not found.isdisjoint(node.all_input_nodes) or is_root(node):
+            found.add(node)
+    return found
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    value = node.meta.get("val")
+    return [value] if isinstance(value, Tensor) else [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def is_dynamic(node: fx.Node) -> bool:
+    """Whether its size, or the number that it is, depends on the data."""
+    if isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
+        return True
+    return any(not isinstance(size, int) for tensor in tensors_of(node) for size in tensor.shape)
+
+
+def known_size(size: int | torch.SymInt) -> int:
+    """A size for cost estimates: one that depends on the data counts as its upper bound, if it has one."""
+    if isinstance(size, int):
+        return size
+    bound = size.node.shape_env.bound_sympy(size.node.expr).upper
+    return int(bound) if bound < 2**40 else 1
+
+
+def nbytes(node: fx.Node) -> int:
+    """The bytes of its whole-batch value. An expanded dimension counts once."""
+    known: int | None = node.meta.get("nbytes")
+    if known is None:
+        known = node.meta["nbytes"] = sum(map(tensor_bytes, tensors_of(node)))
+    return known
+
+
+def tensor_bytes(tensor: Tensor) -> int:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    sizes = [known_size(size) for size, stride in pairs if not (isinstance(stride, int) and stride == 0)]
+    return math.prod(sizes) * tensor.element_size()
+
+
+def local_bytes(node: fx.Node, share: float) -> int:
+    """The bytes of its value in a micro-batch that has `share` of the rows."""
+    layout = node.meta.get("layout")
+    if isinstance(layout, tuple) and not isinstance(layout, Split):
+        parts = zip(node.meta["val"], layout, strict=False)
+        return sum(
+            round(tensor_bytes(part) * (share if isinstance(label, Split) else 1))
+            for part, label in parts
+            if isinstance(part, Tensor)
+        )
+    return round(nbytes(node) * share) if isinstance(layout, Split) else nbytes(node)
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """Its dimensions from the outermost in memory to the innermost."""
+    strides = tensor.stride()
+    return sorted(range(tensor.dim()), key=lambda dim: -(strides[dim] or math.inf))

@@ -1,0 +1,207 @@
+"""What a call does around its graph: what it reads, checks, writes back and runs for real.
+
+Capture writes the script; the runtime follows it. Neither holds on to the user's tensors, which are
+bound afresh on every call.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from fxplace.core.containers import Children
+
+
+@dataclass
+class Frame:
+    """The values of one call."""
+
+    tensors: list[torch.Tensor]
+    numbers: list[Any]
+    containers: list[Any]
+    stored: dict[int, torch.Tensor] = field(default_factory=dict)
+    """What the graph's `store` nodes delivered, by key."""
+    sampled: dict[tuple[str, int], Any] = field(default_factory=dict)
+    """Numbers read from optimizers, schedulers and scalers, each as it stood at some commit."""
+
+
+class Expression:
+    """A Python value that is worked out on every call."""
+
+    def evaluate(self, frame: Frame) -> Any:
+        raise NotImplementedError
+
+    def leaves(self) -> list["Expression"]:
+        return [self]
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Expression):
+    value: Any
+
+    def evaluate(self, frame: Frame) -> Any:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Bound(Expression):
+    """A tensor, number or container that the call found in the user's state or arguments."""
+
+    kind: Literal["tensors", "numbers", "containers"]
+    index: int
+
+    def evaluate(self, frame: Frame) -> Any:
+        return getattr(frame, self.kind)[self.index]
+
+
+@dataclass(frozen=True)
+class Stored(Expression):
+    key: int
+
+    def evaluate(self, frame: Frame) -> torch.Tensor:
+        return frame.stored[self.key]
+
+
+@dataclass(frozen=True, eq=False)
+class Sample(Expression):
+    """A number such as a learning rate, read once `commit` commits have been made."""
+
+    name: str
+    commit: int
+    read: Callable[[], Any]
+
+    def evaluate(self, frame: Frame) -> Any:
+        return frame.sampled[self.name, self.commit]
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Expression):
+    function: Callable[..., Any]
+    operands: tuple[Expression, ...]
+
+    def evaluate(self, frame: Frame) -> Any:
+        return self.function(*[operand.evaluate(frame) for operand in self.operands])
+
+    def leaves(self) -> list[Expression]:
+        return [leaf for operand in self.operands for leaf in operand.leaves()]
+
+
+def stored_keys(expression: Expression) -> list[int]:
+    return [leaf.key for leaf in expression.leaves() if isinstance(leaf, Stored)]
+
+
+def container_of(build: Callable[[Children], Any], items: list[tuple[Any, Expression]]) -> Expression:
+    keys = [key for key, _ in items]
+    return Apply(lambda *values: build(list(zip(keys, values, strict=True))), tuple(value for _, value in items))
+
+
+SlotKind = Literal["parameter", "buffer", "argument", "other"]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor that exists before the call."""
+
+    name: str
+    kind: SlotKind
+    device: torch.device
+    nbytes: int
+    names: tuple[str, ...] = ()
+    """Every `named_parameters()` or `named_buffers()` name it answers to."""
+    argument: str | None = None
+
+    @property
+    def has_home(self) -> bool:
+        """Whether it moves to a device of the plan and stays there. The rest is copied on every call."""
+        return self.kind in ("parameter", "buffer")
+
+
+class Read(NamedTuple):
+    """What a placeholder of the graph stands for, once `commit` commits have been made."""
+
+    kind: Literal["tensor", "grad", "number"]
+    index: int  # type: ignore[assignment]
+    commit: int
+
+
+class Condition(NamedTuple):
+    """The captured path holds only while `expression` gives `expected`."""
+
+    expression: Expression
+    expected: Any
+    source: str
+
+    def evaluate(self, frame: Frame) -> Any:
+        return self.expression.evaluate(frame)
+
+
+UNKNOWN: Any = object()
+"""Expected by the last condition of a trace that stopped there, to learn the outcome from a real run."""
+
+
+class Assignment(NamedTuple):
+    """A change to a Python variable, attribute or container."""
+
+    get: Callable[[Frame], Any]
+    put: Callable[[Frame, Any], None]
+    value: Expression
+
+
+class Call(NamedTuple):
+    """A method of an optimizer, scheduler or scaler that runs for real."""
+
+    owner: Any
+    method: str
+    arguments: Expression
+    optimizer: torch.optim.Optimizer | None
+    slots: tuple[int, ...]
+    """The parameters that it may change, with their gradients."""
+
+
+@dataclass
+class Commit:
+    """Everything that becomes visible at one commit point, in the order in which it is applied."""
+
+    data: dict[int, int] = field(default_factory=dict)
+    """Slot -> key of its new content."""
+    grad_data: dict[int, int] = field(default_factory=dict)
+    """Slot -> key of the new content of the gradient that it already has."""
+    grads: dict[int, int | None] = field(default_factory=dict)
+    """Slot -> key of its new `.grad`."""
+    assignments: list[Assignment] = field(default_factory=list)
+    prints: list[Expression] = field(default_factory=list)
+    call: Call | None = None
+
+
+@dataclass
+class Segment:
+    """A stretch of the graph that runs without the caller's thread, and what that thread does after it."""
+
+    commits_before: int
+    conditions: list[Condition] = field(default_factory=list)
+    commit: Commit | None = None
+
+
+@dataclass
+class Script:
+    slots: list[Slot]
+    segments: list[Segment]
+    numbers: list[tuple[Expression, torch.dtype]]
+    """The Python numbers that the graph takes as inputs."""
+    samples: list[Sample]
+    result: Expression
+    caller_device: torch.device | None
+    """The device of the first tensor argument."""
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return [condition for segment in self.segments for condition in segment.conditions]
+
+    @property
+    def commits(self) -> list[Commit]:
+        return [segment.commit for segment in self.segments if segment.commit]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [commit.call for commit in self.commits if commit.call]

@@ -1,0 +1,40 @@
+"""What is known of torch's own optimizers."""
+
+from typing import Any
+
+import torch
+from torch import optim
+
+from fxplace.core import torch_compat
+
+STATE_COPIES = {
+    "SGD": 0,
+    "Adafactor": 0,
+    "Adagrad": 1,
+    "ASGD": 1,
+    "Muon": 1,
+    "RMSprop": 1,
+    **dict.fromkeys(("Adam", "AdamW", "Adamax", "Adadelta", "NAdam", "RAdam", "Rprop"), 2),
+}
+"""torch's own optimizers, which all treat each parameter on its own, and how many copies of it they keep."""
+EXTRA_STATE = ("momentum", "centered", "amsgrad")
+
+
+def treats_parameters_apart(optimizer: optim.Optimizer) -> bool:
+    """Whether its `step` is one of torch's own. A subclass that only sets defaults counts."""
+    definer = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind) and not _is_inherited(kind))
+    is_stock = definer.__module__.startswith("torch.optim.") and definer.__name__ in STATE_COPIES
+    return is_stock and not torch_compat.has_step_hooks(optimizer)
+
+
+def _is_inherited(kind: type) -> bool:
+    """torch wraps `step` on every class that it sees, even one that does not define it."""
+    return not getattr(vars(kind)["step"], "__qualname__", "").startswith(kind.__qualname__)
+
+
+def leaves_kernel_open(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
+    chosen = group.get("fused") is not None or group.get("foreach") is not None
+    is_plain = (
+        not (group.get("capturable") or group.get("differentiable")) and torch.get_default_dtype() is torch.float32
+    )
+    return type(optimizer) in (optim.Adam, optim.AdamW) and is_plain and not chosen and isinstance(group["lr"], float)

@@ -1,0 +1,1 @@
+"""Runs a plan across processes, on torch.distributed."""

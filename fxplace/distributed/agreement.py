@@ -1,0 +1,86 @@
+"""Makes sure that every rank runs the same step."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, fx
+
+from fxplace.config.options import Options
+from fxplace.core import ir
+from fxplace.core.script import Frame, Script
+from fxplace.distributed.peers import Peers
+from fxplace.errors import PeerError
+from fxplace.planning.compiled_plan import Blueprint
+
+_PUBLIC_NAMES = {"rules": "placement"}
+
+
+def _digest(text: str | bytes) -> str:
+    return hashlib.sha256(text.encode() if isinstance(text, str) else text).hexdigest()[:15]
+
+
+def checksum(tensor: Tensor) -> str:
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return _digest(flat.view(torch.uint8).numpy().tobytes() if len(flat) else b"")
+
+
+def describe_settings(options: Options) -> dict[str, str]:
+    names = [field.name for field in dataclasses.fields(options) if field.name not in ("models", "timeout")]
+    return {f"the setting `{_PUBLIC_NAMES.get(name, name)}`": repr(getattr(options, name)) for name in names}
+
+
+def describe_call(script: Script, frame: Frame, graph: fx.Graph) -> dict[str, str]:
+    """Facts about a step's first call, in the order in which a difference is best reported."""
+    facts = {}
+    for slot, tensor in zip(script.slots, frame.tensors, strict=True):
+        facts[f"`{slot.name}`"] = f"{tensor.dtype} {tuple(tensor.shape)}" + (
+            "" if tensor.requires_grad else " without grad"
+        )
+    for slot, tensor in zip(script.slots, frame.tensors, strict=True):
+        if slot.kind == "argument" and not tensor.is_meta:
+            facts[f"the batch: the checksum of `{slot.name}`"] = checksum(tensor)
+            facts[f"the batch: the strides of `{slot.name}`"] = str(tensor.stride())
+    for number, optimizer in enumerate(dict.fromkeys(call.optimizer for call in script.calls if call.optimizer)):
+        groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+        facts[f"the settings of optimizer {number}"] = f"{type(optimizer).__name__} {groups}"
+    facts["the ops that the step runs: their checksum"] = _digest(_listing(graph))
+    return facts
+
+
+def require_same(peers: Peers, facts: Mapping[str, str]) -> None:
+    first, *others = peers.swap(dict(facts))
+    for rank, theirs in enumerate(others, start=1):
+        for name in {**first, **theirs}:
+            if first.get(name) != theirs.get(name):
+                raise PeerError(
+                    f"the ranks disagree on {name}: rank 0 has {first.get(name, 'none')}, and rank {rank} has "
+                    f"{theirs.get(name, 'none')}. Every rank must run the same script on the same whole batch."
+                )
+
+
+def fingerprint(blueprint: Blueprint) -> int:
+    """Equal for plans whose exchanges match."""
+    actions = [
+        (action.verb, action.device, action.run.task, action.run.microbatch)
+        for each in blueprint.simulation.actions
+        for action in each
+    ]
+    return int(_digest(_listing(blueprint.graph) + repr(actions)), 16)
+
+
+def _listing(graph: fx.Graph) -> str:
+    return repr(
+        [
+            (
+                ir.op_name(node),
+                node.args,
+                {key: value for key, value in node.kwargs.items() if key != "device"},
+                node.meta.get("device"),
+                [(tuple(each.shape), each.stride(), each.dtype) for each in ir.tensors_of(node)],
+            )
+            for node in ir.values(graph)
+        ]
+    )

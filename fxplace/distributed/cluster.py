@@ -1,0 +1,180 @@
+"""Keeps the ranks of one step in agreement: on the call, the plan, the state, and whether to commit."""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxplace.config.devices import device_of
+from fxplace.config.options import Options
+from fxplace.core import torch_compat
+from fxplace.core.homes import Home, home_of, set_home
+from fxplace.core.ir import Rows
+from fxplace.core.script import Frame, Script
+from fxplace.core.stock_optimizers import treats_parameters_apart
+from fxplace.distributed import agreement, state_dict, state_transfer
+from fxplace.distributed.buckets import Parcel
+from fxplace.distributed.link_costs import measure_cluster
+from fxplace.distributed.messages import Messenger
+from fxplace.distributed.peers import Peers
+from fxplace.errors import PeerError, PlacementError
+from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.costs import Costs
+from fxplace.planning.schedule.instructions import Action
+from fxplace.runtime import state
+from fxplace.runtime.cluster import Cluster, Exchange
+from fxplace.runtime.copies import Bundles
+from fxplace.runtime.state_placement import Move, Residence
+
+
+class RankCluster(Cluster):
+    def __init__(self, options: Options, group: Any) -> None:
+        self._options = options
+        self._peers = Peers(options.devices, group, options.timeout)
+        self.rank = self._peers.rank
+        self._messenger = Messenger(self._peers)
+        self._costs: Costs | None = None
+        self._fingerprints: weakref.WeakKeyDictionary[Residence, int] = weakref.WeakKeyDictionary()
+        self._is_connected = False
+        self._has_met = False
+        self._may_have_updated = False
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        with self._peers.failing_together():
+            if not self._is_connected:
+                self._peers.connect()
+                self._is_connected = True
+                agreement.require_same(self._peers, agreement.describe_settings(self._options))
+                _require_every_rank(self._options, self._peers.size)
+            yield
+            if self._may_have_updated:  # Or a rank could go on to save a checkpoint that another's optimizer broke.
+                self._may_have_updated = False
+                self.barrier()
+
+    def agree_on_call(self, script: Script, frame: Frame, graph: fx.Graph) -> None:
+        if not self._has_met:
+            agreement.require_same(self._peers, agreement.describe_call(script, frame, graph))
+            self._has_met = True
+
+    def costs(self, given: Costs | None, progress: Callable[[str], None]) -> Costs:
+        """Rank 0's cost model, or a measured one. From equal costs, every rank arrives at the same plan."""
+        if self._costs is None:
+            document = self._peers.share(given and given.to_json(), 0)
+            self._costs = (
+                Costs.from_json(document, "rank 0")
+                if document
+                else measure_cluster(self._peers, self._options.devices, progress)
+            )
+        return self._costs
+
+    def as_owners_see(self, by_device: Mapping[str, int]) -> dict[str, int]:
+        tables = self._peers.swap(dict(by_device))
+        return {name: tables[_rank_of(name)][name] for name in by_device}
+
+    def admit(self, residence: Residence, modules: Sequence[nn.Module]) -> None:
+        _require_updates_on_one_rank(residence.blueprint)
+        state_dict.watch_modules(modules)
+        self._fingerprints[residence] = agreement.fingerprint(residence.blueprint)
+
+    def begin(self, residence: Residence, frame: Frame, moves: Sequence[Move], seed: int) -> int:
+        script = residence.blueprint.script
+        crossing = [move for move in moves if _changes_rank(move)]
+        table = self._peers.swap_numbers([self._fingerprints[residence], len(crossing), seed])
+        for rank, theirs in enumerate(table):
+            if theirs[:2] != table[0][:2]:
+                raise PeerError(
+                    f"rank 0 and rank {rank} are about to run different plans: their shapes, modes, numbers or "
+                    "weights' homes differ. Every rank must run the same script on the same whole batch."
+                )
+        if residence.is_first:
+            for slot in residence.homeless:
+                state_transfer.copy_from_first_rank(self._peers, frame.tensors[slot])
+            for optimizer in dict.fromkeys(call.optimizer for call in script.calls if call.optimizer):
+                state_transfer.hand_over_stranded_state(self._peers, optimizer)
+                state_dict.watch_optimizer(optimizer)
+        residence.require_weights([move for move in moves if state_transfer.holder_of(move.tensor) == self.rank])
+        for move in moves:
+            state_transfer.relocate(self._peers, move.tensor, [_rank_of(move.home.device)])
+        self._may_have_updated |= residence.runs_optimizer
+        return table[0][2]
+
+    def exchange(
+        self, action: Action, values: Sequence[Sequence[fx.Node]], rows: Rows, prepare: Callable[[Bundles], Bundles]
+    ) -> Exchange:
+        run, messenger = action.run, self._messenger
+        if action.verb == "land":
+            return lambda inputs: messenger.finish(inputs[0])
+        parcel = Parcel(values, rows.size, rows.batch)
+        if action.verb == "reduce":
+            members = [buffer.device for buffer in run.reads]
+            return lambda inputs: [messenger.reduce(parcel, inputs, action.device, members)]
+        if action.verb == "receive":
+            return lambda inputs: [messenger.receive(parcel, run.source, run.device)]
+        return lambda inputs: [messenger.send(parcel, prepare(inputs), run.source, run.device)]
+
+    def barrier(self) -> None:
+        self._peers.finish_on_gpu()
+        self._peers.swap_numbers([0])
+
+    def abort(self) -> None:
+        self._peers.give_up(sys.exception())
+
+    def share_overflow(self, scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
+        record = torch_compat.scaler_records(scaler)[id(optimizer)]
+        if record["stage"].name == "READY":
+            scaler.unscale_(optimizer)
+        found = any(flag.item() for flag in record["found_inf_per_device"].values())
+        anywhere = any(theirs[0] for theirs in self._peers.swap_numbers([found]))
+        flag = torch.tensor(float(anywhere), dtype=torch.float32, device=torch_compat.scaler_device(scaler))
+        record["found_inf_per_device"] = {flag.device: flag}
+
+    def gather(self, tensors: Sequence[Tensor], device: torch.device, rank: int | None) -> None:
+        everyone = range(self._peers.size)
+        if rank is not None and rank not in everyone:
+            raise PlacementError(f"gather was given rank={rank}, and the ranks are 0 to {everyone[-1]}.")
+        targets = list(everyone) if rank is None else [rank]
+        with self.together():
+            table = self._peers.swap_numbers([0, len(tensors), 0 if rank is None else rank + 1])
+            if any(theirs != table[0] for theirs in table):
+                raise PeerError("every rank must call `gather` at the same point, with the same `rank`.")
+            for tensor in tensors:
+                state_transfer.relocate(self._peers, tensor, targets)
+                if not tensor.is_meta:
+                    state.move(tensor, device)
+                # What one rank holds alone needs a home, so that the next call knows where to find it.
+                set_home(tensor, None if rank is None else Home(f"rank:{rank}/{device}", is_fixed=False))
+            self.barrier()
+
+
+def _rank_of(device: str) -> int:
+    return device_of(device).rank or 0
+
+
+def _changes_rank(move: Move) -> bool:
+    """The same on every rank, unlike whether a tensor has strayed from its device."""
+    return home_of(move.tensor) is None or state_transfer.holder_of(move.tensor) != _rank_of(move.home.device)
+
+
+def _require_every_rank(options: Options, size: int) -> None:
+    named = sorted(set(map(_rank_of, options.devices)))
+    if named != list(range(size)):
+        raise PlacementError(
+            f"`devices` names ranks {named}, but the group has ranks 0 to {size - 1}. Give each rank a device, or "
+            "pass another `group`."
+        )
+
+
+def _require_updates_on_one_rank(blueprint: Blueprint) -> None:
+    for call in blueprint.script.calls:
+        ranks = {_rank_of(blueprint.homes[slot]) for slot in call.slots if slot in blueprint.homes}
+        if call.optimizer is not None and len(ranks) > 1 and not treats_parameters_apart(call.optimizer):
+            raise PlacementError(
+                f"{type(call.optimizer).__name__} is not known to treat each parameter on its own, or has step hooks, "
+                f'and its parameters live on {len(ranks)} ranks. Put them on one, with {{"*:update": '
+                f'"{blueprint.options.devices[0]}"}}, or use one optimizer for each rank\'s part.'
+            )

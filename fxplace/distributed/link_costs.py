@@ -1,0 +1,74 @@
+"""Measures the devices of every rank, and the links between ranks."""
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+
+import torch
+
+from fxplace.calibration.machine import measure_machine
+from fxplace.config.devices import Device, Devices, device_of
+from fxplace.core.timing import synchronize
+from fxplace.distributed.peers import Peers
+from fxplace.planning.costs import Costs, DeviceRates, Link
+
+_PROBE_BYTES = (2**14, 2**17, 2**20, 2**23)
+_LONG_ENOUGH = 0.02
+"""A probe grows until it takes this many seconds more than an empty message, so a slow link is not flooded."""
+
+
+def measure_cluster(peers: Peers, devices: Devices, progress: Callable[[str], None]) -> Costs:
+    local = [Device(each.type, each.index).name for each in map(device_of, devices) if each.rank == peers.rank]
+    own_rates, own_links = measure_machine(local, progress)
+    own = {
+        "devices": {f"rank:{peers.rank}/{name}": asdict(rates) for name, rates in own_rates.items()},
+        "links": {_with_rank(name, peers.rank): asdict(link) for name, link in own_links.items()},
+    }
+    progress("timing the links between ranks")
+    leads = {device_of(name).rank: name for name in reversed(devices)}
+    # Neighbours, and rank 0 with every other. The remaining pairs count as the slowest of these.
+    pairs = [(low, high) for low, high in itertools.combinations(range(peers.size), 2) if low == 0 or high == low + 1]
+    for low, high in pairs:
+        if peers.rank in (low, high):
+            link = _ping_pong(peers, leads[low], leads[high])
+            own["links"] |= {f"rank:{low}>rank:{high}": asdict(link), f"rank:{high}>rank:{low}": asdict(link)}
+    rates: dict[str, DeviceRates] = {}
+    links: dict[str, Link] = {}
+    for table in reversed(peers.swap(own)):
+        rates |= {name: DeviceRates(**values) for name, values in table["devices"].items()}
+        links |= {name: Link(**values) for name, values in table["links"].items()}
+    between = [links[f"rank:{low}>rank:{high}"] for low, high in pairs]
+    if between:
+        links["network"] = min(between, key=lambda link: link.bandwidth)
+    return Costs("measured", dict(sorted(rates.items())), links)
+
+
+def _with_rank(link: str, rank: int) -> str:
+    return ">".join(f"rank:{rank}/{end}" for end in link.split(">")) if ">" in link else link
+
+
+def _ping_pong(peers: Peers, first: str, second: str) -> Link:
+    backend, wire = peers.wire([first, second])
+    low, high = device_of(first).rank or 0, device_of(second).rank or 0
+    is_first = peers.rank == low
+    peer = high if is_first else low
+
+    def one_way_seconds(nbytes: int, repeats: int) -> float:
+        data, times = torch.zeros(nbytes, dtype=torch.uint8, device=wire), []
+        with peers.talking_to(peer):
+            for _ in range(repeats + 1):
+                start = time.perf_counter()
+                for operation in (backend.send, backend.recv) if is_first else (backend.recv, backend.send):
+                    operation([data], peer, 0).wait()
+                synchronize(wire)
+                times.append((time.perf_counter() - start) / 2)
+        return min(times[1:])
+
+    latency = one_way_seconds(1, repeats=9)
+    for nbytes in _PROBE_BYTES:
+        seconds = one_way_seconds(nbytes, repeats=3)
+        # The first rank's clock decides for both, or one would wait for a probe that never comes.
+        if peers.share(seconds - latency > _LONG_ENOUGH, low, [high]):
+            break
+    return Link(latency, nbytes / max(seconds - latency, seconds / 2))

@@ -1,0 +1,65 @@
+"""Sends, receives and sums tensors between processes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxplace.config.devices import device_of
+from fxplace.distributed.buckets import Parcel
+from fxplace.distributed.peers import Peers
+from fxplace.runtime.copies import Bundles
+
+
+@dataclass
+class Pending:
+    """An exchange under way. It keeps its buffers alive."""
+
+    peer: int | None
+    works: list[Any]
+    buffers: list[Tensor]
+    unpack: Callable[[Sequence[Tensor]], Bundles] | None = None
+    """None on a rank that gets nothing."""
+
+
+class Messenger:
+    """Every message has tag 0: NCCL ignores tags, so nothing may rely on them."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+
+    def send(self, parcel: Parcel, bundles: Bundles, source: str, target: str) -> Pending:
+        peer = device_of(target).rank
+        backend, wire = self._peers.wire([source, target])
+        buffers = parcel.pack(bundles, wire)
+        with self._peers.talking_to(peer):
+            return Pending(peer, [backend.send([_as_bytes(buffer)], peer, 0) for buffer in buffers], buffers)
+
+    def receive(self, parcel: Parcel, source: str, target: str) -> Pending:
+        peer = device_of(source).rank
+        backend, wire = self._peers.wire([source, target])
+        buffers = parcel.blank(wire)
+        with self._peers.talking_to(peer):
+            works = [backend.recv([_as_bytes(buffer)], peer, 0) for buffer in buffers]
+        return Pending(peer, works, buffers, functools.partial(parcel.unpack, device=device_of(target).torch))
+
+    def reduce(self, parcel: Parcel, bundles: Bundles, own: str, members: Sequence[str]) -> Pending:
+        """Sum the bundles of `members` onto the first of them."""
+        backend, wire = self._peers.wire(members, among=[device_of(name).rank or 0 for name in members])
+        buffers = parcel.pack(bundles, wire)
+        with self._peers.talking_to(None):
+            works = [backend.allreduce([torch.view_as_real(each) if each.is_complex() else each]) for each in buffers]
+        unpack = functools.partial(parcel.unpack, device=device_of(own).torch)
+        return Pending(None, works, buffers, unpack if own == members[0] else None)
+
+    def finish(self, pending: Pending) -> Bundles:
+        self._peers.wait_for(pending.works, pending.peer)
+        return pending.unpack(pending.buffers) if pending.unpack else []
+
+
+def _as_bytes(buffer: Tensor) -> Tensor:
+    """NCCL lacks some dtypes, such as int16 and the complex ones."""
+    return buffer.view(torch.uint8)

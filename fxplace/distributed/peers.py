@@ -1,0 +1,202 @@
+"""The other processes of a step: how to reach them, and what to raise when one of them fails."""
+
+import atexit
+import contextlib
+import io
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from fxplace.config.devices import Devices, device_of
+from fxplace.core import torch_compat
+from fxplace.core.timing import synchronize
+from fxplace.distributed.process_groups import Backends, give_way
+from fxplace.distributed.watchdog import Watchdog
+from fxplace.errors import PeerError, PlacementError
+
+_HOST = torch.device("cpu")
+_MOST_NUMBERS = 3
+
+
+class _Broken(Exception):
+    """A message did not get through."""
+
+
+class Peers:
+    def __init__(self, devices: Devices, group: Any, timeout: float) -> None:
+        group = group or _default_group(timeout)
+        self.rank: int = dist.get_rank(group)
+        if self.rank < 0:
+            raise PlacementError(f"rank {dist.get_rank()} is not in `group`. Call the step only on the group's ranks.")
+        self.size: int = dist.get_world_size(group)
+        self._everyone = tuple(range(self.size))
+        # Every rank connects its steps in the same order, so the count names the same step on each.
+        store = torch_compat.store_of(group)
+        store = torch_compat.prefixed(store, f"fxplace/{store.add(f'fxplace/steps of {self.rank}', 1)}")
+        # Finding the culprit takes a moment too, and the error is due within the timeout.
+        grace = min(2.0, timeout / 5)
+        self._patience = timeout - 2 * grace
+        self._backends = Backends(store, self.rank, self._patience)
+        gpus = (each.torch for each in map(device_of, devices) if (each.type, each.rank) == ("cuda", self.rank))
+        self._gpu = next(gpus, None) if dist.is_nccl_available() else None
+        self._has_work_on_gpu = False
+        self._death: str | None = None
+        self._listening: dict[int, tuple[Any, NDArray[np.int64]]] = {}
+        """For each round of the next meeting, by its distance, the receive and its buffer."""
+        # A clone, because a store serves one thread at a time, and connecting blocks it.
+        self._watchdog = Watchdog(store.clone(), self.rank, self.size, grace, on_alarm=self._backends.sever)
+        weakref.finalize(self, _close, self._watchdog, self._backends, self._listening)
+
+    def connect(self) -> None:
+        """Wait for every rank to reach its first call."""
+        with self.talking_to(None):
+            self._watchdog.wait_for_all(self._patience)
+            self._backends.among("gloo", self._everyone)
+        self._listen()
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        if self._death is not None:
+            raise PeerError(f"this step is dead: {self._death} Restart from a checkpoint.")
+        try:
+            yield
+        except _Broken as broken:
+            self.give_up(broken)
+            self._death = self._watchdog.verdict(str(broken))
+            raise PeerError(self._death) from broken.__cause__
+        except BaseException as error:
+            self._death = self._describe(error)
+            self.give_up(error)
+            self._watchdog.verdict("the other ranks")
+            raise
+
+    def give_up(self, error: BaseException | None) -> None:
+        self._watchdog.raise_alarm(None if error is None or isinstance(error, _Broken) else self._describe(error))
+        self._backends.sever()
+
+    def _describe(self, error: BaseException) -> str:
+        culprit = "" if isinstance(error, PeerError) else f"rank {self.rank} raised {type(error).__name__}: "
+        return f"{culprit}{error}".rstrip(":. ") + "."
+
+    @contextlib.contextmanager
+    def talking_to(self, peer: int | None) -> Iterator[None]:
+        """Only torch.distributed's own calls belong in here: any error counts as a lost connection."""
+        self._watchdog.waits.append(None)
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TimeoutError) as error:
+            raise _Broken("the other ranks" if peer is None else f"rank {peer}") from error
+        self._watchdog.waits.pop()
+
+    def wire(self, devices: Sequence[str], among: Sequence[int] | None = None) -> tuple[Any, torch.device]:
+        """The backend for an exchange between `devices`, and the device on which this rank's buffers must lie."""
+        ranks = self._everyone if among is None else sorted(among)
+        with self.talking_to(None):
+            if self._gpu is None or any(device_of(name).type != "cuda" for name in devices):
+                return self._backends.among("gloo", ranks), _HOST
+            # NCCL knows one GPU for each rank, so a rank's other GPUs go through its first.
+            self._has_work_on_gpu = True
+            return self._backends.among("nccl", ranks), self._gpu
+
+    def wait_for(self, works: Sequence[Any], peer: int | None) -> None:
+        with self.talking_to(peer):
+            for work in works:
+                work.wait()
+        if self._gpu is None:  # A rank that feeds a GPU leaves cores free, and must not fall behind.
+            give_way()
+
+    def finish_on_gpu(self) -> None:
+        """NCCL's `wait` only orders streams, so it does not show that the data has arrived."""
+        if self._gpu is not None and self._has_work_on_gpu:
+            self._has_work_on_gpu = False
+            with self.talking_to(None):
+                synchronize(self._gpu)
+                self._backends.require_sound()
+
+    def swap_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's `numbers`, none of them negative. Also a barrier.
+
+        Each round doubles the ranks heard from. Unlike gloo's collectives, this needs no hand-over to another thread.
+        """
+        # One width for every purpose: gloo ends the process on a message that is longer than expected.
+        known = np.zeros((self.size, _MOST_NUMBERS), dtype=np.int64)
+        known[self.rank, : len(numbers)] = numbers
+        rounds = dict(self._listening)
+        self._listen()  # Before this rank speaks: once it has, the others may finish and hang up.
+        for distance, (receiving, heard) in rounds.items():
+            source, target = (self.rank - distance) % self.size, (self.rank + distance) % self.size
+            with self.talking_to(source):
+                backend = self._backends.among("meetings", self._everyone)
+                sending = backend.send([torch.from_numpy(known)], target, 0)
+            self.wait_for([sending, receiving], source)
+            known |= heard
+        return known[:, : len(numbers)].tolist()  # type: ignore[no-any-return]
+
+    def _listen(self) -> None:
+        """gloo sends only once the receive is posted. Posted a meeting ahead, it saves a round trip."""
+        for distance in (1 << power for power in range((self.size - 1).bit_length())):
+            heard, source = np.zeros((self.size, _MOST_NUMBERS), dtype=np.int64), (self.rank - distance) % self.size
+            with self.talking_to(source):
+                backend = self._backends.among("meetings", self._everyone)
+                self._listening[distance] = backend.recv([torch.from_numpy(heard)], source, 0), heard
+
+    def share(self, value: Any, source: int, targets: Sequence[int] | None = None) -> Any:
+        """Send tensors and plain data from `source` to `targets`, by default everyone. Others get None."""
+        receivers = [rank for rank in (self._everyone if targets is None else targets) if rank != source]
+        if self.rank == source:
+            if receivers:
+                self._send(value, receivers)
+            return value
+        return self._receive(source) if self.rank in receivers else None
+
+    def swap(self, value: Any) -> list[Any]:
+        """Every rank's `value`."""
+        return [self.share(value, source) for source in self._everyone]
+
+    def _send(self, value: Any, receivers: Sequence[int]) -> None:
+        torch.save(value, file := io.BytesIO())
+        data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+        for rank in receivers:
+            with self.talking_to(rank):
+                backend = self._backends.among("gloo", self._everyone)
+                backend.send([torch.tensor([len(data)], device=_HOST)], rank, 0).wait()
+                backend.send([data], rank, 0).wait()
+
+    def _receive(self, source: int) -> Any:
+        size = torch.zeros(1, dtype=torch.int64, device=_HOST)
+        with self.talking_to(source):
+            backend = self._backends.among("gloo", self._everyone)
+            backend.recv([size], source, 0).wait()
+            received = bytearray(int(size))
+            backend.recv([torch.frombuffer(received, dtype=torch.uint8)], source, 0).wait()
+        return torch.load(io.BytesIO(received), map_location="cpu", weights_only=True, mmap=False)
+
+
+def _close(watchdog: Watchdog, backends: Backends, listening: dict[int, Any]) -> None:
+    watchdog.close()
+    backends.close()
+    listening.clear()
+
+
+def _default_group(timeout: float) -> Any:
+    if not dist.is_initialized():
+        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            raise PlacementError(
+                "`devices` names ranks, but there is no process group. Start the script with `torchrun`, or call "
+                "`torch.distributed.init_process_group` first."
+            )
+        try:
+            dist.init_process_group("gloo", timeout=timedelta(seconds=timeout))
+        except RuntimeError as error:
+            raise PeerError(f"the other ranks did not all start within {timeout:g} s: {error}") from error
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return dist.group.WORLD

@@ -1,0 +1,1 @@
+"""Takes a step through capture, the passes and the search, and keeps its plans."""

@@ -1,0 +1,103 @@
+"""What a finished search has to tell the user: joins, a split that was defeated, a budget that nothing fits."""
+
+import math
+import warnings
+from collections.abc import Mapping
+
+from torch import fx
+
+from fxplace.config.units import format_bytes
+from fxplace.core import ir
+from fxplace.passes.support.context import Context
+from fxplace.passes.support.work import work_of
+from fxplace.planning.compiled_plan import Blueprint, Join
+
+_POORLY_SPLIT = 0.5
+
+
+def find_joins(graph: fx.Graph, context: Context) -> list[Join]:
+    """Putting a result together for the caller is no join: nothing waits for it."""
+    heavy = ir.depending_on_weights(graph, context.script.slots)
+    awaited: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if (
+            node.meta.get("phase") in ("input_grad", "weight_grad")
+            or ir.runs_per_microbatch(node)
+            or awaited.intersection(node.users)
+        ):
+            awaited.add(node)
+    return [
+        Join(
+            node.meta["needed_by"],
+            node.meta["module"],
+            node.meta["source"],
+            ir.nbytes(node),
+            node in heavy and node in awaited,
+        )
+        for node in graph.find_nodes(op="call_function", target=ir.join)
+        if node.meta["needed_by"] != "store"
+    ]
+
+
+def split_share(graph: fx.Graph, context: Context) -> float:
+    seconds = {False: 0.0, True: 0.0}
+    for node in ir.values(graph):
+        if node.meta["phase"] != "update" and node.target not in ir.OWN_OPS and not ir.is_remade(node):
+            seconds[ir.runs_per_microbatch(node)] += context.costs.seconds(work_of(node), context.options.devices[0])
+    return seconds[True] / (sum(seconds.values()) or 1.0)
+
+
+def warn_if_defeated(blueprint: Blueprint) -> None:
+    options, count = blueprint.options, blueprint.strategy.microbatches
+    wants_split = (options.microbatches or 1) > 1 or any(len(rule.devices) > 1 for rule in options.rules)
+    wants_schedule = options.schedule in ("1f1b", "zero-bubble") and count > 1
+    stall = next((join for join in blueprint.joins if join.stalls), None)
+    if stall and (wants_split or wants_schedule):
+        message = (
+            f"{stall.source}: `{stall.op}`{f' in {stall.module}' if stall.module else ''} needs the whole batch, so "
+            f"the {count} micro-batches join there. The result is exact, but the pipeline drains and holds every "
+            "activation."
+        )
+    elif wants_split and count > 1 and blueprint.split_share < _POORLY_SPLIT:
+        cause = (
+            f"{blueprint.joins[0].source}: `{blueprint.joins[0].op}` needs the whole batch, so "
+            if blueprint.joins
+            else ""
+        )
+        message = f"{cause}only {blueprint.split_share:.0%} of the work is split into micro-batches. Check `batch_dim`."
+    elif wants_split and count == 1 and options.microbatches != 1:
+        message = (
+            "the step runs as one micro-batch: it has no tensor argument with a batch to split, or uses `as_strided`."
+        )
+    else:
+        return
+    warnings.warn(f"fxplace: {message}", stacklevel=2)
+
+
+def explain_shortfall(
+    graph: fx.Graph,
+    context: Context,
+    peaks: Mapping[str, int],
+    budgets: Mapping[str, int],
+    resident: Mapping[str, float],
+) -> str:
+    """Why even the leanest plan, which `graph` is, does not fit."""
+    overfull = [name for name, peak in peaks.items() if peak > budgets.get(name, math.inf)]
+    device = max(overfull, key=lambda name: peaks[name] / budgets[name])
+    slots = context.script.slots
+    sizes = {slots[slot].name: slots[slot].nbytes for slot, home in context.homes.items() if home == device}
+    for node in ir.values(graph):
+        is_kernel = node.op == "call_function" and not ir.is_view(node) and node.target not in ir.OWN_OPS
+        if is_kernel and device in ir.devices_of(node):
+            name = f"{ir.op_name(node)} in {node.meta['module'] or node.meta['source']}"
+            sizes[name] = ir.local_bytes(node, context.share)
+    largest = ", ".join(
+        f"{name} ({format_bytes(sizes[name])})" for name in sorted(sizes, key=sizes.__getitem__, reverse=True)[:4]
+    )
+    return (
+        f'no plan fits "{device}": its budget is {format_bytes(budgets[device])}, and the leanest plan needs '
+        f"{format_bytes(peaks[device])} there, {format_bytes(resident[device])} of it for weights, "
+        f"gradients, optimizer state and inputs. The largest tensors are {largest}. "
+        f"A budget of memory={max(peaks[name] for name in overfull)} would do. Or add devices, allow `offload` and "
+        '`recompute`, or list "cpu" and place "*:update" on it.'
+    )

@@ -1,0 +1,117 @@
+"""Finds the plan for each call, compiles one where none fits, and runs it."""
+
+import contextlib
+import copy
+import inspect
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from fxplace.capture.aliasing import refuse_shared_memory
+from fxplace.capture.trace import Request, trace_device
+from fxplace.config.options import Options
+from fxplace.core.script import Frame
+from fxplace.distributed.cluster import RankCluster
+from fxplace.driver.compile import compile_call
+from fxplace.driver.plan_cache import Entry, PlanCache
+from fxplace.errors import MissingKernelError
+from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.costs import Costs
+from fxplace.report.progress import showing_progress
+from fxplace.runtime.executable import Executable
+from fxplace.runtime.rollback import Attempts, Miss
+from fxplace.runtime.session import Session
+
+Watcher = Callable[[Blueprint, Frame], None]
+_dump_numbers = itertools.count()
+
+
+class Dispatcher:
+    def __init__(self, function: Callable[..., Any], options: Options, costs: Costs | None, group: Any) -> None:
+        self.function = function
+        self.options = options
+        self.cache = PlanCache(options.max_plans)
+        self.session = Session(options, costs)
+        self._group = group
+        self._may_plan_alone = costs is not None and group is None
+        self._lock = threading.RLock()
+
+    def run(
+        self, arguments: inspect.BoundArguments, watch: Watcher | None = None, busy: dict[str, float] | None = None
+    ) -> Any:
+        """`watch` sees each plan before it runs. Each worker's busy seconds are added to `busy`."""
+        with self._lock, self._together(), Attempts() as attempts:
+            self.session.require_devices()
+            while True:
+                entry, frame = self._select(arguments, attempts)
+                entry.executable = entry.executable or Executable(entry.blueprint, entry.modules, self.session)
+                if watch is not None:
+                    watch(entry.blueprint, frame)
+                outcome = entry.executable.run(frame, attempts, busy)
+                if not isinstance(outcome, Miss):
+                    return outcome
+
+    def plan(self, arguments: inspect.BoundArguments) -> Entry:
+        with self._lock, self.planning():
+            return self._select(arguments, Attempts())[0]
+
+    def gather(self, device: torch.device, rank: int | None) -> None:
+        with self._lock:
+            self.session.gather(device, rank)
+
+    def without_plans(self) -> Self:
+        """A dispatcher that shares the workers and the state's homes with this one, and captures anew."""
+        fresh = copy.copy(self)
+        fresh.cache = PlanCache(self.options.max_plans)
+        return fresh
+
+    def planning(self) -> contextlib.AbstractContextManager[None]:
+        """Given a cost model, one process can plan for ranks that have not been started."""
+        return contextlib.nullcontext() if self._may_plan_alone and not dist.is_initialized() else self._together()
+
+    def _together(self) -> contextlib.AbstractContextManager[None]:
+        """The ranks connect at the first call, since the process group may not exist when the step is made."""
+        if self.options.is_distributed and self.session.rank is None:
+            self.session.cluster = RankCluster(self.options, self._group)
+        return self.session.cluster.together()
+
+    def _select(self, arguments: inspect.BoundArguments, attempts: Attempts) -> tuple[Entry, Frame]:
+        found = self.cache.find(arguments.arguments, attempts.known, attempts.sampled)
+        if found is not None:
+            entry, frame = found
+            if entry.minds_aliases:
+                refuse_shared_memory(entry.blueprint.script, frame, entry.guards.used)
+            return found
+        self.cache.note_miss(arguments.arguments, attempts.missed_branch)
+        count = self.options.microbatches or attempts.microbatches
+        with showing_progress(f"compiling {getattr(self.function, '__name__', 'the step')}") as progress:
+            try:
+                entry, frame = compile_call(self._request(arguments, attempts), self.session, count, progress)
+            except MissingKernelError:
+                portable = self._request(arguments, attempts, is_portable=True)
+                entry, frame = compile_call(portable, self.session, count, progress)
+        self.cache.add(entry)
+        if folder := os.environ.get("FXPLACE_DUMP"):
+            rank = "" if self.session.rank is None else f"-rank{self.session.rank}"
+            entry.plan.dump(Path(folder) / f"plan-{next(_dump_numbers)}{rank}")
+        return entry, frame
+
+    def _request(self, arguments: inspect.BoundArguments, attempts: Attempts, is_portable: bool = False) -> Request:
+        return Request(
+            self.function,
+            arguments,
+            self.options.devices,
+            trace_device(self.options.devices),
+            self.options.models,
+            frozenset(self.cache.changing),
+            attempts.known,
+            attempts.sampled,
+            may_guess=self.session.rank is None,  # A rank holds only its own weights.
+            is_portable=is_portable,
+        )

@@ -1,0 +1,59 @@
+"""The compiler's passes, in order, and the one function that runs them."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from torch import fx
+
+from fxplace.core import ir
+from fxplace.passes.backward_halves import part_backward_ops
+from fxplace.passes.grouping import group_tasks
+from fxplace.passes.layers import find_anchors
+from fxplace.passes.localization import localize
+from fxplace.passes.memory import shed_activations
+from fxplace.passes.microbatches import split_batch
+from fxplace.passes.pins import pin_nodes
+from fxplace.passes.placement import place_nodes
+from fxplace.passes.reductions import expose_sums
+from fxplace.passes.simplification import simplify
+from fxplace.passes.support.context import Context
+from fxplace.passes.support.verifier import verify
+from fxplace.passes.transfers import insert_transfers
+
+Pass = Callable[[fx.Graph, Context], None]
+log = logging.getLogger("fxplace")
+
+PASSES: list[Pass] = [
+    simplify,
+    pin_nodes,
+    part_backward_ops,
+    find_anchors,
+    # A plan with one micro-batch skips these two.
+    expose_sums,
+    split_batch,
+    # The search runs these for each strategy that it tries.
+    place_nodes,
+    shed_activations,
+    localize,
+    insert_transfers,
+    group_tasks,
+]
+PREPARING = PASSES[: PASSES.index(expose_sums)]
+SPLITTING = PASSES[PASSES.index(expose_sums) : PASSES.index(place_nodes)]
+PLACING = PASSES[PASSES.index(place_nodes) :]
+
+
+def run_passes(
+    graph: fx.Graph, passes: Sequence[Pass], context: Context, snapshots: list[tuple[str, fx.Graph]] | None = None
+) -> fx.Graph:
+    """Run `passes` on a copy of `graph`, and verify it after each."""
+    graph = ir.copy_graph(graph)
+    for each in passes:
+        start = time.perf_counter()
+        each(graph, context)
+        verify(graph, after=each.__name__, done={done.__name__ for done in PASSES[: PASSES.index(each) + 1]})
+        log.debug("%s: %d nodes, %.3f s", each.__name__, len(graph.nodes), time.perf_counter() - start)
+        if snapshots is not None:
+            snapshots.append((each.__name__, ir.copy_graph(graph)))
+    return graph

@@ -1,0 +1,112 @@
+"""Everything that compiling a step produces. The runtime runs it, and the reports describe it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from fxplace.config.options import Options
+from fxplace.core import ir
+from fxplace.core.script import Script
+from fxplace.planning.costs import Costs
+from fxplace.planning.placement.workload import Strategy
+from fxplace.planning.schedule.simulator import Simulation
+from fxplace.planning.schedule.tasks import TaskGraph
+
+
+class Transfer(NamedTuple):
+    """One tensor's copy from one device to another."""
+
+    source: str
+    target: str
+    nbytes: int
+    value: str
+    """The name of the node that it copies."""
+    module: str
+    """The module that made the value, or owns the weight."""
+    phase: str
+    """The phase that needs it."""
+    microbatch: int | None
+
+
+class Join(NamedTuple):
+    """A place where the micro-batches must meet, because an op needs all rows at once."""
+
+    op: str
+    module: str
+    source: str
+    nbytes: int
+    stalls: bool
+    """Whether it joins activations that later work on micro-batches waits for."""
+
+
+@dataclass
+class Blueprint:
+    graph: fx.Graph
+    constants: Mapping[str, Any]
+    script: Script
+    module_names: Mapping[str, tuple[str, ...]]
+    """For the name that nodes carry, every name that the module answers to."""
+    options: Options
+    costs: Costs
+    strategy: Strategy
+    batch: int
+    homes: Mapping[int, str]
+    """By slot."""
+    tasks: TaskGraph
+    simulation: Simulation
+    budgets: Mapping[str, int]
+    joins: list[Join]
+    split_share: float
+    """The share of forward and backward time that runs a micro-batch at a time."""
+    is_training: bool
+    is_approximate: bool
+    """Whether it was traced on the host for devices that this machine lacks."""
+    replay_passes: Callable[[], list[tuple[str, fx.Graph]]]
+    """Runs the passes again, and returns the graph as captured and after each."""
+
+    @functools.cached_property
+    def transfers(self) -> list[Transfer]:
+        found = []
+        for run in (span.run for span in self.simulation.spans if span.run is not None):
+            sources = (
+                [buffer.device for buffer in run.reads]
+                if run.kind == "collective"
+                else [run.source]
+                if run.is_copy
+                else []
+            )
+            values = (
+                [value for buffer in run.writes for value in self.tasks.bundles[buffer.bundle].values]
+                if sources
+                else []
+            )
+            for source in (source for source in sources if source != run.device):
+                for node in values:
+                    origin = ir.base_of(ir.operand(node))
+                    nbytes = ir.local_bytes(node, self.tasks.share(run.microbatch))
+                    found.append(
+                        Transfer(
+                            source,
+                            run.device,
+                            nbytes,
+                            origin.name,
+                            origin.meta["module"],
+                            node.meta["phase"],
+                            run.microbatch,
+                        )
+                    )
+        return found
+
+    @functools.cached_property
+    def busy_devices(self) -> list[str]:
+        """The listed devices that compute something."""
+        used = {
+            device
+            for task in self.tasks.tasks
+            if task.kind == "compute" and task.work.any()
+            for device in task.devices[: self.strategy.microbatches]
+        }
+        return [device for device in self.options.devices if device in used]

@@ -1,0 +1,1 @@
+"""Proposes which layer runs where, and ranks the proposals by a quick estimate."""

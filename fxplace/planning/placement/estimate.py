@@ -1,0 +1,95 @@
+"""A quick estimate of a placement's step time, to choose the few that are worth simulating."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from fxplace.config.devices import Devices
+from fxplace.planning.costs import Costs
+from fxplace.planning.placement.owners import deal_leads, lead_among
+from fxplace.planning.placement.workload import Assignment, Block, Part, Workload
+
+_SHEDDING_SLOWDOWN = 4 / 3
+_DOES_NOT_FIT = 1e6
+
+
+class Estimate:
+    """One micro-batch crosses the longest path, and each further one adds the busiest resource's time."""
+
+    def __init__(self, workload: Workload, assignment: Assignment, costs: Costs, budgets: Mapping[str, float]) -> None:
+        self._blocks = workload.blocks
+        self._batch = workload.batch
+        self._costs = costs
+        self._budgets = budgets
+        self._devices = [devices_for(block, assignment) for block in self._blocks]
+        self.replicas = max(map(len, self._devices), default=1)
+        self._times = np.zeros((len(self._blocks), 2))
+        for position, (block, devices) in enumerate(zip(self._blocks, self._devices, strict=True)):
+            self._times[position] = max((block.work @ costs.unit_seconds(device) for device in set(devices)), key=sum)
+        self._stages = list(dict.fromkeys(self._devices))
+        self._resident: dict[str, float] = defaultdict(float)
+        self.leads = deal_leads(workload, assignment)
+        self._once = self._price_weights(workload)
+
+    def _price_weights(self, workload: Workload) -> float:
+        readers: dict[int, set[str]] = defaultdict(set)
+        lead: dict[Part, str] = {}
+        for block, devices in zip(self._blocks, self._devices, strict=True):
+            lead.setdefault(block.part, lead_among(devices, block.part[0], self.leads))
+            for slot in block.weights:
+                readers[slot].update(devices)
+        busy: dict[str, float] = defaultdict(float)
+        for slot, weight in workload.weights.items():
+            home = weight.home or lead[weight.first_use]
+            self._resident[home] += weight.resident
+            busy[home] += self._costs.seconds(weight.update, home)
+            trips = 1 + weight.is_trained
+            others = readers[slot] - {home}
+            for device in others:
+                self._resident[device] += trips * weight.nbytes
+            if others:  # Weights travel in bundles, so the latency is not paid for each.
+                bandwidth = self._costs.link(home, max(others)).bandwidth
+                busy[home] += trips * len(others).bit_length() * weight.nbytes / bandwidth
+        return max(busy.values(), default=0.0)
+
+    def seconds(self, count: int, may_shed: bool) -> float:
+        share = -(-self._batch // count) / self._batch
+        times = (self._times[:, 0] + share * self._times[:, 1]).tolist()
+        finish: list[float] = []
+        loads: dict[object, float] = defaultdict(float)
+        first: dict[object, float] = defaultdict(float)
+        for block, devices, seconds in zip(self._blocks, self._devices, times, strict=True):
+            ready = 0.0
+            for need, nbytes in block.needs.items():
+                arrival, source = finish[need], self._devices[need]
+                if source != devices:
+                    copy = self._costs.copy_seconds(source[0], devices[0], nbytes * (share if block.is_split else 1))
+                    loads[source, devices] += copy * (count - 1) / len(devices)
+                    arrival += copy
+                ready = max(ready, arrival)
+            first[devices] = max(ready, first[devices]) + seconds
+            finish.append(first[devices])
+            if block.is_split:
+                loads[devices] += seconds * (-(-count // len(devices)) - 1)
+        total = max(finish, default=0.0) + max(loads.values(), default=0.0) + self._once
+        return total * self._memory_penalty(count, share, may_shed)
+
+    def _memory_penalty(self, count: int, share: float, may_shed: bool) -> float:
+        held: dict[str, float] = defaultdict(float)
+        for block, devices in zip(self._blocks, self._devices, strict=True):
+            in_flight = min(-(-count // len(devices)), len(self._stages))
+            held[devices[0]] += block.saved * (share * in_flight if block.is_split else 1)
+        penalty = 1.0
+        for device, budget in self._budgets.items():
+            room = budget - self._resident[device]
+            if room <= 0:
+                return _DOES_NOT_FIT * self._resident[device] / budget
+            if held[device] > room:
+                penalty = max(penalty, (_SHEDDING_SLOWDOWN if may_shed else 4) * (held[device] / room) ** 0.25)
+        return penalty
+
+
+def devices_for(block: Block, assignment: Assignment) -> Devices:
+    devices = block.pin or assignment[block.part]
+    return devices if block.is_split else devices[:1]

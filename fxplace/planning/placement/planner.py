@@ -1,0 +1,218 @@
+"""Proposes placements and micro-batch counts, the most promising first. The simulator has the last word."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import networkx as nx
+import numpy as np
+
+from fxplace.config.devices import Devices, device_of, shares_memory
+from fxplace.planning.costs import Costs, Work
+from fxplace.planning.partition.solver import Infeasible, Machine, balance
+from fxplace.planning.placement.estimate import Estimate
+from fxplace.planning.placement.workload import Assignment, Part, Strategy, Workload
+
+_MOST_AUTOMATIC_MICROBATCHES = 256
+_SEARCH_EFFORT = 0.25
+
+
+class Proposal(NamedTuple):
+    seconds: float
+    family: str
+    strategy: Strategy
+
+
+@dataclass
+class Planner:
+    whole: Workload
+    split: Workload | None
+    """The same step cut into micro-batches, if it can be."""
+    devices: Devices
+    costs: Costs
+    budgets: Mapping[str, float]
+    microbatches: int | None
+    may_shed: bool
+
+    def __post_init__(self) -> None:
+        blocks = [block for workload in (self.whole, self.split) if workload for block in workload.blocks]
+        self._parts = list(dict.fromkeys(block.part for block in blocks))
+        self._is_pinned = any(block.pin for block in blocks)
+        self._is_free = not all(block.pin for block in blocks)
+        work = sum(block.work for block in self.whole.blocks)
+        speed = {name: self.costs.seconds(work, name) if blocks else 0.0 for name in self.devices}  # type: ignore[arg-type]
+        # Speeds that differ by less than a measurement's noise keep the user's order.
+        fastest = min(speed.values()) or 1.0
+        self._ranked = tuple(sorted(self.devices, key=lambda name: round(math.log(max(speed[name] / fastest, 1), 1.5))))
+
+    def proposals(self) -> list[Proposal]:
+        found, seen = [], []
+        for family, assignment in self._assignments():
+            if assignment in seen or self._is_barred(assignment):
+                continue
+            seen.append(assignment)
+            timed = [Proposal(seconds, family, strategy) for seconds, strategy in self._price(assignment)]
+            found += sorted(timed, key=lambda proposal: proposal.seconds)[:2]
+        if self._could_use_all_cores():
+            assignment = self._following()
+            seconds = Estimate(self.whole, dict.fromkeys(assignment, ("cpu",)), self.costs, {}).seconds(1, False)
+            found.append(
+                Proposal(seconds, "all cores", Strategy(assignment, self.microbatches or 1, has_all_cores=True))
+            )
+        return sorted(found, key=lambda proposal: proposal.seconds)
+
+    def last_resorts(self) -> Iterator[Strategy]:
+        """The strategies that need the least memory. They do not depend on the budgets, so an error can quote them."""
+        count = self.microbatches or (min(self.split.batch, _MOST_AUTOMATIC_MICROBATCHES) if self.split else 1)
+        assignments = [self._following()]
+        if self._is_free:
+            accelerators = [name for name in self._ranked if not device_of(name).is_host] or self._ranked
+            with contextlib.suppress(Infeasible):
+                assignments.append(self._solve([(name,) for name in accelerators], "contiguous", by_size=True))
+        for assignment in assignments:
+            for microbatches in dict.fromkeys((count, self.microbatches or 1)):
+                yield Strategy(assignment, microbatches)
+
+    def _could_use_all_cores(self) -> bool:
+        first = self.devices[0]
+        is_one_host = len(self.devices) > 1 and all(shares_memory(first, name) for name in self.devices)
+        homes = {weight.home for weight in self.whole.weights.values()}
+        return (
+            is_one_host and not self._is_pinned and homes <= {None, self._ranked[0]} and self.microbatches in (None, 1)
+        )
+
+    def _price(self, assignment: Assignment) -> Iterator[tuple[float, Strategy]]:
+        is_replicated = self.split is not None and any(
+            len(block.pin or assignment[block.part]) > 1 for block in self.split.blocks
+        )
+        if self.split is None or (self.microbatches is None and not is_replicated):
+            seconds = Estimate(self.whole, assignment, self.costs, self.budgets).seconds(1, self.may_shed)
+            yield seconds, Strategy(assignment)
+        if self.split is not None:
+            estimate = Estimate(self.split, assignment, self.costs, self.budgets)
+            most = min(self.split.batch, _MOST_AUTOMATIC_MICROBATCHES)
+            automatic = {min(most, estimate.replicas << power) for power in range(most.bit_length() + 1)} - {1}
+            for count in [self.microbatches] if self.microbatches else sorted(automatic):
+                yield estimate.seconds(count, self.may_shed), Strategy(assignment, count, estimate.leads)
+
+    def _is_barred(self, assignment: Assignment) -> bool:
+        return self._is_free and any(
+            not block.pin and block.barred.intersection(assignment[block.part]) for block in self.whole.blocks
+        )
+
+    def _assignments(self) -> Iterator[tuple[str, Assignment]]:
+        yield "following", self._following()
+        if not self._is_free or len(self.devices) == 1:
+            return
+        # The solver balances loads. This shortens the path instead, as few micro-batches need.
+        yield "weight gradients aside", {part: (self._ranked[part[1] == "weight_grad"],) for part in self._parts}
+        most_replicas = (self.microbatches or self.split.batch) if self.split and not self._is_pinned else 1
+        anchors = len({anchor for anchor, _ in self._parts})
+        total = len(self._ranked)
+        sizes = {total, *(size for size in (2, 3, 4, 8, 16, 32, 64, 128) if total / 8 <= size < total)}
+        shapes = [
+            ("contiguous", size // replicas, replicas)
+            for size in sorted(sizes)
+            for replicas in range(1, min(size, most_replicas) + 1)
+            if size % replicas == 0 and size // replicas <= anchors
+        ]
+        widths = [width for width in range(1, most_replicas + 1) if total % width == 0 and total // width <= 16]
+        for width in widths[:1]:
+            shapes += [(family, total // width, width) for family in ("scattered", "parted")]
+        for family, stages, replicas in shapes:
+            stage_devices = [self._ranked[stage * replicas : (stage + 1) * replicas] for stage in range(stages)]
+            with contextlib.suppress(Infeasible):
+                yield f"{family} {stages}x{replicas}", self._solve(stage_devices, family)
+
+    def _following(self) -> Assignment:
+        """Free work goes where its weights live, else where the work before it ran. With no pins, on one device."""
+        forward: dict[int, Devices] = {}
+        workload = self.split or self.whole
+        for block in workload.blocks:
+            homes = [workload.weights[slot].home for slot in sorted(block.weights)]
+            lead = block.pin or next(((home,) for home in homes if home and self._is_worth_following(home)), None)
+            if lead and block.part[1] == "forward":
+                forward.setdefault(block.part[0], lead)
+        last = next(iter(forward.values()), self._ranked[:1])
+        for anchor, _ in self._parts:
+            last = forward.setdefault(anchor, last)
+        return {part: forward[part[0]] for part in self._parts}
+
+    def _is_worth_following(self, home: str) -> bool:
+        return not device_of(home).is_host or device_of(self._ranked[0]).is_host
+
+    def _solve(self, stages: list[Devices], family: str, by_size: bool = False) -> Assignment:
+        graph = self._solver_graph(stages, is_parted=family == "parted", by_size=by_size)
+        machines = [
+            Machine(math.inf if by_size else min(self.budgets.get(name, math.inf) for name in stage))
+            for stage in stages
+        ]
+        solution = balance(graph, machines, effort=_SEARCH_EFFORT, contiguous=family == "contiguous")
+        blocks = (self.split or self.whole).blocks
+        solved = {block.part: stages[solution[position]] for position, block in enumerate(blocks) if not block.pin}
+        return {**self._following(), **solved}
+
+    def _solver_graph(self, stages: list[Devices], is_parted: bool, by_size: bool) -> "nx.DiGraph[Any]":
+        """Times are those of a whole step, with enough micro-batches to fill the pipeline."""
+        workload = self.split or self.whole
+        count = self.microbatches or (min(workload.batch, 4 * len(stages) * len(stages[0])) if self.split else 1)
+        hops = [self.costs.link(one[0], other[0]) for one, other in itertools.pairwise(stages)]
+        bandwidth = min((hop.bandwidth for hop in hops), default=math.inf)
+        latency = max((hop.latency for hop in hops), default=0.0)
+        pinned_anchors = {
+            block.part[0]: block.pin for block in workload.blocks if block.pin and block.part[1] == "forward"
+        }
+        graph: nx.DiGraph[Any] = nx.DiGraph()
+
+        unit_seconds = np.array([self.costs.unit_seconds(stage[-1]) for stage in stages])
+
+        def seconds_by_stage(work: Work) -> list[float]:
+            return list((unit_seconds * work.sum(0)).sum(1).tolist())
+
+        def group(part: Part, pin: Devices | None = None) -> object:
+            return (part if is_parted else part[0]), pin
+
+        def only_on(stage_of: str | None, times: list[float]) -> list[float]:
+            allowed = [stage_of is None or stage_of in stage for stage in stages]
+            return (
+                [time if fits else math.inf for time, fits in zip(times, allowed, strict=True)]
+                if any(allowed)
+                else times
+            )
+
+        for position, block in enumerate(workload.blocks):
+            runs = count if block.is_split else 1
+            totals = seconds_by_stage(block.work * [[runs], [1]])
+            times = [
+                math.inf if not block.pin and block.barred.intersection(stage)
+                else 0.0 if by_size
+                else total / min(runs, len(block.pin or stage))
+                for stage, total in zip(stages, totals, strict=True)
+            ]  # fmt: skip
+            pin = block.pin or (None if is_parted else pinned_anchors.get(block.part[0]))
+            graph.add_node(position, time=only_on(pin[0] if pin else None, times), group=group(block.part, block.pin))
+            for need, nbytes in block.needs.items():
+                graph.add_edge(need, position, cost=0 if by_size else (nbytes / bandwidth + latency) / len(stages[0]))
+        for slot, weight in workload.weights.items():
+            times = [float(weight.resident)] * len(stages) if by_size else seconds_by_stage(weight.update)
+            pin = (
+                next((block.pin for block in workload.blocks if block.part == weight.first_use), None)
+                if self._is_pinned
+                else None
+            )
+            if weight.home is None or any(weight.home in stage for stage in stages):
+                owner = (
+                    group(weight.first_use, pin)
+                    if weight.home is None or (not self._is_pinned and not is_parted)
+                    else ("weight", slot)
+                )
+                graph.add_node(("weight", slot), time=only_on(weight.home, times), size=weight.resident, group=owner)
+        for position, block in enumerate(workload.blocks):
+            for slot in block.weights:
+                if ("weight", slot) in graph and not by_size:
+                    weight = workload.weights[slot]
+                    graph.add_edge(("weight", slot), position, cost=(1 + weight.is_trained) * weight.nbytes / bandwidth)
+        return graph

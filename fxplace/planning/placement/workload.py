@@ -1,0 +1,68 @@
+"""The step as the planner sees it: blocks of work, the bytes between them, and the weights they read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fxplace.config.devices import Devices
+from fxplace.planning.costs import Work, no_work
+
+Part = tuple[int, str]
+"""What the planner places: an anchor, which is a layer with the weightless ops that follow it, and a phase."""
+Assignment = Mapping[Part, Devices]
+
+
+@dataclass
+class Block:
+    """Consecutive nodes of one part."""
+
+    part: Part
+    pin: Devices | None
+    is_split: bool
+    work: Work = field(default_factory=no_work)
+    needs: dict[int, float] = field(default_factory=dict)
+    """Earlier block -> the bytes read from it, for the whole batch."""
+    weights: set[int] = field(default_factory=set)
+    saved: float = 0.0
+    """The bytes of its results that backward reads."""
+    barred: set[str] = field(default_factory=set)
+    """The devices that lack one of its kernels."""
+
+
+@dataclass
+class Weight:
+    nbytes: int
+    resident: int
+    """With its gradient and optimizer state."""
+    first_use: Part
+    home: str | None
+    """Set by a rule or by an earlier plan."""
+    is_trained: bool
+    update: Work
+    is_updated_alone: bool
+    """Whether an optimizer updates it with no regard to other weights."""
+
+
+@dataclass
+class Workload:
+    blocks: list[Block]
+    weights: dict[int, Weight]
+    batch: int
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """Everything that the search decides."""
+
+    assignment: Assignment = field(default_factory=dict)
+    microbatches: int = 1
+    leads: Mapping[int, int] = field(default_factory=dict)
+    """For an anchor, which of its replicas is home to its weights. By default, the first."""
+    schedule: str = "1f1b"
+    has_all_cores: bool = False
+    """Whether it uses one host worker, which then need not share the cores."""
+    prefetches: bool = True
+    """Whether copies start one task ahead of their reader, which hides them and costs memory."""
+    hides_copies: bool = True
+    """Whether tasks are cut into pieces, so that copies go on beside them. Each piece costs a hand-over."""
+    shed: Mapping[str, float] = field(default_factory=dict)
+    """For each device, the share of its saved activations to recompute or offload. From 1 to 2, it does both."""

@@ -1,0 +1,1 @@
+"""Orders tasks and copies, and simulates their time and memory."""

@@ -1,0 +1,211 @@
+"""Schedules a task graph, and prices the result in seconds and bytes. The search and the reports both use it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fxplace.config.devices import shares_memory
+from fxplace.planning.costs import Costs, Work
+from fxplace.planning.schedule.instructions import Action, Key, Sequencer
+from fxplace.planning.schedule.scheduler import Job, Timeline, schedule
+from fxplace.planning.schedule.tasks import TaskGraph
+from fxplace.planning.schedule.unroll import CALLS_A_MESSAGE, Buffer, Run, Unrolling, jobs_for
+
+_CALLS_TO_GUARD_A_SLOT = 8
+
+
+class Span(NamedTuple):
+    """A run on the simulated timeline. The optimizer's spans have no run."""
+
+    resource: str
+    start: float
+    end: float
+    run: Run | None
+
+
+@dataclass
+class CommitCost:
+    """What the caller's thread does after a segment."""
+
+    work: dict[str, Work] = field(default_factory=dict)
+    scratch: dict[str, float] = field(default_factory=dict)
+    """The optimizer's temporaries, less the old gradients that the commit has just dropped."""
+    is_commit: bool = False
+
+
+@dataclass
+class Setting:
+    """What a simulation needs besides the tasks. None of it depends on the cost model."""
+
+    policy: str
+    commits: Sequence[CommitCost]
+    resident: Mapping[str, float]
+    fenced: Collection[str]
+    priced_as: Mapping[str, str]
+    prefetches: bool
+    processes: Sequence[str]
+    """A device of each."""
+    slots: int
+    """How many tensors are guarded and read before the first task can start."""
+
+
+@dataclass
+class Simulation:
+    setting: Setting
+    loads: list[list[Run]]
+    actions: list[list[Action]]
+    """For each segment, in the global order."""
+    spans: list[Span]
+    step_time: float
+    peak_memory: dict[str, int]
+    memory_curve: dict[str, list[tuple[float, float]]]
+    """For each device, (seconds, bytes) at each of its actions."""
+
+
+def simulate(graph: TaskGraph, setting: Setting, costs: Costs) -> Simulation:
+    by_segment: dict[int, list[Run]] = defaultdict(list)
+    for run in Unrolling(graph).runs:
+        by_segment[graph.tasks[run.task].segment].append(run)
+    sequencer = Sequencer(setting.fenced, setting.prefetches)
+    loads, actions, spans = [], [], []
+    meeting = _meeting_seconds(setting.processes, costs)
+    now = costs.python_seconds(_CALLS_TO_GUARD_A_SLOT * setting.slots, setting.processes[0]) + meeting
+    for segment, commit in enumerate(setting.commits):
+        loads.append([run for run in by_segment[segment] if run.kind == "load"])
+        runs = [run for run in by_segment[segment] if run.kind != "load"]
+        jobs = jobs_for(runs, graph, costs, setting.priced_as)
+        timeline = schedule(jobs, setting.policy)
+        actions.append(sequencer.sequence([runs[job] for job in _issue_order(jobs, timeline)]))
+        spans += [
+            Span(jobs[job].resource, now + timeline.start[job], now + timeline.end[job], runs[job])
+            for job in timeline.order
+        ]
+        now += timeline.makespan + (meeting if runs else 0.0)
+        updates = [Span(device, now, now + costs.seconds(work, device), None) for device, work in commit.work.items()]
+        spans += updates
+        now = max((span.end for span in updates), default=now)
+    now += meeting if any(commit.work for commit in setting.commits) else 0.0
+    ledger = _Ledger(graph, setting.resident, actions, {id(span.run): span for span in spans})
+    for segment_actions, commit in zip(actions, setting.commits, strict=True):
+        for action in segment_actions:
+            ledger.take(action)
+        ledger.commit(commit)
+    peaks = {name: round(peak) for name, peak in ledger.peak.items()}
+    return Simulation(setting, loads, actions, spans, now, peaks, ledger.curve)
+
+
+def _meeting_seconds(processes: Sequence[str], costs: Costs) -> float:
+    """Processes meet before a step, after each segment, and after the optimizer, in rounds that double their reach."""
+    first, last = processes[0], processes[-1]
+    each_round = costs.link(first, last).latency + costs.python_seconds(2 * CALLS_A_MESSAGE, first)
+    return (len(processes) - 1).bit_length() * each_round
+
+
+def _issue_order(jobs: Sequence[Job], timeline: Timeline) -> list[int]:
+    """By start time, but a copy that queues for its link is issued once it is ready.
+
+    A worker issues nothing while it runs a task, so the copy would otherwise wait for the whole of its source's next.
+    """
+    keys: dict[int, tuple[float, int]] = {}
+    last_on_link: dict[str, int] = {}
+    for position, index in enumerate(timeline.order):
+        job, start = jobs[index], timeline.start[index]
+        keys[index] = (start, position)
+        if job.role == "copy":
+            ahead = [last_on_link[job.resource]] if job.resource in last_on_link else []
+            if ahead and timeline.end[ahead[0]] == start:
+                start = max((timeline.end[need] for need in job.needs), default=0.0)
+            keys[index] = max([(start, -1), *(keys[earlier] for earlier in (*ahead, *job.needs))])
+            last_on_link[job.resource] = index
+    return sorted(timeline.order, key=keys.__getitem__)
+
+
+class _Ledger:
+    """Follows the global order, and counts the bytes on each device."""
+
+    def __init__(
+        self, graph: TaskGraph, resident: Mapping[str, float], actions: list[list[Action]], spans: dict[int, Span]
+    ) -> None:
+        self.used: dict[str, float] = defaultdict(float, resident)
+        self.peak: dict[str, float] = defaultdict(float, resident)
+        self.curve: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        self._graph = graph
+        self._spans = spans
+        self._readers = Counter(key for segment in actions for action in segment for key in action.reads)
+        self._held: dict[Key, list[Key]] = {}
+        """A ticket keeps alive the buffers that its copy reads."""
+        self._sizes: dict[Key, float] = {}
+        self._kept: dict[str, float] = defaultdict(float)
+        self._rises: dict[tuple[int, float, frozenset[int], bool], float] = {}
+        self._now: dict[str, float] = defaultdict(float)
+
+    def take(self, action: Action) -> None:
+        run = action.run
+        if action.verb in ("depart", "send", "reduce"):
+            self._held[action.writes[0]] = action.reads
+            return
+        if action.verb == "run" and run.kind == "compute":
+            self._compute(action)
+        elif action.verb in ("fetch", "receive"):
+            is_alias = shares_memory(run.source, run.device) and not any(key in self._sizes for key in run.reads)
+            self._allocate(run.writes, is_free=is_alias)
+            self._note(run.device, self.used[run.device], self._spans[id(run)].start)
+        elif run.kind in ("add", "collective") and action.writes:
+            self._allocate(run.writes)
+        self._release(action.reads)
+
+    def commit(self, commit: CommitCost) -> None:
+        if not commit.is_commit:
+            return
+        for device, scratch in commit.scratch.items():
+            self._note(device, self.used[device] + scratch, self._now[device])
+        for device, nbytes in self._kept.items():
+            self.used[device] -= nbytes
+        self._kept.clear()
+
+    def _compute(self, action: Action) -> None:
+        run, bundles = action.run, self._graph.bundles
+        task, share = self._graph.tasks[run.task], self._graph.share(run.microbatch)
+        dying = frozenset(
+            buffer.bundle
+            for buffer in run.reads
+            if self._readers[buffer] == 1 and buffer in self._sizes and not bundles[buffer.bundle].is_kept
+        )
+        case = (run.task, share, dying, run.is_first)
+        if case not in self._rises:
+            level = highest = 0.0
+            for step in task.memory:
+                if (step.bundle is None or step.bundle in dying) and (run.is_first or not step.starts_sum):
+                    level += step.size.at(share)
+                    highest = max(highest, level)
+            self._rises[case] = highest
+        span = self._spans[id(run)]
+        self._note(run.device, self.used[run.device], span.start)
+        self._note(run.device, self.used[run.device] + self._rises[case], span.end)
+        self._allocate(run.writes)
+        self.used[run.device] += task.kept
+        self._kept[run.device] += task.kept
+
+    def _allocate(self, buffers: Sequence[Buffer], is_free: bool = False) -> None:
+        for buffer in () if is_free else buffers:
+            bundle = self._graph.bundles[buffer.bundle]
+            nbytes = bundle.size.at(self._graph.share(buffer.microbatch) if bundle.kind == "each" else 1.0)
+            self.used[buffer.device] += nbytes
+            if bundle.is_kept:
+                self._kept[buffer.device] += nbytes
+            else:
+                self._sizes[buffer] = nbytes
+
+    def _release(self, keys: Sequence[Key]) -> None:
+        for key in keys:
+            self._readers[key] -= 1
+            if not self._readers[key]:
+                self._release(self._held.pop(key, ()))
+                if isinstance(key, Buffer):
+                    self.used[key.device] -= self._sizes.pop(key, 0.0)
+
+    def _note(self, device: str, nbytes: float, seconds: float) -> None:
+        self._now[device] = max(self._now[device], seconds)
+        self.peak[device] = max(self.peak[device], nbytes)
+        self.curve[device].append((self._now[device], nbytes))

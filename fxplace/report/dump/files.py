@@ -1,0 +1,53 @@
+"""Writes every file needed to inspect a plan into one folder."""
+
+from pathlib import Path
+
+from fxplace.errors import FxplaceError
+from fxplace.planning.compiled_plan import Blueprint
+from fxplace.report.dump.dot import as_dot
+from fxplace.report.dump.listing import PASS_HEADING, as_pass_listing, as_python
+from fxplace.report.dump.page import as_page
+from fxplace.report.dump.perfetto import as_trace
+from fxplace.report.dump.rule_fitting import as_placement_file
+from fxplace.report.summary import as_text
+
+
+def write_files(blueprint: Blueprint, folder: Path) -> Path:
+    files = _contents(blueprint)
+    try:
+        folder = folder.expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in folder.glob("[0-9][0-9]-*.txt"):
+            if path.name not in files and _is_pass_listing(path):
+                path.unlink()
+        for name, text in files.items():
+            (folder / name).write_bytes(text.encode())
+    except (OSError, ValueError, RuntimeError) as cause:
+        path, reason = getattr(cause, "filename", None) or folder, getattr(cause, "strerror", None) or cause
+        raise FxplaceError(
+            f"cannot dump the plan into {folder}: {path}: {reason}. Name a folder that you can write to."
+        ) from cause
+    return folder
+
+
+def _contents(blueprint: Blueprint) -> dict[str, str]:
+    listings = {
+        f"{number:02}-{name}.txt": as_pass_listing(name, graph, blueprint.script)
+        for number, (name, graph) in enumerate(blueprint.replay_passes())
+    }
+    return listings | {
+        "summary.txt": as_text(blueprint) + "\n",
+        "placed.py": as_python(blueprint),
+        "graph.dot": as_dot(blueprint),
+        "trace.json": as_trace(blueprint),
+        "placement.toml": as_placement_file(blueprint),
+        "report.html": as_page(blueprint),
+    }
+
+
+def _is_pass_listing(path: Path) -> bool:
+    """An earlier plan may have run other passes. A file of the user's with such a name lacks the heading."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(PASS_HEADING)) == PASS_HEADING.encode()

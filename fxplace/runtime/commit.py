@@ -1,0 +1,82 @@
+"""Makes a commit's writes visible to the user."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxplace.core.script import Commit, Frame
+from fxplace.runtime.rollback import Swap
+
+
+def write_back(commit: Commit, frame: Frame) -> None:
+    """Apply all of the writes, or none. What the frame lacks belongs to another process."""
+    values = [assignment.value.evaluate(frame) for assignment in commit.assignments]
+    try:
+        _write(commit, frame, values)
+    except KeyboardInterrupt:
+        _write(commit, frame, values)  # Every write can be repeated.
+        raise
+    for expression in commit.prints:
+        printed, options = expression.evaluate(frame)
+        print(*printed, **options)
+
+
+def _write(commit: Commit, frame: Frame, values: list[Any]) -> None:
+    tensors, stored = frame.tensors, frame.stored
+    with torch.no_grad():
+        for slot, key in commit.grad_data.items():
+            if (grad := tensors[slot].grad) is not None and not grad.is_meta:
+                grad.copy_(stored[key])
+        for slot, key in commit.data.items():
+            if not tensors[slot].is_meta:
+                tensors[slot].copy_(stored[key])
+    for slot, new in commit.grads.items():
+        tensor = tensors[slot]
+        if new is None:
+            tensor.grad = None
+        elif not tensor.is_meta:
+            tensor.grad = stored[new]
+        elif tensor.grad is None:  # Every rank must see that there is a gradient, or their plans would differ.
+            tensor.grad = torch.empty_like(tensor)
+    for assignment, value in zip(commit.assignments, values, strict=True):
+        assignment.put(frame, value)
+
+
+def swaps_for_writes(commit: Commit, frame: Frame) -> list[Swap]:
+    """Call before `write_back`."""
+    tensors = frame.tensors
+    return [
+        *(_content_swap(tensors[slot].grad) for slot in commit.grad_data),
+        *(_content_swap(tensors[slot]) for slot in commit.data),
+        *(
+            _swap(functools.partial(getattr, tensors[slot], "grad"), functools.partial(setattr, tensors[slot], "grad"))
+            for slot in commit.grads
+        ),
+        *(_swap(functools.partial(each.get, frame), functools.partial(each.put, frame)) for each in commit.assignments),
+    ]
+
+
+def swaps_for_call(commit: Commit, frame: Frame) -> list[Swap]:
+    """Call after `write_back`, before the optimizer runs."""
+    parameters = [frame.tensors[slot] for slot in commit.call.slots] if commit.call else []
+    return [_content_swap(each) for tensor in parameters if tensor.grad is not None for each in (tensor, tensor.grad)]
+
+
+def _swap(get: Callable[[], Any], put: Callable[[Any], object]) -> Swap:
+    other = get()
+
+    def swap() -> None:
+        nonlocal other
+        present = get()
+        put(other)
+        other = present
+
+    return swap
+
+
+def _content_swap(tensor: Tensor | None) -> Swap:
+    assert tensor is not None
+    return _swap(lambda: tensor.detach().clone(), tensor.copy_)

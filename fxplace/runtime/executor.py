@@ -1,0 +1,128 @@
+"""One call's pass over the instructions, by workers or by the reference interpreter."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from fxplace.config.devices import device_of
+from fxplace.core import torch_compat
+from fxplace.runtime.copies import current_stream
+from fxplace.runtime.program import CallState, Instruction
+from fxplace.runtime.workers import Aborted, Workers
+
+
+class Execution:
+    """Each worker keeps its own values and has one inbox, so nothing is locked."""
+
+    def __init__(self, call: CallState, devices: Iterable[str], busy: dict[str, float] | None) -> None:
+        self._call = call
+        self._values: dict[str, dict[int, Any]] = {device: {} for device in devices}
+        self._inboxes: dict[str, SimpleQueue[tuple[int, Any] | None]] = {
+            device: SimpleQueue() for device in self._values
+        }
+        self._is_aborted = False
+        self._busy = busy
+        self._is_observed = busy is not None or torch_compat.is_profiling()
+
+    def load(self, key: int, value: Any, readers: Sequence[str]) -> None:
+        for device in readers:
+            self._values[device][key] = value
+
+    def interpret(self, instructions: Sequence[Instruction]) -> None:
+        """The reference: one thread follows the global order, in which nothing ever has to wait."""
+        with _kernel_modes():
+            for instruction in instructions:
+                self._execute(instruction)
+
+    def run(
+        self,
+        by_device: Mapping[str, Sequence[Instruction]],
+        workers: Workers,
+        threads: Mapping[str, int],
+        on_abort: Callable[[], None],
+    ) -> None:
+        # Workers adopt the caller's streams, so that the step is ordered with the caller's own work.
+        streams = {
+            name: None if device_of(name).is_host else current_stream(device_of(name).torch) for name in by_device
+        }
+        jobs = {name: functools.partial(self._walk, by_device[name], streams[name]) for name in by_device}
+
+        def abort() -> None:
+            self._is_aborted = True
+            for inbox in self._inboxes.values():
+                inbox.put(None)
+            on_abort()
+
+        workers.run(jobs, threads, abort)
+
+    def clear(self) -> None:
+        """Drop every value now, although a traceback may keep this object alive."""
+        for values in self._values.values():
+            values.clear()
+        self._inboxes = {device: SimpleQueue() for device in self._inboxes}
+
+    def _walk(self, instructions: Sequence[Instruction], stream: Any) -> None:
+        with _kernel_modes(), stream or contextlib.nullcontext():
+            for instruction in instructions:
+                if self._is_aborted:
+                    raise Aborted
+                self._execute(instruction)
+
+    def _execute(self, instruction: Instruction) -> None:
+        values = self._values[instruction.device]
+        for key in instruction.awaits:
+            while key not in values:
+                self._receive(instruction.device)
+        inputs = [values[key] for key in instruction.reads]
+        for key in instruction.frees:
+            del values[key]
+        try:
+            results = (
+                self._observe(instruction, inputs) if self._is_observed else instruction.operation(inputs, self._call)
+            )
+        except Exception as error:
+            error.add_note(f"fxplace was running `{instruction.name}` on {instruction.device}.")
+            raise
+        inputs.clear()
+        self._post(instruction, list(results))
+
+    def _observe(self, instruction: Instruction, inputs: list[Any]) -> Sequence[Any]:
+        if self._busy is None:
+            with torch.profiler.record_function(f"fxplace {instruction.device} {instruction.name}"):
+                return instruction.operation(inputs, self._call)
+        start = time.perf_counter()
+        results = instruction.operation(inputs, self._call)
+        self._busy[instruction.device] += (time.perf_counter() - start) * instruction.is_task
+        return results
+
+    def _post(self, instruction: Instruction, results: list[Any]) -> None:
+        results += [None] * len(instruction.signals)
+        for (key, readers), value in zip((*instruction.writes, *instruction.signals), results, strict=False):
+            for device in readers:
+                if device == instruction.device:
+                    self._values[device][key] = value
+                else:
+                    self._inboxes[device].put((key, value))
+
+    def _receive(self, device: str) -> None:
+        message = self._inboxes[device].get()
+        if message is None:
+            raise Aborted
+        self._values[device][message[0]] = message[1]
+
+
+@contextlib.contextmanager
+def _kernel_modes() -> Iterator[None]:
+    """The graph already holds the backward and every cast."""
+    with (
+        torch.no_grad(),
+        torch_compat.without_autocast(),
+        torch_compat.below_autograd(),
+        torch_compat.without_jit_passes(),
+    ):
+        yield

@@ -1,0 +1,1 @@
+"""What the passes share: their context, the verifier, split rules and estimates of work."""

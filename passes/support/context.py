@@ -1,0 +1,64 @@
+"""What passes know besides the graph."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxplace.config.devices import Devices, device_of, names_for
+from fxplace.config.options import Options
+from fxplace.core import ir
+from fxplace.core.homes import Home
+from fxplace.core.script import Script, Slot
+from fxplace.core.torch_compat import FakeTensorMode
+from fxplace.planning.costs import Costs
+from fxplace.planning.placement.workload import Strategy
+
+
+@dataclass
+class Context:
+    options: Options
+    script: Script
+    module_names: Mapping[str, tuple[str, ...]]
+    fake_mode: FakeTensorMode
+    costs: Costs
+    required_homes: Mapping[int, Home] = field(default_factory=dict)
+    """By slot: what rules and earlier plans have settled."""
+    batch: int = 1
+    strategy: Strategy = field(default_factory=Strategy)
+    homes: dict[int, str] = field(default_factory=dict)
+    """By slot. Filled in when the nodes are placed."""
+
+    @property
+    def share(self) -> float:
+        """The largest micro-batch's share of the rows."""
+        return -(-self.batch // self.strategy.microbatches) / self.batch
+
+    @property
+    def ranks(self) -> list[int | None]:
+        return list(dict.fromkeys(device_of(name).rank for name in self.options.devices))
+
+    def everywhere(self, location: torch.device | None) -> Devices:
+        """Where every process keeps its own copy of something that has no home. None stands for the first device."""
+        if location is None:
+            location = device_of(self.options.devices[0]).torch if len(self.ranks) == 1 else torch.device("cpu")
+        return names_for(location, self.options.devices, self.ranks)
+
+    def is_fenced(self, device: str) -> bool:
+        """Whether it must hold no more than the simulator counts. A host with no budget trades memory for speed."""
+        return not device_of(device).is_host or device in self.options.memory
+
+    def slot_of(self, node: fx.Node) -> Slot | None:
+        index = ir.slot_index(node)
+        return None if index is None else self.script.slots[index]
+
+    def call(self, like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        """Insert an ATen call, with its fake value, that belongs where `like` does."""
+        node = ir.add_node(like.graph, op, args, like)
+        node.kwargs = kwargs
+        fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), lambda value: value.meta["val"])
+        with self.fake_mode:
+            node.meta["val"] = op(*fake_args, **fake_kwargs)
+        return node

@@ -1,0 +1,144 @@
+"""Works out, for each value, whether it is split along the batch, a term of a sum, or whole."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fxplace.core import ir
+from fxplace.core.ir import OPAQUE, PARTIAL, Layout, Split
+from fxplace.passes.support import split_rules
+from fxplace.passes.support.split_rules import tensor_arguments
+
+_JOIN_OF_ACTIVATION = 100
+"""Joining something that depends on the weights stalls the pipeline. Joining an input is nearly free."""
+
+
+class Choice(NamedTuple):
+    """How a node runs on a micro-batch: the layout it needs of each tensor argument, and those of its results."""
+
+    inputs: list[Layout]
+    outputs: list[Layout]
+    renumbers_rows: bool = False
+
+
+class Labels:
+    def __init__(self, graph: fx.Graph, seeds: Mapping[fx.Node, Split], batch: int, heavy: set[fx.Node]) -> None:
+        """`seeds` are whole values that their readers should cut. `heavy` ones depend on the weights."""
+        self.choices: dict[fx.Node, Choice] = {}
+        self.layouts: dict[fx.Node, Any] = {}
+        self._nodes = list(ir.values(graph))
+        self._seeds = seeds
+        self._batch = batch
+        self._heavy = heavy
+        self._kept_whole: set[fx.Node] = set()
+        self._push()
+        while stranded := self._stranded_opaque_values():
+            self._kept_whole |= stranded
+            self._push()
+        self._sum_before_views()
+        self._pull()
+
+    def wanted(self, user: fx.Node) -> list[tuple[fx.Node, Layout]]:
+        arguments = tensor_arguments(user)
+        choice = self.choices.get(user)
+        return list(zip(arguments, choice.inputs if choice else [None] * len(arguments), strict=True))
+
+    def _offered(self, value: fx.Node) -> Layout:
+        return self.layouts.get(value) or self._seeds.get(value)
+
+    def _choose(self, node: fx.Node, choice: Choice) -> None:
+        self.choices[node] = choice
+        is_tuple = isinstance(node.meta["val"], tuple | list)
+        self.layouts[node] = tuple(choice.outputs) if is_tuple else choice.outputs[0]
+
+    def _push(self) -> None:
+        """Carry the batch forward from the inputs."""
+        self.choices, self.layouts = {}, {}
+        for node in self._nodes:
+            if node.target is operator.getitem:
+                if (parent := ir.operand(node)) in self.layouts:
+                    self.layouts[node] = self.layouts[parent][node.args[1]]
+            elif node.op == "call_function" and node not in self._kept_whole:
+                choice = self._carry_terms(node) or self._best_choice(node)
+                if choice is not None:
+                    self._choose(node, choice)
+
+    def _best_choice(self, node: fx.Node) -> Choice | None:
+        arguments = tensor_arguments(node)
+        offered = [self._offered(value) for value in arguments]
+
+        def conflicts(choice: Choice) -> int:
+            return sum(
+                _JOIN_OF_ACTIVATION if value in self._heavy else 1
+                for value, has, needs in zip(arguments, offered, choice.inputs, strict=True)
+                if has != needs and (isinstance(has, Split) or OPAQUE in (has, needs))
+            )
+
+        splits = [(position, split) for position, split in enumerate(offered) if isinstance(split, Split)]
+        choices = [choice for position, split in splits for choice in self._choices(node, split, position)]
+        # An opaque value, such as attention's seed, suits only the very micro-batch that made it.
+        usable = [choice for choice in choices if OPAQUE not in choice.inputs or not conflicts(choice)]
+        return min(usable, key=conflicts, default=None)
+
+    def _choices(self, node: fx.Node, split: Split, position: int | None) -> Iterator[Choice]:
+        """The ways to run `node` with `split` on the argument at `position`, or with None on its result."""
+        rule = split_rules.rule_for(node)
+        if rule is split_rules.reshape:
+            shapes = [ir.operand(node).meta["val"].shape, node.meta["val"].shape][:: -1 if position is None else 1]
+            if other := split_rules.follow_reshape(shapes[0], shapes[1], split, self._batch):
+                yield Choice([other], [split]) if position is None else Choice([split], [other])
+        elif rule is not None:
+            for option in rule(node):
+                if (option.outputs[0] if position is None else option.inputs[position]) == split.dim:
+                    inputs, outputs = (
+                        [Split(dim, split.outer) if isinstance(dim, int) else dim for dim in dims]
+                        for dims in (option.inputs, option.outputs)
+                    )
+                    yield Choice(inputs, outputs, option.renumbers_rows)
+
+    def _carry_terms(self, node: fx.Node) -> Choice | None:
+        """Add a layer's terms within the micro-batch, so that a weight used many times has one running sum."""
+        arguments = tensor_arguments(node)
+        if not arguments or any(self.layouts.get(value) is not PARTIAL for value in arguments):
+            return None
+        is_sum = node.target is torch.ops.aten.add.Tensor and len(arguments) == 2
+        if is_sum and len({(ir.base_of(value).meta["anchor"], value.meta["phase"]) for value in arguments}) == 1:
+            return Choice([PARTIAL, PARTIAL], [PARTIAL])
+        is_rearranging = split_rules.rule_for(node) in (split_rules.reshape, split_rules.permute)
+        return Choice([PARTIAL], [PARTIAL]) if is_rearranging else None
+
+    def _sum_before_views(self) -> None:
+        for node in reversed(self._nodes):
+            is_carried = node in self.choices and self.choices[node].inputs == [PARTIAL]
+            if is_carried and not any(
+                user in self.choices and PARTIAL in self.choices[user].inputs for user in node.users
+            ):
+                del self.choices[node], self.layouts[node]
+
+    def _stranded_opaque_values(self) -> set[fx.Node]:
+        """The producers of opaque values that some reader cannot take a micro-batch at a time."""
+        return {
+            ir.operand(value)
+            for value, layout in self.layouts.items()
+            if layout is OPAQUE
+            for user in value.users
+            if (value, OPAQUE) not in self.wanted(user)
+        }
+
+    def _pull(self) -> None:
+        """Make a micro-batch at a time what would only be cut: constants, expansions and what follows from them."""
+        demands: dict[fx.Node, set[Layout]] = {}
+        for node in reversed(self._nodes):
+            demand = demands.get(node, set())
+            split = next(iter(demand)) if len(demand) == 1 else None
+            if isinstance(split, Split) and node not in self.layouts and isinstance(node.meta["val"], torch.Tensor):
+                is_join = any(isinstance(self.layouts.get(value), Split) for value in node.all_input_nodes)
+                choices = (choice for choice in self._choices(node, split, None) if OPAQUE not in choice.inputs)
+                if not is_join and (choice := next(choices, None)):
+                    self._choose(node, choice)
+            if node.target is not operator.getitem or node not in self.layouts:
+                for value, layout in self.wanted(node):
+                    demands.setdefault(value, set()).add(layout)

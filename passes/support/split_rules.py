@@ -1,0 +1,344 @@
+"""How each op can run on a part of the batch.
+
+A rule lists an op's options. An option names a dimension for each tensor argument, or None for one that stays
+whole, and a dimension or `PARTIAL` for each result. It promises that the op, given any subset of the indices along
+those dimensions, returns that subset of its results, or one term of them. So a rule never needs to know which
+dimension is the batch, and an op with no rule simply runs whole.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fxplace.core import ir, torch_compat
+from fxplace.core.ir import OPAQUE, PARTIAL, Split, Unsplit
+from fxplace.passes.reductions import ELEMENTWISE_LOSSES, MEAN, NONE
+
+Dim = int | Unsplit | None
+
+
+class Option(NamedTuple):
+    inputs: Sequence[Dim]
+    outputs: Sequence[Dim]
+    renumbers_rows: bool = False
+    """Its first index is `arange(batch)`, which each micro-batch must count from zero."""
+
+
+Rule = Callable[[fx.Node], Iterator[Option]]
+
+
+def tensor_arguments(node: fx.Node) -> list[fx.Node]:
+    """In order, with repeats."""
+    found: list[fx.Node] = []
+    fx.node.map_arg((node.args, node.kwargs), lambda value: found.append(value))
+    return found
+
+
+def _shape(node: fx.Node) -> tuple[int, ...]:
+    return tuple(ir.tensors_of(node)[0].shape)
+
+
+def _all_outputs(node: fx.Node, dim: Dim) -> list[Dim]:
+    value = node.meta["val"]
+    return [dim] * (len(value) if isinstance(value, tuple | list) else 1)
+
+
+def _by_name(node: fx.Node, **dims: Dim) -> list[Dim]:
+    names = [argument.name for argument in torch_compat.schema_of(node.target).arguments]
+    given = [*zip(names, node.args, strict=False), *node.kwargs.items()]
+    return [
+        dims.get(name) for name, value in given for leaf in torch_compat.tree_leaves(value) if isinstance(leaf, fx.Node)
+    ]
+
+
+def _broadcast(value: Any, shape: Sequence[int], dim: int) -> int | None:
+    """The dimension of `value` that lines up with `dim` of `shape`, unless it is broadcast there."""
+    if not isinstance(value, fx.Node):
+        return None
+    own = dim - (len(shape) - len(_shape(value)))
+    return own if own >= 0 and _shape(value)[own] == shape[dim] else None
+
+
+def _dims(given: int | Sequence[int] | None, rank: int) -> set[int]:
+    """No dimensions at all stands for every one."""
+    listed = [given] if isinstance(given, int) else given or range(rank)
+    return {dim % max(rank, 1) for dim in listed}
+
+
+def pointwise(node: fx.Node) -> Iterator[Option]:
+    shape = _shape(node)
+    for dim in range(len(shape)):
+        yield Option([_broadcast(value, shape, dim) for value in tensor_arguments(node)], _all_outputs(node, dim))
+
+
+def permute(node: fx.Node) -> Iterator[Option]:
+    rank, arguments = len(_shape(node)), ir.arguments(node)
+    order = [dim % rank for dim in arguments.get("dims", range(rank))]
+    if "dims" not in arguments and rank > 1:
+        one, other = arguments.get("dim0", 0), arguments.get("dim1", 1)
+        order[one], order[other] = order[other], order[one]
+    for dim, source in enumerate(order):
+        yield Option([source], [dim])
+
+
+def reshape(node: fx.Node) -> Iterator[Option]:
+    """A reshape moves the batch within and between dimensions, so `follow_reshape` handles it."""
+    yield from ()
+
+
+def follow_reshape(source: Sequence[int], target: Sequence[int], split: Split, batch: int) -> Split | None:
+    """Where the batch lies after a reshape, if one dimension still holds all of it."""
+    before = math.prod(source[: split.dim]) * split.outer
+    leading = 1
+    for dim, size in enumerate(target):
+        if leading and before % leading == 0 and before and (leading * size) % (before * batch) == 0:
+            return Split(dim, before // leading)
+        leading *= size
+    return None
+
+
+def along(busy: Callable[[dict[str, Any], int], set[int]]) -> Rule:
+    """For ops that work along the `busy` dimensions and treat the others alike."""
+
+    def rule(node: fx.Node) -> Iterator[Option]:
+        shape, values = _shape(node), tensor_arguments(node)
+        full = [value for value in values if len(_shape(value)) == len(shape)]
+        if any(math.prod(_shape(value)) > 1 for value in values if value not in full):
+            return
+        for dim in sorted(set(range(len(shape))) - busy(ir.arguments(node), len(shape))):
+            if all(_shape(value)[dim] == shape[dim] for value in full):
+                yield Option([dim if value in full else None for value in values], _all_outputs(node, dim))
+
+    return rule
+
+
+_along_dim = along(lambda arguments, rank: _dims(arguments["dim"], rank))
+
+
+def gather(node: fx.Node) -> Iterator[Option]:
+    yield from _along_dim(node)
+    if rank := len(_shape(node)):  # A table, in which each row looks up its own entries.
+        dim = ir.arguments(node)["dim"] % rank
+        yield Option([None, dim], [dim])
+
+
+def _last(count: int) -> Callable[[dict[str, Any], int], set[int]]:
+    return lambda _, rank: set(range(rank - count, rank))
+
+
+def repeat(node: fx.Node) -> Iterator[Option]:
+    shape = _shape(node)
+    for dim in range(len(shape)):
+        if (own := _broadcast(node.args[0], shape, dim)) is not None:
+            yield Option([own], [dim])
+
+
+def drops_dimension(node: fx.Node) -> Iterator[Option]:
+    """Some of the tensors have the dimension `dim`, and the others lack it."""
+    ranks = [len(_shape(value)) for value in (*tensor_arguments(node), node)]
+    dropped = ir.arguments(node)["dim"] % max(ranks)
+    for dim in range(max(ranks)):
+        if dim != dropped:
+            *inputs, output = (dim if rank == max(ranks) else dim - (dim > dropped) for rank in ranks)
+            yield Option(inputs, _all_outputs(node, output))
+
+
+def reduction(node: fx.Node) -> Iterator[Option]:
+    arguments, rank = ir.arguments(node), len(_shape(ir.operand(node)))
+    if "other" in arguments:  # `max` and `min` of two tensors.
+        yield from pointwise(node)
+        return
+    reduced = _dims(arguments.get("dim"), rank)
+    for dim in range(rank):
+        if dim not in reduced:
+            kept = dim if arguments.get("keepdim") else dim - sum(other < dim for other in reduced)
+            yield Option([dim], _all_outputs(node, kept))
+        elif ir.op_name(node) == "sum" and node.meta["val"].dtype is not torch.bool:
+            yield Option([dim], [PARTIAL])
+
+
+def matmul(node: fx.Node) -> Iterator[Option]:
+    shape = _shape(node)
+    row = len(shape) - 2
+    options: list[tuple[Dim, Dim, int]] = [(0, 0, 0)] * row + [(row, None, row), (None, row + 1, row + 1)]
+    has_bias = len(node.args) == 3
+    for left, right, dim in options:
+        yield Option([*([_broadcast(node.args[0], shape, dim)] if has_bias else []), left, right], [dim])
+    if not has_bias:
+        yield Option([row + 1, row], [PARTIAL])
+
+
+def matrix_vector(node: fx.Node) -> Iterator[Option]:
+    yield Option([0, None], [0])
+    yield Option([1, 0], [PARTIAL])
+
+
+def embedding(node: fx.Node) -> Iterator[Option]:
+    arguments = ir.arguments(node)
+    for dim in range(len(_shape(arguments["indices"]))):
+        if "weight" in arguments:
+            yield Option([None, dim], [dim])
+        elif not arguments["scale_grad_by_freq"]:
+            yield Option([dim, dim], [PARTIAL])
+
+
+def layer_norm(node: fx.Node) -> Iterator[Option]:
+    arguments = ir.arguments(node)
+    for dim in range(len(_shape(arguments["input"])) - len(arguments["normalized_shape"])):
+        outputs: Sequence[int | ir.Unsplit | None] = (
+            [dim, PARTIAL, PARTIAL] if "grad_out" in arguments else _all_outputs(node, dim)
+        )
+        yield Option(_by_name(node, input=dim, grad_out=dim, mean=dim, rstd=dim), outputs)
+
+
+def leading(inputs: str, *outputs: Dim, opaque: str = "") -> Rule:
+    """For ops whose named inputs have the batch first. Results past the listed ones are opaque."""
+
+    def rule(node: fx.Node) -> Iterator[Option]:
+        arguments, shape = ir.arguments(node), _shape(ir.operand(node))
+        if arguments.get("training") or arguments.get("train"):  # Batch statistics mix the rows.
+            return
+        dims: dict[str, Dim] = dict.fromkeys(inputs.split(), 0) | dict.fromkeys(opaque.split(), OPAQUE)
+        dims |= {
+            mask: 0 if _broadcast(arguments.get(mask), shape, 0) == 0 else None for mask in ("attn_mask", "attn_bias")
+        }
+        if arguments.get("grad_input_mask", [False])[-1] and dims["attn_bias"] is None:
+            return
+        yield Option(_by_name(node, **dims), [*outputs, *_all_outputs(node, OPAQUE)[len(outputs) :]])
+
+    return rule
+
+
+def elementwise_loss(node: fx.Node) -> Iterator[Option]:
+    reduction = ir.arguments(node)["reduction"]
+    if reduction == NONE or (reduction != MEAN and "backward" in ir.op_name(node)):
+        yield from pointwise(node)
+
+
+def class_loss(node: fx.Node) -> Iterator[Option]:
+    arguments = ir.arguments(node)
+    is_per_row = arguments["reduction"] == NONE
+    if len(_shape(arguments["self"])) > 1 and (is_per_row or "grad_output" in arguments):
+        dims = {"self": 0, "target": 0, "grad_output": 0 if is_per_row else None}
+        yield Option(_by_name(node, **dims), (0, OPAQUE)[: len(_all_outputs(node, 0))])
+
+
+def index_select(node: fx.Node) -> Iterator[Option]:
+    """Also `index_add`, its backward."""
+    shape, arguments = _shape(node), ir.arguments(node)
+    for dim in range(len(shape)):
+        if dim != arguments["dim"] % len(shape):
+            yield Option(_by_name(node, **{"self": dim, "source": dim}), [dim])
+        elif "source" not in arguments and _shape(arguments["index"]):
+            yield Option([None, 0], [dim])
+
+
+def index(node: fx.Node) -> Iterator[Option]:
+    """`x[i, j]` and `x[:, i]`, and the `index_put` that writes there."""
+    arguments, shape = ir.arguments(node), _shape(ir.operand(node))
+    indices, values = arguments["indices"], arguments.get("values")
+    used = [position for position, each in enumerate(indices) if each is not None]
+    tensors = [indices[position] for position in used]
+    first, end = used[0], used[-1] + 1
+    if len(used) != end - first or any(each.meta["val"].dtype in (torch.bool, torch.uint8) for each in tensors):
+        return
+    picked = torch.broadcast_shapes(*map(_shape, tensors))
+    selection = (*shape[:first], *picked, *shape[end:])
+
+    def option(own: int | None, index_dims: list[Dim], dim: int, renumbers: bool = False) -> Option:
+        if values is None:
+            return Option([own, *index_dims], [dim], renumbers)
+        return Option([own, *index_dims, _broadcast(values, selection, dim)], [own], renumbers)
+
+    for own in (*range(first), *range(end, len(shape))):
+        yield option(own, [None] * len(tensors), own if own < first else own - len(used) + len(picked))
+    for dim in range(len(picked)):
+        index_dims: list[Dim] = [_broadcast(each, picked, dim) for each in tensors]
+        if index_dims[0] is not None and picked[dim] == shape[first] and _counts_rows(tensors[0], shape[first]):
+            yield option(first, index_dims, first + dim, renumbers=True)
+        if values is None:
+            yield option(None, index_dims, first + dim)
+
+
+def _counts_rows(node: fx.Node, rows: int) -> bool:
+    while RULES.get(ir.op_name(node)) is reshape:
+        node = ir.operand(node)
+    if ir.op_name(node) != "arange" or _shape(node) != (rows,):
+        return False
+    arguments = ir.arguments(node)
+    return bool(arguments.get("start", 0) == 0 and arguments.get("step", 1) == 1)
+
+
+def _table(*rows: tuple[str, Rule]) -> dict[str, Rule]:
+    return {name: rule for names, rule in rows for name in names.split()}
+
+
+def _with_backward(names: str) -> str:
+    return " ".join(f"{name} {name}_backward" for name in names.split())
+
+
+_ATTENTION = "query key value out logsumexp grad_out grad_out_"
+_PLANAR = (
+    "max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d upsample_nearest2d "
+    "upsample_bilinear2d upsample_bicubic2d _upsample_nearest_exact2d reflection_pad2d replication_pad2d"
+)
+_FUSED_ATTENTION = " ".join(f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn"))
+RULES = _table(
+    ("_to_copy clone copy fill masked_fill where expand full empty rand randn rand_like randn_like", pointwise),
+    ("bernoulli native_dropout native_dropout_backward normal_functional uniform floor_divide", pointwise),
+    ("_prelu_kernel _prelu_kernel_backward log_sigmoid_forward log_sigmoid_backward", pointwise),
+    (_with_backward("gelu silu mish elu leaky_relu hardtanh hardswish hardsigmoid softplus threshold"), pointwise),
+    ("t transpose permute", permute),
+    ("view squeeze unsqueeze", reshape),
+    (
+        "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data slice slice_backward "
+        "slice_scatter split unsafe_split split_with_sizes unsafe_split_with_sizes cat cumsum cumprod scatter "
+        "scatter_add topk sort glu glu_backward",
+        _along_dim,
+    ),
+    ("gather", gather),
+    ("flip roll", along(lambda arguments, rank: _dims(arguments["dims"], rank))),
+    ("constant_pad_nd", along(lambda arguments, rank: _last(len(arguments["pad"]) // 2)(arguments, rank))),
+    (_with_backward("upsample_nearest1d upsample_linear1d reflection_pad1d replication_pad1d"), along(_last(1))),
+    (f"tril triu {_with_backward(_PLANAR)}", along(_last(2))),
+    (_with_backward("max_pool3d_with_indices avg_pool3d upsample_nearest3d upsample_trilinear3d"), along(_last(3))),
+    ("repeat", repeat),
+    ("select select_backward select_scatter stack unbind", drops_dimension),
+    ("sum mean prod amax amin max min argmax argmin any all var std var_mean logsumexp linalg_vector_norm", reduction),
+    ("mm bmm addmm baddbmm", matmul),
+    ("mv", matrix_vector),
+    ("embedding embedding_dense_backward", embedding),
+    (_with_backward("native_layer_norm _fused_rms_norm"), layer_norm),
+    ("convolution", leading("input", 0)),
+    ("convolution_backward", leading("grad_output input", 0, PARTIAL, PARTIAL)),
+    ("native_group_norm", leading("input", 0, 0, 0)),
+    ("native_group_norm_backward", leading("grad_out input mean rstd", 0, PARTIAL, PARTIAL)),
+    ("_native_batch_norm_legit_no_training native_batch_norm", leading("input", 0)),
+    ("native_batch_norm_backward", leading("grad_out input", 0, PARTIAL, PARTIAL, opaque="save_mean save_invstd")),
+    (f"_scaled_dot_product_flash_attention_for_cpu {_FUSED_ATTENTION}", leading(_ATTENTION, 0, 0)),
+    ("_scaled_dot_product_flash_attention_for_cpu_backward", leading(_ATTENTION, 0, 0, 0)),
+    (
+        " ".join(f"{name}_backward" for name in _FUSED_ATTENTION.split()),
+        leading(_ATTENTION, 0, 0, 0, 0, opaque="cum_seq_q cum_seq_k philox_seed philox_offset"),
+    ),
+    (_with_backward(" ".join(ELEMENTWISE_LOSSES)), elementwise_loss),
+    ("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward", class_loss),
+    ("index_select index_add", index_select),
+    ("index index_put _unsafe_index _unsafe_index_put", index),
+)
+SIZE_ARGUMENTS = ("size", "input_sizes", "input_size", "N")
+"""The arguments that state the result's shape, or its rows, and so shrink with the micro-batch."""
+
+
+def rule_for(node: fx.Node) -> Rule | None:
+    op = node.target
+    if not isinstance(op, torch_compat.OpOverload) or op.namespace != "aten" or op is torch.ops.aten.view.dtype:
+        return None
+    if not ir.tensors_of(node) or any(
+        ir.is_dynamic(each) or not ir.tensors_of(each) for each in (node, *node.all_input_nodes)
+    ):
+        return None
+    return RULES.get(ir.op_name(node)) or (pointwise if torch.Tag.pointwise in op.tags else None)

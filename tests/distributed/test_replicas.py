@@ -1,0 +1,128 @@
+"""Replicas on several ranks: how they sum their gradients, and what they share."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fxplace
+from fxplace.core import ir
+from fxplace.planning.schedule.instructions import COMMUNICATION
+from tests.support import harness
+from tests.support.harness import blueprint_of, mlp, random_batches, regression
+from tests.support.ranks.launch import launch, on_ranks
+from tests.support.ranks.parity import (
+    R0,
+    R1,
+    R2,
+    R3,
+    RANKS,
+    Normalised,
+    against_eager,
+    assert_whole_state_same,
+    small,
+    train_both,
+    twins,
+)
+from tests.support.ranks.taps import tap_backends
+
+
+def modest_hosts(**changed_rates):
+    """A cost model under which small layers, and their gradients' way, take long enough to overlap."""
+    document = harness.costs_with(matmul=1e10, **changed_rates)
+    document["links"]["network"]["bandwidth"] = 1e9
+    return fxplace.CostModel.from_json(document, "the test")
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_replicas_sum_gradients_in_buckets_while_backward_runs(size):
+    for verbs in launch(size, _train_replicated):
+        assert ("allreduce" in verbs) == (size > 2)
+
+
+def _train_replicated():
+    verbs = set()
+    tap_backends(lambda verb, *_: verbs.add(verb))
+    size = dist.get_world_size()
+    placed = against_eager(
+        lambda: harness.training(mlp(*[256] * 9), regression),
+        random_batches((1024, 256), (1024, 256), count=2),
+        placement={"*": RANKS[:size]},
+        microbatches=size,
+        cost_model=modest_hosts(),
+    )
+    blueprint = blueprint_of(placed.step)
+    own = [action for action in blueprint.simulation.actions[0] if action.device == RANKS[dist.get_rank()]]
+    roles = [blueprint.tasks.tasks[action.run.task].role if action.verb == "run" else None for action in own]
+    last_backward = max(position for position, role in enumerate(roles) if role in ("input_grad", "weight_grad"))
+    sums = [action.verb in COMMUNICATION and blueprint.tasks.tasks[action.run.task].kind == "reduce" for action in own]
+    assert sum(sums[:last_backward]) >= 2
+    assert sum(sums) < len(list(placed.model.parameters()))
+    if dist.get_rank():  # It starts on the first layers while the weights of the last are on their way.
+        last_forward = max(position for position, role in enumerate(roles[:last_backward]) if role == "forward")
+        ahead = [action.verb for action in own[: last_forward + 1] if action.verb == "land" or action.run.microbatch]
+        assert "land" in ahead[ahead.index("run") :]
+    return verbs
+
+
+@pytest.mark.parametrize(("calls", "is_hidden"), [(1e7, True), (1e4, False)])
+def test_replicas_hide_their_copies_only_where_that_repays_the_messages(calls, is_hidden):
+    costs = modest_hosts(calls=calls)
+    world = harness.training(mlp(*[256] * 9), regression)
+    step = fxplace.compile(world.step, devices=[R0, R1], placement={"*": [R0, R1]}, microbatches=2, cost_model=costs)
+    tasks = step.plan(*random_batches((1024, 256), (1024, 256))[0])._blueprint.tasks.tasks
+    buckets = sum(task.kind == "reduce" for task in tasks) - 1  # One sums the loss.
+    assert (buckets > 1) == is_hidden
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_replicas_of_the_planners_choosing_share_the_update(size):
+    assert launch(size, _train_planned_replicas, torch.optim.AdamW) == [16 // size] * size
+
+
+def test_replicas_leave_an_unknown_optimizer_on_one_rank():
+    assert launch(2, _train_planned_replicas, Normalised) == [16, 0]
+
+
+def _train_planned_replicas(optimizer):
+    """Returns how many parameters this rank keeps."""
+    size = dist.get_world_size()
+    eager, placed = twins(
+        lambda: harness.training(mlp(*[64] * 9), regression, lambda each: optimizer(each, lr=1e-4), clip=0.05),
+        devices=RANKS[:size],
+        microbatches=size,
+        cost_model=modest_hosts(),
+    )
+    train_both(eager, placed, random_batches((16384, 64), (16384, 64), count=2))
+    assert tuple(RANKS[:size]) in {node.meta.get("device") for node in placed.step.plans[0].graph_module.graph.nodes}
+    kept = sum(not each.is_meta for each in placed.model.parameters())
+    placed.step.gather()
+    assert_whole_state_same(placed, eager)
+    return kept
+
+
+@on_ranks(2)
+def test_each_replica_works_out_for_itself_what_follows_from_the_batch():
+    def masked(model, x, labels):
+        scores = model(x) + torch.arange(4.0).softmax(0)
+        weights = x.abs().max(1).values
+        spread = (scores.square().sum(1) * weights).sum() / weights.sum()
+        return nn.functional.cross_entropy(scores, labels, ignore_index=0) + spread
+
+    batches = random_batches((9, 6), (4, (9,)))
+    placed = against_eager(lambda: harness.training(mlp(6, 10, 4), masked), batches, placement={"*": [R0, R1]})
+    blueprint = blueprint_of(placed.step)
+    graph = blueprint.graph
+    from_weights = {node.name for node in ir.depending_on_weights(graph, blueprint.script.slots)}
+    assert {transfer.value for transfer in blueprint.transfers} <= from_weights
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [{"*": [R2, R3], "0-3": [R0, R1]}, {"*": [R3, R1, R2], "0-1": R0}, {"*:forward": R0, "*:backward": [R1, R2, R3]}],
+    ids=["two-by-two", "one-then-three", "replicated-backward"],
+)
+@on_ranks(4)
+def test_replicas_mix_with_pipelining(placement):
+    placed = against_eager(lambda: small(clip=0.1), placement=placement, microbatches=4)
+    assert blueprint_of(placed.step).busy_devices == RANKS

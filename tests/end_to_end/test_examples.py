@@ -1,0 +1,93 @@
+"""Every example runs. Each checks its own result against eager, and says so."""
+
+import gc
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fxplace
+from tests.support import strict
+from tests.support.harness import A
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+EQUALS_EAGER = ["autoregressive", "backward_elsewhere", "one_module_two_devices", "two_optimizers"]
+WITH_THEIR_OWN_TEST = ["quickstart", "finetune", "whole_data_set", "two_hosts", "cut_the_link"]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        scope = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return scope, capsys.readouterr().out
+
+    return run
+
+
+def losses_in(text):
+    return [float(loss) for loss in re.findall(r"step +\d+ +loss (\S+)", text)]
+
+
+def test_no_example_is_left_out():
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*EQUALS_EAGER, *WITH_THEIR_OWN_TEST, "hardware"}
+
+
+@pytest.mark.parametrize("name", EQUALS_EAGER)
+def test_a_small_example_uses_two_devices_and_equals_eager(run, name):
+    scope, text = run(name)
+    assert "The compiled step equals eager." in text
+    assert len(scope["step"].plans[0]._blueprint.busy_devices) == 2
+
+
+def test_quickstart(run, tmp_path):
+    _, text = run("quickstart", "--steps=4", f"--dump={tmp_path}")
+    assert losses_in(text)[-1] < losses_in(text)[0]
+    assert "Speedup" in text
+    assert (tmp_path / "report.html").exists()
+
+
+def test_finetune(run):
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError:
+        pytest.skip("distilgpt2 cannot be downloaded")
+    assert "The losses follow eager's." in run("finetune", "--steps=2")[1]
+
+
+@pytest.mark.simulated
+def test_whole_data_set_needs_a_quarter_of_what_eager_does(run):
+    fxplace.CostModel.measure([A])  # Its probes are no part of the step.
+    gc.collect()
+    strict.reset()
+    held = strict.used(0)
+    scope, text = run("whole_data_set", f"--device={A}")
+    assert "The input gradients equal eager's." in text
+    lean = strict.peak(0) - held
+    scope["step"](scope["data"].detach().to(A).requires_grad_())
+    assert lean <= (strict.peak(0) - held) / 4
+
+
+def test_whole_data_set_on_a_host_worker_recomputes(run):
+    assert "backward recomputes" in run("whole_data_set", "--device=cpu")[1]
+
+
+def test_two_hosts_under_torchrun():
+    meeting = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *meeting, EXAMPLES / "two_hosts.py"]
+    losses = losses_in(subprocess.run(command, capture_output=True, text=True, check=True, timeout=200).stdout)
+    assert len(losses) == 20
+    assert losses[-1] < losses[0]
+
+
+def test_cutting_the_link_and_resuming():
+    done = subprocess.run([sys.executable, EXAMPLES / "cut_the_link.py"], capture_output=True, text=True, timeout=400)
+    if done.returncode == 77:
+        pytest.skip(done.stdout)
+    assert "The losses equal those of the unbroken run." in done.stdout, done.stderr

@@ -149,8 +149,8 @@ def draw(report, path):
     figure.savefig(path, dpi=110)
 
 
-def run_rank(rank, meeting_place, arguments):
-    dist.init_process_group("gloo", meeting_place, timedelta(hours=1), world_size=2, rank=rank)
+def run_rank(rank, rendezvous, arguments):
+    dist.init_process_group("gloo", rendezvous, timedelta(hours=1), world_size=2, rank=rank)
     report = {"environment": environment(), "rounds": arguments.rounds, "workloads": {}}
     for name in arguments.workloads:
         report["workloads"][name] = measure(name, arguments.contenders, arguments.rounds)
@@ -173,7 +173,7 @@ def main():
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run_rank, (Path(folder, "meeting").as_uri(), arguments), nprocs=2)
+        torch.multiprocessing.spawn(run_rank, (Path(folder, "rendezvous").as_uri(), arguments), nprocs=2)
 
 
 if __name__ == "__main__":

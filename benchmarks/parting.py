@@ -13,7 +13,7 @@ from fxplace.planning.placement.planner import Planner
 
 
 def is_parted(assignment):
-    return any(devices != assignment.get((anchor, "forward"), devices) for (anchor, _), devices in assignment.items())
+    return any(devices != assignment.get((layer, "forward"), devices) for (layer, _), devices in assignment.items())
 
 
 def is_replicated(assignment):

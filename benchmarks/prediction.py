@@ -24,8 +24,8 @@ def measured_now(devices):
 
 
 def repriced(plan, costs):
-    blueprint = plan._blueprint
-    return simulate(blueprint.tasks, blueprint.simulation.setting, costs).step_time
+    compiled_plan = plan._compiled_plan
+    return simulate(compiled_plan.tasks, compiled_plan.simulation.setting, costs).step_time
 
 
 def compare(name, rounds):

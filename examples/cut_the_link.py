@@ -40,12 +40,12 @@ def set_link(state):
 
 def start(rank, checkpoint, errors):
     """Sets the variables that torchrun would. Its agents would talk over the link too, and outlive the ranks."""
-    meeting = {"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "wire"}
+    barrier = {"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "wire"}
     place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
     script = [sys.executable, Path(__file__).with_name("two_hosts.py")]
     settings = [f"--steps={STEPS}", f"--timeout={TIMEOUT}", f"--checkpoint={checkpoint}"]
     command = ["ip", "netns", "exec", HOSTS[rank], *script, *settings]
-    return subprocess.Popen(command, env=os.environ | meeting | place, stdout=subprocess.PIPE, stderr=errors, text=True)
+    return subprocess.Popen(command, env=os.environ | barrier | place, stdout=subprocess.PIPE, stderr=errors, text=True)
 
 
 def train(checkpoint, cut_after=None):

@@ -129,7 +129,7 @@ def compile(  # type: ignore[misc]
         batch_dim: The batch dimension of the tensor arguments, for all of them or by argument name.
         schedule: "auto", "gpipe", "1f1b" or "zero-bubble".
         memory: A budget such as "20GiB", for every device or by device. Default: what each has free.
-        offload: Whether to park activations on the host until backward. "auto": as far as the budget needs.
+        offload: Whether to offload activations on the host until backward. "auto": as far as the budget needs.
         recompute: Whether to compute activations again in backward. "auto": as far as the budget needs.
         backend: "aten", which needs no compiler, or "inductor".
         cost_model: Default: this machine, measured once and cached.

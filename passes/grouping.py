@@ -48,7 +48,7 @@ class _Group:
 
 
 def group_tasks(graph: fx.Graph, context: Context) -> None:
-    """Set `task` on every node that computes. Transfers, placeholders and remade nodes are in no group.
+    """Set `task` on every node that computes. Transfers, placeholders and inlined nodes are in no group.
 
     Nodes join the latest group of their kind, in program order, unless that would make it wait for something new.
     """
@@ -72,7 +72,7 @@ class _Grouping:
         self._longest_delays = {key.devices: _shortest_piece(key.devices) for key in set(keys.values())}
         for node, key in keys.items():
             self._longest_delays[key.devices] += self._seconds[node] / _PIECES
-        self._is_tight = bool(context.strategy.shed or context.options.memory) or context.options.offload is True
+        self._is_tight = bool(context.strategy.evicted or context.options.memory) or context.options.offload is True
         self._group_of: dict[fx.Node, _Group] = {}
         self._open: dict[_Key, _Group] = {}
 
@@ -119,7 +119,7 @@ class _Grouping:
         group.seconds += seconds
         group.delay = group.delay + seconds if group.delay is not None else 0.0 if _is_awaited(node) else None
         if group.traffic > self._quanta[devices]:
-            repays = self._context.strategy.hides_copies and group.seconds > _shortest_piece(devices)
+            repays = self._context.strategy.overlaps_comm and group.seconds > _shortest_piece(devices)
             group.is_full |= self._is_tight or repays
 
 
@@ -137,7 +137,9 @@ def _quick_forward(backward: _Key, open_groups: dict[_Key, _Group]) -> _Group | 
 
 def _computes(node: fx.Node) -> bool:
     is_exchange = node.target is ir.transfer or is_reduction(node)
-    return node.op == "call_function" and not (ir.is_remade(node) or is_exchange or node.target in (ir.update, ir.park))
+    return node.op == "call_function" and not (
+        ir.is_inlined(node) or is_exchange or node.target in (ir.update, ir.offload)
+    )
 
 
 def is_reduction(node: fx.Node) -> bool:
@@ -148,7 +150,7 @@ def is_reduction(node: fx.Node) -> bool:
 def _origin(value: fx.Node) -> fx.Node:
     """The node that computed a value, behind its views and copies."""
     value = ir.base_of(value)
-    while value.target in (ir.transfer, ir.park) or is_reduction(value):
+    while value.target in (ir.transfer, ir.offload) or is_reduction(value):
         value = ir.base_of(ir.operand(value))
     return value
 
@@ -156,14 +158,14 @@ def _origin(value: fx.Node) -> fx.Node:
 def _keys(graph: fx.Graph, work: list[fx.Node], context: Context) -> dict[fx.Node, _Key]:
     strategy = context.strategy
     places = {ir.devices_of(node) for node in work if node.target is not ir.store}
-    parks = graph.find_nodes(op="call_function", target=ir.park)
-    is_serial = strategy.microbatches == 1 and len(places) <= 1 and not parks
+    offloads = graph.find_nodes(op="call_function", target=ir.offload)
+    is_serial = strategy.microbatches == 1 and len(places) <= 1 and not offloads
     parts_backward = strategy.schedule == "zero-bubble"
     heavy = ir.depending_on_weights(graph, context.script.slots)
     setup: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        is_meeting = node.target in (ir.accumulate, ir.join)
-        if node not in heavy and (is_meeting or any(user in setup for user in node.users)):
+        is_gathering = node.target in (ir.accumulate, ir.join)
+        if node not in heavy and (is_gathering or any(user in setup for user in node.users)):
             setup.add(node)
     barriers: dict[fx.Node, int] = {}
     for node in ir.values(graph):

@@ -1,4 +1,4 @@
-"""Gathers units into the anchors that the planner places."""
+"""Gathers units into the layers that the planner places."""
 
 from torch import fx
 
@@ -6,11 +6,11 @@ from fxplace.core import ir
 from fxplace.passes.support.context import Context
 
 
-def find_anchors(graph: fx.Graph, context: Context) -> None:
-    """Set `anchor` on every node.
+def find_layers(graph: fx.Graph, context: Context) -> None:
+    """Set `layer` on every node.
 
-    Each module with weights of its own is an anchor, and so is any other unit that reads a weight or is pinned.
-    The remaining units join the anchor that feeds them, else the first that they feed, and share its pins. So rules
+    Each module with weights of its own is a layer, and so is any other unit that reads a weight or is pinned.
+    The remaining units join the layer that feeds them, else the first that they feed, and share its pins. So rules
     that name the weighted modules are enough to fix a placement.
     """
     owners = {
@@ -27,20 +27,20 @@ def find_anchors(graph: fx.Graph, context: Context) -> None:
             keys.setdefault(unit, (unit, pin))
     _spread(forward, keys)
     numbers: dict[object, int] = {}
-    anchors = {node.meta["unit"]: numbers.setdefault(keys.get(node.meta["unit"]), len(numbers)) for node in forward}
+    layers = {node.meta["unit"]: numbers.setdefault(keys.get(node.meta["unit"]), len(numbers)) for node in forward}
     previous = 0
     for unit in sorted({node.meta["unit"] for node in ir.values(graph)}):
-        previous = anchors.setdefault(unit, previous)
+        previous = layers.setdefault(unit, previous)
     for node in ir.values(graph):
-        node.meta["anchor"] = anchors[node.meta["unit"]]
+        node.meta["layer"] = layers[node.meta["unit"]]
     work = [node for node in ir.values(graph) if _is_work(node) and node.meta["phase"] != "update"]
-    pins = {(node.meta["anchor"], node.meta["phase"]): node.meta["pin"] for node in work if node.meta["pin"]}
+    pins = {(node.meta["layer"], node.meta["phase"]): node.meta["pin"] for node in work if node.meta["pin"]}
     for node in work:
-        node.meta["pin"] = node.meta["pin"] or pins.get((node.meta["anchor"], node.meta["phase"]))
+        node.meta["pin"] = node.meta["pin"] or pins.get((node.meta["layer"], node.meta["phase"]))
 
 
 def _is_work(node: fx.Node) -> bool:
-    return node.op == "call_function" and not ir.is_remade(node) and node.target is not ir.store
+    return node.op == "call_function" and not ir.is_inlined(node) and node.target is not ir.store
 
 
 def _spread(forward: list[fx.Node], keys: dict[int, object]) -> None:

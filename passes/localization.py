@@ -27,12 +27,12 @@ def localize(graph: fx.Graph, context: Context) -> None:
 
     def provide(value: fx.Node, reader: fx.Node) -> fx.Node:
         chain = []
-        while ir.is_remade(value) and value.all_input_nodes:
+        while ir.is_inlined(value) and value.all_input_nodes:
             chain.append(value)
             value = ir.operand(value)
         chain.reverse()
         devices = ir.devices_of(reader)
-        if ir.is_remade(value):
+        if ir.is_inlined(value):
             current, at_base = remake(value, devices, reader, None), 0
         else:
             current, at_base = value, 0 if ir.is_readable_on(value, devices) else _narrowing_length(value, chain)
@@ -43,9 +43,9 @@ def localize(graph: fx.Graph, context: Context) -> None:
                 current = remake(view, devices, reader, current)
         return current
 
-    for node in [node for node in ir.values(graph) if not ir.is_remade(node)]:
+    for node in [node for node in ir.values(graph) if not ir.is_inlined(node)]:
         for value in node.all_input_nodes:
-            if ir.is_remade(value):
+            if ir.is_inlined(value):
                 with graph.inserting_before(node):
                     node.replace_input_with(value, provide(value, node))
     ir.remove_unused(graph)

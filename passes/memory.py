@@ -1,4 +1,4 @@
-"""Fits memory: recomputes saved activations, or parks them on the host."""
+"""Fits memory: recomputes saved activations, or offloads them to the host."""
 
 import bisect
 import itertools
@@ -18,33 +18,33 @@ from fxplace.passes.support.work import work_of
 _NEVER_RECOMPUTED = (ir.cut, ir.join, ir.total, ir.accumulate, ir.store)
 
 
-def shed_activations(graph: fx.Graph, context: Context) -> None:
+def fit_memory(graph: fx.Graph, context: Context) -> None:
     """Take the strategy's share of each device's saved activations off it between forward and backward.
 
     The earliest go first, since they would be held the longest. Each stretch of the forward is recomputed or
-    parked, whichever is allowed and cheaper. Weights are never copied, and no activation more than once.
+    offloaded, whichever is allowed and cheaper. Weights are never copied, and no activation more than once.
     """
     options = context.options
-    if not context.strategy.shed and True not in (options.offload, options.recompute):
+    if not context.strategy.evicted and True not in (options.offload, options.recompute):
         return
     heavy = ir.depending_on_weights(graph, context.script.slots)
     on_data = ir.depending_on_data(graph, context.script.slots)
     forward: dict[Devices, list[fx.Node]] = defaultdict(list)
     for node in ir.values(graph):
-        if node.op == "call_function" and node.meta["phase"] == "forward" and not ir.is_remade(node):
+        if node.op == "call_function" and node.meta["phase"] == "forward" and not ir.is_inlined(node):
             forward[ir.devices_of(node)].append(node)
-    meetings = {node for node in heavy if node.target in (ir.join, ir.total)}
+    joins = {node for node in heavy if node.target in (ir.join, ir.total)}
     stages = sum(any(map(ir.runs_per_microbatch, nodes)) for nodes in forward.values())
-    in_flight = _in_flight(graph, meetings, max(stages, 1), context)
+    in_flight = _in_flight(graph, joins, max(stages, 1), context)
     recomputed: set[fx.Node] = set()
-    shedding: dict[Devices, float] = {}
+    evicting: dict[Devices, float] = {}
     for devices, nodes in forward.items():
-        share = max(context.strategy.shed.get(device, 0.0) for device in devices)
+        share = max(context.strategy.evicted.get(device, 0.0) for device in devices)
         may_offload = options.offload is not False and not device_of(devices[0]).is_host
         if in_flight == 1:  # Backward starts with the last stretch, so there is no gain in making that again.
             stretches = _stretches(nodes, in_flight)[:-1]
         else:
-            stretches = [stretch for run in _between(meetings, nodes) for stretch in _stretches(run, in_flight)]
+            stretches = [stretch for run in _between(joins, nodes) for stretch in _stretches(run, in_flight)]
         for stretch in _earliest(stretches, 1.0 if options.recompute is True else share):
             is_cheaper = not may_offload or share > 1 or _recomputing_is_cheaper(stretch, devices[0], context)
             if options.recompute is True or (
@@ -52,18 +52,18 @@ def shed_activations(graph: fx.Graph, context: Context) -> None:
             ):
                 recomputed |= _interior(stretch)
         if may_offload:
-            shedding[devices] = (
+            evicting[devices] = (
                 1.0 if options.offload is True else share - 1 if recomputed.intersection(nodes) else share
             )
     _recompute(graph, recomputed)
-    parked: set[fx.Node] = set()
-    for devices, share in shedding.items():
+    offloaded: set[fx.Node] = set()
+    for devices, share in evicting.items():
         saved = [[node] for node in forward[devices] if node in on_data and _is_saved(node) and not node._erased]
-        parked.update(node for (node,) in _earliest(saved, share))
+        offloaded.update(node for (node,) in _earliest(saved, share))
         if share > 0:  # An input that lies on the host is fetched again instead of being held.
             inputs = {ir.base_of(source) for node in forward[devices] for source in node.all_input_nodes}
-            parked.update(node for node in inputs - heavy if node.op == "placeholder" and _is_on_host(node))
-    _park(graph, parked)
+            offloaded.update(node for node in inputs - heavy if node.op == "placeholder" and _is_on_host(node))
+    _offload(graph, offloaded)
     ir.remove_unused(graph)
 
 
@@ -93,17 +93,17 @@ def _earliest(stretches: list[list[fx.Node]], share: float) -> list[list[fx.Node
     return [stretch for stretch, done in zip(stretches, before, strict=False) if done < share * sum(sizes)]
 
 
-def _between(meetings: set[fx.Node], nodes: list[fx.Node]) -> list[list[fx.Node]]:
-    """What was made again on one side of a meeting would be held, for every micro-batch, until the other."""
-    cuts = [index for index, node in enumerate(nodes) if index and node in meetings]
+def _between(joins: set[fx.Node], nodes: list[fx.Node]) -> list[list[fx.Node]]:
+    """What was made again on one side of a join would be held, for every micro-batch, until the other."""
+    cuts = [index for index, node in enumerate(nodes) if index and node in joins]
     return [nodes[start:end] for start, end in itertools.pairwise([0, *cuts, len(nodes)])]
 
 
-def _in_flight(graph: fx.Graph, meetings: set[fx.Node], stages: int, context: Context) -> int:
+def _in_flight(graph: fx.Graph, joins: set[fx.Node], stages: int, context: Context) -> int:
     """How many micro-batches a device holds between their forward and their backward."""
     strategy = context.strategy
-    after_meeting = ir.descendants(graph, meetings.__contains__)
-    holds_all = strategy.schedule == "gpipe" or any(map(ir.runs_per_microbatch, after_meeting))
+    after_join = ir.descendants(graph, joins.__contains__)
+    holds_all = strategy.schedule == "gpipe" or any(map(ir.runs_per_microbatch, after_join))
     return strategy.microbatches if holds_all else min(strategy.microbatches, stages)
 
 
@@ -169,14 +169,14 @@ def _reroute(graph: fx.Graph, chosen: set[fx.Node], substitute: Callable[[fx.Nod
     views: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
 
     def through_views(value: fx.Node, base: fx.Node) -> fx.Node:
-        if not ir.is_remade(value):
+        if not ir.is_inlined(value):
             return base
         if (value, base) not in views:
             source = through_views(ir.operand(value), base)
             views[value, base] = ir.clone_node(value, lambda each: source if each is ir.operand(value) else each)
         return views[value, base]
 
-    for reader in [node for node in graph.nodes if _is_backward(node) and not ir.is_remade(node)]:
+    for reader in [node for node in graph.nodes if _is_backward(node) and not ir.is_inlined(node)]:
         for value in reader.all_input_nodes:
             if ir.base_of(value) in chosen:
                 with graph.inserting_before(reader):
@@ -216,17 +216,17 @@ def _recompute(graph: fx.Graph, chosen: set[fx.Node]) -> None:
     _reroute(graph, chosen, again)
 
 
-def _park(graph: fx.Graph, chosen: set[fx.Node]) -> None:
-    parked: dict[fx.Node, fx.Node] = {}
+def _offload(graph: fx.Graph, chosen: set[fx.Node]) -> None:
+    offloaded: dict[fx.Node, fx.Node] = {}
 
     def on_host(value: fx.Node, _: fx.Node) -> fx.Node:
-        if value not in parked:
+        if value not in offloaded:
             hosts = [name if device_of(name).is_host else device_of(name).host for name in ir.devices_of(value)]
             with graph.inserting_after(value):
-                parked[value] = ir.add_node(
-                    graph, ir.park, (value,), value, val=value.meta["val"], layout=value.meta.get("layout")
+                offloaded[value] = ir.add_node(
+                    graph, ir.offload, (value,), value, val=value.meta["val"], layout=value.meta.get("layout")
                 )
-            ir.set_devices(parked[value], hosts if len(set(hosts)) > 1 else hosts[:1])
-        return parked[value]
+            ir.set_devices(offloaded[value], hosts if len(set(hosts)) > 1 else hosts[:1])
+        return offloaded[value]
 
     _reroute(graph, chosen, on_host)

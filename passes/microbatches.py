@@ -122,10 +122,10 @@ class _Rewriter:
     def _whole(self, value: fx.Node, reader: fx.Node) -> fx.Node:
         graph, example = value.graph, value.meta["val"]
         if self._layouts[value] is not PARTIAL:
-            if ir.is_remade(value):  # The join's task runs once, so it cannot remake a view for each micro-batch.
+            if ir.is_inlined(value):  # The join's task runs once, so it cannot remake a view for each micro-batch.
                 layout = self._layouts[value]
                 value = ir.add_node(
-                    graph, aten.alias.default, (value,), value, val=example, layout=layout, is_remade=False
+                    graph, aten.alias.default, (value,), value, val=example, layout=layout, is_inlined=False
                 )
             return ir.add_node(graph, ir.join, (value,), reader, val=example, needed_by=ir.op_name(reader))
         with self._context.fake_mode:

@@ -10,8 +10,8 @@ from fxplace.config.devices import Devices, device_of
 from fxplace.core import ir
 from fxplace.errors import MissingKernelError
 from fxplace.passes.support.context import Context
-from fxplace.passes.support.workload import is_planned, lacks_kernel, part_of
-from fxplace.planning.placement.owners import lead_among
+from fxplace.passes.support.workload import is_planned, lacks_kernel, layer_phase_of
+from fxplace.planning.placement.owners import owner_among
 from fxplace.planning.schedule.unroll import nearest
 
 _WITH_THEIR_INPUT = (operator.getitem, ir.accumulate)
@@ -24,21 +24,21 @@ def place_nodes(graph: fx.Graph, context: Context) -> None:
     """
     context.homes = {slot: home.device for slot, home in context.required_homes.items()}
     planned = {
-        node: node.meta["pin"] or context.strategy.assignment[part_of(node)]
+        node: node.meta["pin"] or context.strategy.assignment[layer_phase_of(node)]
         for node in filter(is_planned, ir.values(graph))
     }
-    leads = _choose_homes(planned, context)
+    owners = _choose_homes(planned, context)
     repeated = _known_to_every_process(graph, context) if context.options.is_distributed else set()
     for node in ir.values(graph):
-        is_repeated_part = node in repeated and node.target is operator.getitem and not ir.is_remade(node)
+        is_repeated_part = node in repeated and node.target is operator.getitem and not ir.is_inlined(node)
         if node in planned or node.target is ir.total or is_repeated_part:
             devices = planned.get(node) or ir.devices_of(ir.operand(node))
-            working, lead = devices[: context.strategy.microbatches], leads.get(node.meta["anchor"])
+            working, owner = devices[: context.strategy.microbatches], owners.get(node.meta["layer"])
             if node in repeated:
                 ir.set_devices(node, list(dict.fromkeys(working)))
             else:  # What a replicated layer does only once, it does beside its weights.
-                _assign(node, [lead] if lead and lead in working and not ir.runs_per_microbatch(node) else devices)
-        elif not ir.is_remade(node):
+                _assign(node, [owner] if owner and owner in working and not ir.runs_per_microbatch(node) else devices)
+        elif not ir.is_inlined(node):
             ir.set_devices(node, _following(node, context))
     for node in graph.find_nodes(op="call_function", target=ir.join):
         # Join where the result is due: the pieces of a data set's gradient never meet on the device.
@@ -55,15 +55,15 @@ def place_nodes(graph: fx.Graph, context: Context) -> None:
 
 
 def _choose_homes(planned: Mapping[fx.Node, Devices], context: Context) -> dict[int, str]:
-    """Returns, for each anchor with weights, the home of its first."""
-    leads: dict[int, str] = {}
+    """Returns, for each layer with weights, the home of its first."""
+    owners: dict[int, str] = {}
     for node, devices in planned.items():
-        anchor = node.meta["anchor"]
+        layer = node.meta["layer"]
         for source in map(ir.base_of, node.all_input_nodes):
             if source.op == "placeholder" and (slot := context.slot_of(source)) and slot.has_home:
-                default = lead_among(devices, anchor, context.strategy.leads)
-                leads.setdefault(anchor, context.homes.setdefault(source.meta["read"].index, default))
-    return leads
+                default = owner_among(devices, layer, context.strategy.owners)
+                owners.setdefault(layer, context.homes.setdefault(source.meta["read"].index, default))
+    return owners
 
 
 def _known_to_every_process(graph: fx.Graph, context: Context) -> set[fx.Node]:

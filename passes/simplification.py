@@ -26,7 +26,7 @@ def simplify(graph: fx.Graph, context: Context) -> None:
             continue
         if node.target is aten._unsafe_view.default:
             node.target = aten.view.default
-            node.meta.pop("is_remade", None)
+            node.meta.pop("is_inlined", None)
         if ir.is_dynamic(node):
             continue
         with graph.inserting_before(node):

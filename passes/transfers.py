@@ -41,7 +41,7 @@ def insert_transfers(graph: fx.Graph, context: Context) -> None:
 
 
 def _tasks_behind(user: fx.Node) -> list[fx.Node]:
-    return ir.readers_of(user) if ir.is_remade(user) else [user]
+    return ir.readers_of(user) if ir.is_inlined(user) else [user]
 
 
 def _require_known_size(value: fx.Node, targets: Devices) -> None:

@@ -130,7 +130,7 @@ def _at_once(recipe: Callable[[], Probe], pool: ThreadPoolExecutor, workers: int
 
 def _link(source: torch.device, target: torch.device) -> Link:
     def copy(size: int, kind: str = "bytes") -> Probe:
-        is_pinned = (source.type, target.type) == ("cpu", "cuda")  # As the runtime parks activations.
+        is_pinned = (source.type, target.type) == ("cpu", "cuda")  # As the runtime offloads activations.
         data = torch.zeros(size, dtype=torch.uint8, device=source, pin_memory=is_pinned)
         return Probe(lambda: data.to(target, non_blocking=True), {kind: size})
 

@@ -34,7 +34,7 @@ class DeviceProbes:
             "bytes": (self._streaming, _VECTORS),
             "cached_bytes": (self._in_cache, _COUNTS),
             "matmul": (self._matmul, _MATRICES),
-            "matmul_bytes": (self._thin_products, _COUNTS),
+            "matmul_bytes": (self._thin_matmuls, _COUNTS),
             "half_matmul": (lambda size: self._matmul(size, torch.bfloat16), _MATRICES),
             "convolution": (self._convolution, _BATCHES),
             "attention": (lambda batch: self._attention(batch, 128, 64), _BATCHES),
@@ -85,11 +85,11 @@ class DeviceProbes:
         amounts = {kind: 2 * size**3, "matmul_bytes": 3 * matrix.nbytes}
         return Probe(lambda: (matmul.onednn_matmul if is_onednn else torch.mm)(matrix, matrix), amounts)
 
-    def _thin_products(self, count: int) -> Probe:
+    def _thin_matmuls(self, count: int) -> Probe:
         """Each has a weight of its own, as in a model: one that the same core has just used is much quicker."""
         rows, weight = self._filled(48, 192), self._filled(192, 192)
         each = {"matmul_bytes": weight.nbytes + 2 * rows.nbytes, "ops": 1, "matmul": 2 * 192 * rows.numel()}
-        work, _ = self._as_a_task(_products, rows, *((weight / 96).t() for _ in range(count)))
+        work, _ = self._as_a_task(_matmuls, rows, *((weight / 96).t() for _ in range(count)))
         return Probe(work, {kind: count * amount for kind, amount in each.items()})
 
     def _convolution(self, batch: int) -> Probe:
@@ -133,7 +133,7 @@ def _sums(*terms: Tensor) -> Tensor:
     return functools.reduce(torch.add, terms)
 
 
-def _products(*factors: Tensor) -> Tensor:
+def _matmuls(*factors: Tensor) -> Tensor:
     return functools.reduce(torch.mm, factors)
 
 

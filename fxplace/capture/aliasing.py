@@ -4,21 +4,21 @@ from collections.abc import Collection
 
 from torch import Tensor, fx
 
-from fxplace.core.script import Frame, Script
+from fxplace.core.script import Bindings, Script
 from fxplace.errors import CaptureError
 
 
-def refuse_shared_memory(script: Script, frame: Frame, used: Collection[int]) -> None:
+def refuse_shared_memory(script: Script, bindings: Bindings, used: Collection[int]) -> None:
     """Among the `used` slots, one that is written to or moved may overlap no other."""
     written = {slot for commit in script.commits for slot in commit.data}
     reach: dict[object, tuple[int, int]] = {}
     spans = [
-        (*_span(frame.tensors[slot]), slot)
+        (*_span(bindings.tensors[slot]), slot)
         for slot in used
-        if frame.tensors[slot].numel() and not frame.tensors[slot].is_meta
+        if bindings.tensors[slot].numel() and not bindings.tensors[slot].is_meta
     ]
     for start, end, slot in sorted(spans):
-        device = frame.tensors[slot].device
+        device = bindings.tensors[slot].device
         earlier_end, earlier = reach.get(device, (0, slot))
         if start < earlier_end and any(each in written or script.slots[each].has_home for each in (earlier, slot)):
             raise CaptureError(

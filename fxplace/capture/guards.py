@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fxplace.capture.python.cells import Cell, Column
 from fxplace.core import containers, torch_compat
 from fxplace.core.homes import HOME_ATTRIBUTE
-from fxplace.core.script import Condition, Frame, Sample
+from fxplace.core.script import Bindings, Condition, Sample
 
 NUMBERS = (int, float, np.float64)
 _PLAIN = (bool, str, bytes, type(None), complex, range, torch.dtype, torch.device, torch.Size, np.generic)
@@ -50,7 +50,7 @@ def same_value(old: Any, new: Any) -> bool:
 
 
 def is_traceable(value: object) -> bool:
-    """Whether `value` is an ordinary dense tensor, for which a fake twin can stand in."""
+    """Whether `value` is an ordinary dense tensor, for which a fake input can stand in."""
     return (
         isinstance(value, Tensor)
         and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
@@ -79,7 +79,7 @@ class Inventory:
     """Numbers the tensors, numbers and containers of a call in the order in which it meets them."""
 
     def __init__(self) -> None:
-        self.frame = Frame([], [], [])
+        self.bindings = Bindings([], [], [])
         self.index: dict[int, int] = {}
         """By `id`: the position of a tensor or mutable container in its list."""
 
@@ -87,22 +87,22 @@ class Inventory:
         """Take in what `value` holds, and return its shape: equal for values that one plan can serve."""
         kind = type(value)
         if kind in NUMBERS:
-            self.frame.numbers.append(value)
+            self.bindings.numbers.append(value)
             return kind
         if kind is tuple:  # Common, as an optimizer's parameters and as a layer's settings.
             return kind, list(enumerate(map(self.describe, value)))
         if kind is nn.Parameter or is_traceable(value):
-            position = self.index.setdefault(id(value), len(self.frame.tensors))
-            if position == len(self.frame.tensors):
-                self.frame.tensors.append(value)
+            position = self.index.setdefault(id(value), len(self.bindings.tensors))
+            if position == len(self.bindings.tensors):
+                self.bindings.tensors.append(value)
             return position
         if isinstance(value, _PLAIN) or not containers.is_container(value):
             return Held(value)
         if not isinstance(value, tuple):
             if id(value) in self.index:
                 return "container", self.index[id(value)]
-            self.index[id(value)] = len(self.frame.containers)
-            self.frame.containers.append(value)
+            self.index[id(value)] = len(self.bindings.containers)
+            self.bindings.containers.append(value)
         return kind, [(_key(key), self.describe(child)) for key, child in containers.children(value)]
 
 
@@ -145,17 +145,17 @@ class Guards:
         self._attributes = [attributes for _, attributes in self.modules]
         self._tables = self._table_keys()
 
-    def bind(self, arguments: dict[str, Any], sampled: dict[Any, Any]) -> Frame | None:
+    def bind(self, arguments: dict[str, Any], sampled: dict[Any, Any]) -> Bindings | None:
         """The call's values, if every assumption holds."""
         inventory = Inventory()
-        inventory.frame.sampled = sampled
-        return None if any(self._changes(inventory, arguments)) else inventory.frame
+        inventory.bindings.sampled = sampled
+        return None if any(self._changes(inventory, arguments)) else inventory.bindings
 
     def changes(self, arguments: dict[str, Any]) -> list[Change]:
         return list(itertools.islice(self._changes(Inventory(), arguments), 1000))
 
     def _changes(self, inventory: Inventory, arguments: dict[str, Any]) -> Iterator[Change]:
-        frame = inventory.frame
+        bindings = inventory.bindings
         for name, shape in self.arguments.items():
             if (found := inventory.describe(arguments[name])) != shape:
                 yield _reshaped(name, shape, found)
@@ -175,26 +175,26 @@ class Guards:
                 # From here on the numbering is off, so further differences would be noise.
                 yield _reshaped(self.shaped[position][0].name, self._shapes[position], found)
                 return
-        yield from self._changed_values(frame)
+        yield from self._changed_values(bindings)
 
-    def _changed_values(self, frame: Frame) -> Iterator[Change]:
+    def _changed_values(self, bindings: Bindings) -> Iterator[Change]:
         for position, (name, old) in self.numbers.items():
-            new = frame.numbers[position]
+            new = bindings.numbers[position]
             if old is not new and not same_value(old, new):
                 yield Change(name, f"was {old}, is {new}", is_number=True)
-        for tensor, (name, with_device, expected) in zip(frame.tensors, self.tensors, strict=True):
+        for tensor, (name, with_device, expected) in zip(bindings.tensors, self.tensors, strict=True):
             if (facts := tensor_facts(tensor, with_device)) != expected:
                 fact, old, new = next(
                     row for row in zip(_TENSOR_FACTS, expected, facts, strict=True) if row[1] != row[2]
                 )
                 yield Change(f"the {fact} of {name}", f"was {old}, is {new}")
         for position, expected_grad in self.grads.items():
-            if grad_facts(frame.tensors[position]) != expected_grad:
+            if grad_facts(bindings.tensors[position]) != expected_grad:
                 yield Change(f"{self.tensors[position][0]}.grad", "is new" if expected_grad is None else "has changed")
         for sample in self.samples:
-            frame.sampled.setdefault((sample.name, sample.commit), sample.read())
+            bindings.sampled.setdefault((sample.name, sample.commit), sample.read())
         for condition in self.conditions:
-            if not same_value(condition.expected, value := condition.evaluate(frame)):
+            if not same_value(condition.expected, value := condition.evaluate(bindings)):
                 yield Change(f"the number used at {condition.source}", f"gave {condition.expected}, gives {value}")
 
     def _table_keys(self) -> list[tuple[Any, ...]]:

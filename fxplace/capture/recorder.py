@@ -11,12 +11,12 @@ from torch import Tensor, fx
 from fxplace.capture.guards import Guards
 from fxplace.capture.python import scalars
 from fxplace.capture.python.authorship import current_line
-from fxplace.capture.python.scalars import Live
-from fxplace.capture.tensors.branch_eval import Oracle
-from fxplace.capture.tensors.fake_inputs import Twins
+from fxplace.capture.python.scalars import SymbolicScalar
+from fxplace.capture.tensors.branch_eval import BranchEvaluator
+from fxplace.capture.tensors.fake_inputs import FakeInputs
 from fxplace.config import limits
 from fxplace.core import ir, torch_compat
-from fxplace.core.script import UNKNOWN, Apply, Commit, Condition, Constant, Expression, Frame, Read, Sample
+from fxplace.core.script import UNKNOWN, Apply, Bindings, Commit, Condition, Constant, Expression, Read, Sample
 from fxplace.errors import CaptureError
 
 _TEXT_MARK = re.compile("\ue000(\\d+)\ue001")
@@ -55,10 +55,12 @@ class _StoredValues(dict[int, Tensor]):
 
 
 class Recorder:
-    def __init__(self, tracer: Any, twins: Twins, frame: Frame, guards: Guards, known: Sequence[Any], guess: bool):
-        """`known` lists the outcomes of the first conditions. The oracle guesses the others, if `guess` allows."""
+    def __init__(
+        self, tracer: Any, fakes: FakeInputs, bindings: Bindings, guards: Guards, known: Sequence[Any], guess: bool
+    ):
+        """`known` lists the outcomes of the first conditions. The evaluator guesses the others, if `guess` allows."""
         self.tracer = tracer
-        self.twins = twins
+        self.fakes = fakes
         self.definition = "the step"
         """The line to blame for what shows only when the step has returned."""
         self.pieces = [Piece()]
@@ -78,9 +80,11 @@ class Recorder:
         self._guessed_after_commit: set[str] = set()
         self._stored: list[fx.Node] = []
         self._texts: list[Expression] = []
-        oracle = Oracle(tracer, twins.device, self._real_input)
-        self._frame = Frame(frame.tensors, frame.numbers, frame.containers, sampled=dict(frame.sampled))
-        self._frame.stored = _StoredValues(lambda key: oracle.value(self._stored[key]))
+        evaluator = BranchEvaluator(tracer, fakes.device, self._real_input)
+        self._bindings = Bindings(
+            bindings.tensors, bindings.numbers, bindings.containers, sampled=dict(bindings.sampled)
+        )
+        self._bindings.stored = _StoredValues(lambda key: evaluator.value(self._stored[key]))
 
     @property
     def commit_count(self) -> int:
@@ -118,7 +122,7 @@ class Recorder:
         self._stored.append(node)
         return len(self._stored) - 1
 
-    def item(self, tensor: Tensor) -> Live:
+    def item(self, tensor: Tensor) -> SymbolicScalar:
         if tensor.numel() != 1 or tensor.is_complex():
             self.refuse(
                 f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} is used as a number", "Reduce it first."
@@ -126,23 +130,23 @@ class Recorder:
         snapshot = tensor.detach().clone()
         return scalars.from_tensor(self, self.store(snapshot), snapshot)
 
-    def sample(self, name: str, read: Callable[[], Any]) -> Live:
+    def sample(self, name: str, read: Callable[[], Any]) -> SymbolicScalar:
         """A number that an optimizer, scheduler or scaler holds at this point of the call."""
         sample = Sample(name, self.commit_count, read)
         self.samples.append(sample)
         with torch_compat.outside_trace():
-            value = self._frame.sampled.setdefault((name, sample.commit), read())
-        return Live(self, sample, float if isinstance(value, float) else type(value))
+            value = self._bindings.sampled.setdefault((name, sample.commit), read())
+        return SymbolicScalar(self, sample, float if isinstance(value, float) else type(value))
 
     def number_input(self, expression: Expression, dtype: torch.dtype) -> Tensor:
         self.numbers.append((expression, dtype))
-        return self.twins.add_number(Read("number", len(self.numbers) - 1, last_commit(expression)), dtype)
+        return self.fakes.add_number(Read("number", len(self.numbers) - 1, last_commit(expression)), dtype)
 
-    def decide(self, number: Live) -> Any:
+    def decide(self, number: SymbolicScalar) -> Any:
         """The number's value on this call, which becomes a condition for the plan."""
         expression, source = number.expression, current_line()
         if number.from_tensors is None and last_commit(expression) == 0:
-            value = expression.evaluate(self._frame)
+            value = expression.evaluate(self._bindings)
             self._guards.conditions.append(Condition(expression, value, source))
             self._guards.samples += [leaf for leaf in expression.leaves() if isinstance(leaf, Sample)]
             return value
@@ -162,24 +166,26 @@ class Recorder:
         return value
 
     def _guess(self, expression: Expression, source: str) -> Any:
-        # The oracle never sees an optimizer's update, so a loop that waits for training would not end.
+        # The evaluator never sees an optimizer's update, so a loop that waits for training would not end.
         if not self._may_guess or source in self._guessed_after_commit:
             return UNKNOWN
         if self.commit_count:
             self._guessed_after_commit.add(source)
         self.has_doubtful_guess |= self.has_drawn or self.commit_count > 0
         with torch_compat.outside_trace():
-            return expression.evaluate(self._frame)
+            return expression.evaluate(self._bindings)
 
     def _real_input(self, node: fx.Node) -> Tensor:
-        read = self.twins.reads[node]
+        read = self.fakes.reads[node]
         if read.kind == "number":
             expression, dtype = self.numbers[read.index]
-            return torch.tensor(expression.evaluate(self._frame), dtype=dtype)
-        twin = self.twins.all[read.index]
-        if twin.real.is_meta:
-            self.refuse(f"a branch depends on {twin.name}, which is on `meta`", "Load real weights before planning.")
-        return twin.real if read.kind == "tensor" else twin.real.grad  # type: ignore[return-value]
+            return torch.tensor(expression.evaluate(self._bindings), dtype=dtype)
+        fake_input = self.fakes.all[read.index]
+        if fake_input.real.is_meta:
+            self.refuse(
+                f"a branch depends on {fake_input.name}, which is on `meta`", "Load real weights before planning."
+            )
+        return fake_input.real if read.kind == "tensor" else fake_input.real.grad  # type: ignore[return-value]
 
     def deferred_text(self, expression: Expression) -> str:
         """A mark that stands for formatted text until `text` finds it in something printed, stored or returned."""
@@ -198,15 +204,15 @@ class Recorder:
 
     def guessed_text(self, marked: str) -> str:
         with torch_compat.outside_trace():
-            return str(self.text(marked).evaluate(self._frame))
+            return str(self.text(marked).evaluate(self._bindings))
 
     def close_piece(self) -> None:
         piece = self.pieces[-1]
         piece.last_node = ir.last_node(self.tracer.graph)
         piece.source = current_line()
-        for slot, twin in enumerate(self.twins.all):
-            if twin.grad is not None:
-                piece.grads[self.node_of(twin.grad)] = slot
+        for slot, fake_input in enumerate(self.fakes.all):
+            if fake_input.grad is not None:
+                piece.grads[self.node_of(fake_input.grad)] = slot
         self.pieces.append(Piece())
 
 

@@ -19,18 +19,18 @@ from fxplace.capture.graph.segments import assign_segments
 from fxplace.capture.guards import Guards, Inventory, ambient_settings, grad_facts, tensor_facts
 from fxplace.capture.python.authorship import Author, author_of_file, blame, call_step
 from fxplace.capture.python.discovery import Discovery
-from fxplace.capture.python.optimizer_proxies import StandIns
-from fxplace.capture.python.patches import Spies
-from fxplace.capture.python.state_tracker import Survey
+from fxplace.capture.python.optimizer_proxies import OptimizerProxies
+from fxplace.capture.python.patches import Patches
+from fxplace.capture.python.state_tracker import StateTracker
 from fxplace.capture.python.writes import Committer
 from fxplace.capture.recorder import Recorder, TraceStopped
-from fxplace.capture.tensors.dispatch_mode import Tagger
-from fxplace.capture.tensors.fake_inputs import Twins
-from fxplace.capture.tensors.function_mode import Steering
+from fxplace.capture.tensors.dispatch_mode import DispatchMode
+from fxplace.capture.tensors.fake_inputs import FakeInputs
+from fxplace.capture.tensors.function_mode import FunctionMode
 from fxplace.config import pinning
 from fxplace.config.devices import Devices, device_of, is_present
 from fxplace.core import gc_pause, ir, torch_compat
-from fxplace.core.script import Constant, Expression, Frame, Script, Slot
+from fxplace.core.script import Bindings, Constant, Expression, Script, Slot
 from fxplace.errors import CaptureError, FxplaceError
 
 _TRACEABLE_TYPES = ("cuda", "xpu", "mps")
@@ -75,7 +75,7 @@ def trace_device(devices: Devices) -> torch.device:
     return torch.device(device_of(name).type, 0) if (name := next(native, None)) else torch.device("cpu")
 
 
-def capture(request: Request) -> tuple[Capture, Frame]:
+def capture(request: Request) -> tuple[Capture, Bindings]:
     """Trace the step, leaving the user's state as it was. Also returns the values of this call."""
     # A collection would run finalizers and callbacks, whose effects would count as the step's.
     with _ONE_AT_A_TIME, gc_pause.paused():
@@ -96,20 +96,20 @@ class _Trace:
         self._request = request
         self._guards = Guards()
         self._inventory = Inventory()
-        self._inventory.frame.sampled = dict(request.sampled)
+        self._inventory.bindings.sampled = dict(request.sampled)
         self._fake_mode = torch_compat.FakeTensorMode(
             allow_non_fake_inputs=True, shape_env=torch_compat.ShapeEnv(), static_shapes=True
         )
         self._result: Expression = Constant(None)
         self._differentiable_result = False
 
-    def run(self) -> tuple[Capture, Frame]:
+    def run(self) -> tuple[Capture, Bindings]:
         self._guards.equal.append(("the grad, autocast or attention mode", ambient_settings, ambient_settings()))
         with _tracing_modes(self._request), self._fake_mode:
             raw = torch_compat.make_fx(lambda: self._trace_step())()
-        recorder, survey = self._recorder, self._survey
+        recorder, tracker = self._recorder, self._tracker
         names = naming.name_modules(self._discovery.modules, self._request.models)
-        slots = naming.describe_slots(recorder.twins.all, names, survey.argument_of)
+        slots = naming.describe_slots(recorder.fakes.all, names, tracker.argument_of)
         recorder.arguments = {index for index, slot in enumerate(slots) if slot.kind == "argument"}
         with torch.inference_mode(False):
             joint = JointGraph(raw, recorder, self._fake_mode)
@@ -120,7 +120,7 @@ class _Trace:
         segments = assign_segments(joint.graph, recorder.pieces[:-1])
         caller = next((slot.device for slot in slots if slot.argument is not None), None)
         script = Script(slots, segments, recorder.numbers, recorder.samples, self._result, caller)
-        is_training = bool(script.calls) or self._tagger.has_run_backward
+        is_training = bool(script.calls) or self._dispatch_mode.has_run_backward
         self._check_autograd_ends_here(joint.graph, is_training)
         for node in joint.graph.nodes:
             node.meta.pop("tag", None)
@@ -132,41 +132,41 @@ class _Trace:
         captured = Capture(
             joint.graph, joint.constants, script, self._guards, aliases, self._fake_mode, is_training, list(names)
         )
-        return captured, self._inventory.frame
+        return captured, self._inventory.bindings
 
     def _trace_step(self) -> None:
         request, tracer = self._request, torch_compat.current_tracer()
-        twins = Twins(tracer, self._fake_mode, request.device)
+        fakes = FakeInputs(tracer, self._fake_mode, request.device)
         recorder = self._recorder = Recorder(
-            tracer, twins, self._inventory.frame, self._guards, request.known, request.may_guess
+            tracer, fakes, self._inventory.bindings, self._guards, request.known, request.may_guess
         )
         if code := getattr(inspect.unwrap(request.function), "__code__", None):
             recorder.definition = f"{code.co_filename}:{code.co_firstlineno}"
         with contextlib.ExitStack() as undo:
-            survey = self._survey = Survey(recorder, self._inventory, self._guards, request.changing, undo)
-            spies = Spies(survey)
-            discovery = self._discovery = Discovery(survey, spies, _package_of(request.function))
-            committer = Committer(survey, discovery, spies)
-            stand_ins = StandIns(survey, committer, spies)
-            spies.on_attribute, spies.on_code, discovery.stand_in = (
+            tracker = self._tracker = StateTracker(recorder, self._inventory, self._guards, request.changing, undo)
+            patches = Patches(tracker)
+            discovery = self._discovery = Discovery(tracker, patches, _package_of(request.function))
+            committer = Committer(tracker, discovery, patches)
+            proxies = OptimizerProxies(tracker, committer, patches)
+            patches.on_attribute, patches.on_code, discovery.proxy = (
                 discovery.on_attribute,
                 discovery.on_code,
-                stand_ins.lookup,
+                proxies.lookup,
             )
-            spies.defer_prints(committer.record_print)
-            self._tagger = Tagger(recorder, spies, request.devices)
-            undo.callback(pinning.listener.reset, pinning.listener.set(self._tagger.pinned))
-            undo.enter_context(register_optimizer_step_pre_hook(lambda *_: spies.refuse_real_step()))
+            patches.defer_prints(committer.record_print)
+            self._dispatch_mode = DispatchMode(recorder, patches, request.devices)
+            undo.callback(pinning.listener.reset, pinning.listener.set(self._dispatch_mode.pinned))
+            undo.enter_context(register_optimizer_step_pre_hook(lambda *_: patches.refuse_real_step()))
             try:
                 swapped = inspect.BoundArguments(
-                    request.arguments.signature, survey.watch_arguments(request.arguments.arguments)
+                    request.arguments.signature, tracker.watch_arguments(request.arguments.arguments)
                 )
                 function = discovery.adopt(request.function, "self")
                 for name, model in request.models.items():
                     discovery.adopt(model, name)
-                with self._tagger, Steering(recorder, spies), spies.listening():
+                with self._dispatch_mode, FunctionMode(recorder, patches), patches.listening():
                     result = call_step(function, *swapped.args, **swapped.kwargs)
-                self._finish_trace(result, committer, stand_ins, spies)
+                self._finish_trace(result, committer, proxies, patches)
             except TraceStopped:
                 recorder.close_piece()
             except Exception as error:
@@ -174,14 +174,14 @@ class _Trace:
             finally:
                 self.has_doubtful_guess = recorder.has_doubtful_guess
 
-    def _finish_trace(self, result: object, committer: Committer, stand_ins: StandIns, spies: Spies) -> None:
+    def _finish_trace(self, result: object, committer: Committer, proxies: OptimizerProxies, patches: Patches) -> None:
         recorder = self._recorder
         if recorder.refusal:
             raise recorder.refusal
-        spies.refuse_late_effects(self._discovery.executed)
+        patches.refuse_late_effects(self._discovery.executed)
         self._result = committer.express(result)
         self._differentiable_result = committer.has_expressed_history
-        stand_ins.commit(None)
+        proxies.commit(None)
         for line in recorder.unshown_texts.values():
             what = "a tensor's value is formatted into text that is neither printed, kept nor returned"
             recorder.refuse(what, "Return the value, and format it outside the step.", line)
@@ -196,18 +196,20 @@ class _Trace:
         read = {
             node.meta["read"].index for node in graph.find_nodes(op="placeholder") if node.meta["read"].kind == "tensor"
         }
-        for slot, twin in enumerate(self._recorder.twins.all):
-            if not twin.real.is_leaf and (slot in read or slot in self._survey.argument_of):
+        for slot, fake_input in enumerate(self._recorder.fakes.all):
+            if not fake_input.real.is_leaf and (slot in read or slot in self._tracker.argument_of):
                 raise CaptureError(
-                    f"{line}: `{twin.name}` has a grad_fn, and autograd ends at the step. Pass it detached, or "
+                    f"{line}: `{fake_input.name}` has a grad_fn, and autograd ends at the step. Pass it detached, or "
                     "compute it inside the step."
                 )
 
     def _finish_guards(self, slots: list[Slot]) -> None:
-        for index, (slot, twin) in enumerate(zip(slots, self._recorder.twins.all, strict=True)):
-            self._guards.tensors.append((slot.name, not slot.has_home, tensor_facts(twin.real, not slot.has_home)))
-            if twin.is_first_grad_seen:
-                self._guards.grads[index] = grad_facts(twin.real)
+        for index, (slot, fake_input) in enumerate(zip(slots, self._recorder.fakes.all, strict=True)):
+            self._guards.tensors.append(
+                (slot.name, not slot.has_home, tensor_facts(fake_input.real, not slot.has_home))
+            )
+            if fake_input.is_first_grad_seen:
+                self._guards.grads[index] = grad_facts(fake_input.real)
         self._guards.seal()
 
 
@@ -246,7 +248,7 @@ def _explain(error: Exception, recorder: Recorder) -> Exception:
         return error
     if isinstance(error, torch_compat.GuardOnDataDependentSymNode):
         message = "a branch or size depends on the data in a way that cannot be checked. Use `torch.where` or a mask"
-    elif author_of_file(lines[0][0]) is Author.TORCH or "Fake" in str(error) or "Live" in str(error):
+    elif author_of_file(lines[0][0]) is Author.TORCH or "Fake" in str(error) or "SymbolicScalar" in str(error):
         reason = str(error).strip().partition("\n")[0]
         message = f"this cannot be traced ({type(error).__name__}: {reason}). If eager runs it, move it out of the step"
     else:

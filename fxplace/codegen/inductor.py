@@ -41,7 +41,7 @@ class InductorBackend:
         copies = {node: graph.placeholder(f"input_{position}") for position, node in enumerate(inputs)}
         for node in nodes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = graph.call_function(_opaque_twins().get(node.target, node.target), args, kwargs)
+            copies[node] = graph.call_function(_opaque_ops().get(node.target, node.target), args, kwargs)
         graph.output(tuple(copies[node] for node in outputs))
         module = fx.GraphModule({}, graph)
         is_bound_by_python = _is_bound_by_python(nodes)
@@ -75,21 +75,21 @@ class InductorBackend:
 
 
 @functools.cache
-def _opaque_twins() -> dict[Any, Any]:
-    """Inductor takes the weight of oneDNN's product for a constant. Under another name, it just calls the op."""
+def _opaque_ops() -> dict[Any, Any]:
+    """Inductor takes the weight of oneDNN's matmul for a constant. Under another name, it just calls the op."""
     linear = torch_compat.onednn_linear()
-    twins = {}
+    opaque = {}
     for op, weight in () if linear is None else ((linear.default, 1), (linear.binary, 2)):
         schema = torch_compat.schema_of(op)
         name = f"onednn_linear_{schema.overload_name}"
         torch.library.define(f"fxplace::{name}", str(schema)[str(schema).index("(") :])
         torch.library.impl(f"fxplace::{name}", "cpu", op.__call__)
-        torch.library.register_fake(f"fxplace::{name}", functools.partial(_blank_product, weight))
-        twins[op] = getattr(torch.ops.fxplace, name).default
-    return twins
+        torch.library.register_fake(f"fxplace::{name}", functools.partial(_blank_matmul, weight))
+        opaque[op] = getattr(torch.ops.fxplace, name).default
+    return opaque
 
 
-def _blank_product(weight: int, *args: Any) -> Any:
+def _blank_matmul(weight: int, *args: Any) -> Any:
     return args[0].new_empty(len(args[0]), len(args[weight]))
 
 

@@ -83,13 +83,13 @@ class Specialization:
     def _translate(self, node: fx.Node) -> fx.Node:
         variant, op = self._variant, node.target
         if node.op == "get_attr":
-            return self._call(node, _Constant(self._constants[str(op)], variant.device))
+            return self._call(node, _DeviceConstant(self._constants[str(op)], variant.device))
         if op is ir.accumulate:
             return self._accumulate(node)
         args: Any
         kwargs: Any
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._made.__getitem__)
-        if op in (ir.transfer, ir.park, ir.store):
+        if op in (ir.transfer, ir.offload, ir.store):
             return args[0]  # type: ignore[no-any-return]
         if op is ir.total:
             dtype = node.meta["val"].dtype
@@ -125,20 +125,23 @@ class Specialization:
         if op in buffers.IN_PLACE and buffers.may_overwrite_first(node, self._own):
             return self._call(node, buffers.IN_PLACE[op], *args, **kwargs)
         if op in buffers.OVER_FIRST and buffers.may_overwrite_first(node, self._own):
-            twin, out = buffers.OVER_FIRST[op], args[0]
+            out_overload, out = buffers.OVER_FIRST[op], args[0]
         elif op in buffers.INTO_HUGE_PAGES and buffers.deserves_huge_pages(node, variant.rows / variant.batch):
             shape = local_shape(node, variant.rows, variant.batch)
-            twin, out = buffers.INTO_HUGE_PAGES[op], self._call(node, buffers.huge_empty, shape, node.meta["val"].dtype)
+            out_overload, out = (
+                buffers.INTO_HUGE_PAGES[op],
+                self._call(node, buffers.huge_empty, shape, node.meta["val"].dtype),
+            )
         elif buffers.is_plain_embedding_backward(node) and buffers.deserves_huge_pages(node, 1.0):
             return self._call(node, buffers.huge_embedding_backward, *args)
         else:
             return None
-        return self._call(node, twin, *args, **kwargs, **{buffers.out_name(twin): out})
+        return self._call(node, out_overload, *args, **kwargs, **{buffers.out_name(out_overload): out})
 
     def _is_summed_in_place(self, node: fx.Node) -> bool:
-        """Whether this product goes straight into its running sum, which saves the host a pass over both."""
-        is_host_product = node.target is aten.mm.default and self._variant.device.type == "cpu"
-        if not is_host_product or self._variant.is_first or len(node.users) != 1:
+        """Whether this matmul goes straight into its running sum, which saves the host a pass over both."""
+        is_host_matmul = node.target is aten.mm.default and self._variant.device.type == "cpu"
+        if not is_host_matmul or self._variant.is_first or len(node.users) != 1:
             return False
         (user,) = node.users
         return user.target is ir.accumulate and user.meta["val"].dtype == node.meta["val"].dtype
@@ -182,7 +185,7 @@ class Specialization:
         return self._call(node, linear.binary, left, added, weight, None, "add")
 
 
-class _Constant:
+class _DeviceConstant:
     def __init__(self, value: Any, device: torch.device) -> None:
         self.__name__ = "constant"
         self._value = value

@@ -127,8 +127,8 @@ class Rounds:
                     self._compiled(is_timed=False)
                 compiled_times.append(self._compiled(is_timed=True))
             memory = {name: _peak(device_of(name).torch) for name in self._names}
-        assert sides.blueprint is not None
-        simulation = sides.blueprint.simulation
+        assert sides.compiled_plan is not None
+        simulation = sides.compiled_plan.simulation
         busy = {name: self._busy[name] / sum(compiled_times) for name in self._names}
         return Benchmark(
             eager_times,

@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from fxplace.compare.side_by_side import SideBySide
 from fxplace.config.devices import DeviceLike
 from fxplace.core import containers, ir
-from fxplace.core.script import Frame
+from fxplace.core.script import Bindings
 from fxplace.errors import FxplaceError, MismatchError
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.step import Step
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
@@ -74,16 +74,16 @@ class Check:
         with contextlib.ExitStack() as stack:
             patched: set[Optimizer] = set()
 
-            def watch(blueprint: Blueprint, frame: Frame) -> None:
-                if draws := _draws(blueprint):
+            def watch(compiled_plan: CompiledPlan, bindings: Bindings) -> None:
+                if draws := _draws(compiled_plan):
                     raise FxplaceError(
                         f"{draws[0]}: the step draws random numbers that are not dropout, so no two runs agree. "
                         "For the check, pass them in as an argument."
                     )
-                sides.watch(blueprint, frame)
+                sides.watch(compiled_plan, bindings)
                 dtypes = {
                     tensor.dtype
-                    for node in ir.values(blueprint.graph)
+                    for node in ir.values(compiled_plan.graph)
                     for tensor in ir.tensors_of(node)
                     if tensor.dim()
                 }
@@ -106,8 +106,8 @@ class Check:
     def _outcome(self, result: Any, arguments: Any) -> dict[str, Any]:
         state = dict(self._sides.snapshot.present_values())
         own = (
-            {slot.name for slot in self._sides.blueprint.script.slots if slot.kind == "argument"}
-            if self._sides.blueprint
+            {slot.name for slot in self._sides.compiled_plan.script.slots if slot.kind == "argument"}
+            if self._sides.compiled_plan
             else set()
         )
         state = {name: value for name, value in state.items() if name.removesuffix(".grad") not in own}
@@ -160,8 +160,8 @@ class Check:
             ) from None
 
 
-def _draws(blueprint: Blueprint) -> list[str]:
-    return [node.meta["source"] for node in ir.values(blueprint.graph) if ir.is_random(node)]
+def _draws(compiled_plan: CompiledPlan) -> list[str]:
+    return [node.meta["source"] for node in ir.values(compiled_plan.graph) if ir.is_random(node)]
 
 
 def _largest(tensors: list[Any]) -> float:

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from fxplace.compare.snapshot import Snapshot
 from fxplace.config.devices import DeviceLike, canonical, device_of, require_present
 from fxplace.core import containers
-from fxplace.core.script import Frame
+from fxplace.core.script import Bindings
 from fxplace.driver.dispatch import Watcher
 from fxplace.errors import FxplaceError
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.step import Step
 
 
@@ -25,7 +25,7 @@ class SideBySide:
         self._dispatcher = step._dispatcher
         self.options = self._dispatcher.options
         self.snapshot = Snapshot()
-        self.blueprint: Blueprint | None = None
+        self.compiled_plan: CompiledPlan | None = None
         with self._dispatcher.planning():  # Which rank this is shows only once the ranks have connected.
             self.own_devices = list(filter(self._dispatcher.session.owns, self.options.devices))
         name = self.own_devices[0] if device is None else canonical(device)
@@ -41,8 +41,8 @@ class SideBySide:
     ) -> Any:
         return self._dispatcher.run(self._step._bind(args, kwargs), watch, busy)
 
-    def plan(self) -> Blueprint:
-        return self._dispatcher.plan(self._step._bind(*self.arguments())).blueprint
+    def plan(self) -> CompiledPlan:
+        return self._dispatcher.plan(self._step._bind(*self.arguments())).compiled_plan
 
     def forget_plans(self) -> None:
         """From here on, capture anew, and leave the step's own plans as they are."""
@@ -74,6 +74,6 @@ class SideBySide:
 
         return visit(self._arguments)  # type: ignore[no-any-return]
 
-    def watch(self, blueprint: Blueprint, frame: Frame) -> None:
-        self.blueprint = blueprint
-        self.snapshot.include(blueprint.script, frame)
+    def watch(self, compiled_plan: CompiledPlan, bindings: Bindings) -> None:
+        self.compiled_plan = compiled_plan
+        self.snapshot.include(compiled_plan.script, bindings)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fxplace.core import torch_compat
 from fxplace.core.homes import Home, home_of, set_home
-from fxplace.core.script import Frame, Script
+from fxplace.core.script import Bindings, Script
 from fxplace.runtime import state
 
 
@@ -24,7 +24,7 @@ class _Saved(NamedTuple):
     has_home: bool
 
 
-class _Parked(NamedTuple):
+class _OnHost(NamedTuple):
     """An optimizer's tensor, kept on the host so that the snapshot takes no device memory."""
 
     data: Tensor
@@ -42,19 +42,19 @@ class Snapshot:
         if torch.cuda.is_initialized():
             self._restorers.append(functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
 
-    def include(self, script: Script, frame: Frame) -> None:
+    def include(self, script: Script, bindings: Bindings) -> None:
         """Add what this plan touches. What the snapshot already has keeps its earlier value."""
         if any(script is each for each in self._scripts):
             return
         self._scripts.append(script)
-        for slot, tensor in zip(script.slots, frame.tensors, strict=True):
+        for slot, tensor in zip(script.slots, bindings.tensors, strict=True):
             if id(tensor) not in self._tensors and tensor.is_leaf and not tensor.is_meta:
                 grad = None if tensor.grad is None else _on_host(tensor.grad)
                 saved = _Saved(slot.name, tensor, _on_host(tensor), grad, tensor.device, home_of(tensor), slot.has_home)
                 self._tensors[id(tensor)] = saved
         for assignment in (each for commit in script.commits for each in commit.assignments):
-            self._restorers.append(functools.partial(assignment.put, frame, assignment.get(frame)))
-            self._variables.append(functools.partial(assignment.get, frame))
+            self._restorers.append(functools.partial(assignment.put, bindings, assignment.get(bindings)))
+            self._variables.append(functools.partial(assignment.get, bindings))
         for call in script.calls:
             for owner in (call.owner, call.optimizer, getattr(call.owner, "optimizer", None)):
                 self._include_owner(owner)
@@ -120,11 +120,11 @@ def _shallow_copy(value: Any) -> Any:
 
 
 def _optimizer_restorer(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
-    def unpark(value: Any) -> Any:
-        return value.data.to(value.device, copy=True) if isinstance(value, _Parked) else value
+    def fetch(value: Any) -> Any:
+        return value.data.to(value.device, copy=True) if isinstance(value, _OnHost) else value
 
     states = {
-        parameter: torch_compat.tree_map_only(Tensor, lambda each: _Parked(_on_host(each), each.device), values)
+        parameter: torch_compat.tree_map_only(Tensor, lambda each: _OnHost(_on_host(each), each.device), values)
         for parameter, values in optimizer.state.items()
     }
     groups = [(group, dict(group)) for group in optimizer.param_groups]
@@ -133,7 +133,7 @@ def _optimizer_restorer(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
         optimizer.state.clear()
         for parameter, values in states.items():
             optimizer.state[parameter] = torch_compat.tree_map(
-                unpark, values, is_leaf=lambda each: isinstance(each, _Parked)
+                fetch, values, is_leaf=lambda each: isinstance(each, _OnHost)
             )
         for group, settings in groups:
             group.clear()

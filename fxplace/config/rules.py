@@ -18,12 +18,12 @@ _RANGE = re.compile(r"(\d{1,9})\s*-\s*(\d{1,9})")
 @dataclass(frozen=True)
 class Rule:
     selector: str
-    segments: tuple[str, ...]
+    components: tuple[str, ...]
     phase: str | None
     devices: Devices
 
     def covers(self, module: str, phase: str) -> bool:
-        return (self.phase is None or phase in _PHASE_WORDS[self.phase]) and _selects(self.segments, module)
+        return (self.phase is None or phase in _PHASE_WORDS[self.phase]) and _selects(self.components, module)
 
 
 def parse_rule(selector: object, target: object, devices: Sequence[str]) -> Rule:
@@ -36,10 +36,10 @@ def parse_rule(selector: object, target: object, devices: Sequence[str]) -> Rule
             f'the rule "{selector}" names the unknown phase "{word}".{suggestion(phase, _PHASE_WORDS)} '
             f"The phases are {', '.join(_PHASE_WORDS)}."
         )
-    segments = tuple(segment.strip() for segment in module.split("."))
-    if not all(segments):
+    components = tuple(component.strip() for component in module.split("."))
+    if not all(components):
         raise PlacementError(f'the rule "{selector}" has an empty module name. Use "*" for the whole step.')
-    return Rule(selector, segments, phase, listed_devices(target, devices, f'the rule "{selector}"'))
+    return Rule(selector, components, phase, listed_devices(target, devices, f'the rule "{selector}"'))
 
 
 def listed_devices(target: object, devices: Sequence[str], who: str) -> Devices:
@@ -63,32 +63,32 @@ def last_match(rules: Sequence[Rule], modules: Iterable[str], phase: str) -> Rul
 
 def require_matches(rules: Sequence[Rule], modules: Collection[str]) -> None:
     for rule in rules:
-        if not any(_selects(rule.segments, module) for module in ("", *modules)):
+        if not any(_selects(rule.components, module) for module in ("", *modules)):
             raise PlacementError(f'the rule "{rule.selector}" matches nothing. {_nearest_modules(rule, modules)}')
 
 
 def _nearest_modules(rule: Rule, modules: Collection[str]) -> str:
-    closest = difflib.get_close_matches(".".join(rule.segments), [name for name in modules if name], n=2, cutoff=0)
+    closest = difflib.get_close_matches(".".join(rule.components), [name for name in modules if name], n=2, cutoff=0)
     if not closest:
         return 'The step uses no named module: select "*", or use `fxplace.on`.'
     mended = closest[0].split(".")
-    for position, segment in enumerate(rule.segments[: len(mended)]):
-        if _segment_matches(segment, mended[position]):
-            mended[position] = segment
+    for position, component in enumerate(rule.components[: len(mended)]):
+        if _component_matches(component, mended[position]):
+            mended[position] = component
     selector = ".".join(mended) + (f":{rule.phase}" if rule.phase else "")
     return f'The closest modules are {" and ".join(sorted(closest))}. Did you mean "{selector}"?'
 
 
 @functools.lru_cache(maxsize=2**16)
-def _selects(segments: tuple[str, ...], module: str) -> bool:
-    if segments == ("*",):
+def _selects(components: tuple[str, ...], module: str) -> bool:
+    if components == ("*",):
         return True
     path = module.split(".") if module else []
-    return len(path) >= len(segments) and all(map(_segment_matches, segments, path))
+    return len(path) >= len(components) and all(map(_component_matches, components, path))
 
 
-def _segment_matches(segment: str, name: str) -> bool:
-    if segment in ("*", name):
+def _component_matches(component: str, name: str) -> bool:
+    if component in ("*", name):
         return True
-    span = _RANGE.fullmatch(segment)
+    span = _RANGE.fullmatch(component)
     return span is not None and name.isdecimal() and int(span[1]) <= int(name) <= int(span[2])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fxplace.core.script import Frame
+from fxplace.core.script import Bindings
 
 HOME_ATTRIBUTE = "_fxplace_home"
 
@@ -25,8 +25,8 @@ def home_of(tensor: Tensor) -> Home | None:
     return Home(record[1], record[2]) if record and record[0] == id(tensor) else None
 
 
-def inherited_homes(frame: Frame) -> dict[int, Home]:
-    return {slot: home for slot, tensor in enumerate(frame.tensors) if (home := home_of(tensor))}
+def inherited_homes(bindings: Bindings) -> dict[int, Home]:
+    return {slot: home for slot, tensor in enumerate(bindings.tensors) if (home := home_of(tensor))}
 
 
 def fixed_device(tensor: Tensor) -> str | None:

@@ -76,7 +76,7 @@ def transfer(value: Any) -> Any:
     return value
 
 
-def park(value: Tensor) -> Tensor:
+def offload(value: Tensor) -> Tensor:
     """Hold an activation on the host, so that backward fetches it from there."""
     return value
 
@@ -111,9 +111,9 @@ def update(parameter: Tensor, grad: Tensor) -> Tensor:
     return parameter
 
 
-OWN_OPS = frozenset({transfer, park, cut, join, accumulate, total, store, update})
+OWN_OPS = frozenset({transfer, offload, cut, join, accumulate, total, store, update})
 _LOSSES_IN_PLACE = ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
-_INHERITED = ("phase", "module", "source", "unit", "anchor", "on", "pin", "segment")
+_INHERITED = ("phase", "module", "source", "unit", "layer", "on", "pin", "segment")
 
 
 def add_node(graph: fx.Graph, target: Callable[..., Any], args: tuple[Any, ...], like: fx.Node, **meta: Any) -> fx.Node:
@@ -233,17 +233,17 @@ def is_constant(node: fx.Node) -> bool:
     )
 
 
-def is_remade(node: fx.Node) -> bool:
+def is_inlined(node: fx.Node) -> bool:
     """Views and constants belong to no task: each task that reads one makes it again."""
-    known: bool | None = node.meta.get("is_remade")
+    known: bool | None = node.meta.get("is_inlined")
     if known is None:
-        known = node.meta["is_remade"] = is_view(node) or is_constant(node)
+        known = node.meta["is_inlined"] = is_view(node) or is_constant(node)
     return known
 
 
 def base_of(node: fx.Node) -> fx.Node:
     """The node that owns the storage behind a chain of views."""
-    while node.all_input_nodes and is_remade(node):
+    while node.all_input_nodes and is_inlined(node):
         node = operand(node)
     return node
 
@@ -252,7 +252,7 @@ def readers_of(node: fx.Node) -> list[fx.Node]:
     """The nodes that read its storage, directly or through views."""
     readers = []
     for user in node.users:
-        if is_remade(user):
+        if is_inlined(user):
             readers += readers_of(user)
         elif user.op != "output":
             readers.append(user)

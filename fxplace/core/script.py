@@ -14,7 +14,7 @@ from fxplace.core.containers import Children
 
 
 @dataclass
-class Frame:
+class Bindings:
     """The values of one call."""
 
     tensors: list[torch.Tensor]
@@ -29,7 +29,7 @@ class Frame:
 class Expression:
     """A Python value that is worked out on every call."""
 
-    def evaluate(self, frame: Frame) -> Any:
+    def evaluate(self, bindings: Bindings) -> Any:
         raise NotImplementedError
 
     def leaves(self) -> list["Expression"]:
@@ -40,7 +40,7 @@ class Expression:
 class Constant(Expression):
     value: Any
 
-    def evaluate(self, frame: Frame) -> Any:
+    def evaluate(self, bindings: Bindings) -> Any:
         return self.value
 
 
@@ -51,16 +51,16 @@ class Bound(Expression):
     kind: Literal["tensors", "numbers", "containers"]
     index: int
 
-    def evaluate(self, frame: Frame) -> Any:
-        return getattr(frame, self.kind)[self.index]
+    def evaluate(self, bindings: Bindings) -> Any:
+        return getattr(bindings, self.kind)[self.index]
 
 
 @dataclass(frozen=True)
 class Stored(Expression):
     key: int
 
-    def evaluate(self, frame: Frame) -> torch.Tensor:
-        return frame.stored[self.key]
+    def evaluate(self, bindings: Bindings) -> torch.Tensor:
+        return bindings.stored[self.key]
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +71,8 @@ class Sample(Expression):
     commit: int
     read: Callable[[], Any]
 
-    def evaluate(self, frame: Frame) -> Any:
-        return frame.sampled[self.name, self.commit]
+    def evaluate(self, bindings: Bindings) -> Any:
+        return bindings.sampled[self.name, self.commit]
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,8 +80,8 @@ class Apply(Expression):
     function: Callable[..., Any]
     operands: tuple[Expression, ...]
 
-    def evaluate(self, frame: Frame) -> Any:
-        return self.function(*[operand.evaluate(frame) for operand in self.operands])
+    def evaluate(self, bindings: Bindings) -> Any:
+        return self.function(*[operand.evaluate(bindings) for operand in self.operands])
 
     def leaves(self) -> list[Expression]:
         return [leaf for operand in self.operands for leaf in operand.leaves()]
@@ -132,8 +132,8 @@ class Condition(NamedTuple):
     expected: Any
     source: str
 
-    def evaluate(self, frame: Frame) -> Any:
-        return self.expression.evaluate(frame)
+    def evaluate(self, bindings: Bindings) -> Any:
+        return self.expression.evaluate(bindings)
 
 
 UNKNOWN: Any = object()
@@ -143,8 +143,8 @@ UNKNOWN: Any = object()
 class Assignment(NamedTuple):
     """A change to a Python variable, attribute or container."""
 
-    get: Callable[[Frame], Any]
-    put: Callable[[Frame, Any], None]
+    get: Callable[[Bindings], Any]
+    put: Callable[[Bindings, Any], None]
     value: Expression
 
 

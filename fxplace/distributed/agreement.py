@@ -9,10 +9,10 @@ from torch import Tensor, fx
 
 from fxplace.config.options import Options
 from fxplace.core import ir
-from fxplace.core.script import Frame, Script
+from fxplace.core.script import Bindings, Script
 from fxplace.distributed.peers import Peers
 from fxplace.errors import PeerError
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 
 _PUBLIC_NAMES = {"rules": "placement"}
 
@@ -32,14 +32,14 @@ def describe_settings(options: Options) -> dict[str, str]:
     return {f"the setting `{_PUBLIC_NAMES.get(name, name)}`": repr(getattr(options, name)) for name in names}
 
 
-def describe_call(script: Script, frame: Frame, graph: fx.Graph) -> dict[str, str]:
+def describe_call(script: Script, bindings: Bindings, graph: fx.Graph) -> dict[str, str]:
     """Facts about a step's first call, in the order in which a difference is best reported."""
     facts = {}
-    for slot, tensor in zip(script.slots, frame.tensors, strict=True):
+    for slot, tensor in zip(script.slots, bindings.tensors, strict=True):
         facts[f"`{slot.name}`"] = f"{tensor.dtype} {tuple(tensor.shape)}" + (
             "" if tensor.requires_grad else " without grad"
         )
-    for slot, tensor in zip(script.slots, frame.tensors, strict=True):
+    for slot, tensor in zip(script.slots, bindings.tensors, strict=True):
         if slot.kind == "argument" and not tensor.is_meta:
             facts[f"the batch: the checksum of `{slot.name}`"] = checksum(tensor)
             facts[f"the batch: the strides of `{slot.name}`"] = str(tensor.stride())
@@ -51,7 +51,7 @@ def describe_call(script: Script, frame: Frame, graph: fx.Graph) -> dict[str, st
 
 
 def require_same(peers: Peers, facts: Mapping[str, str]) -> None:
-    first, *others = peers.swap(dict(facts))
+    first, *others = peers.all_gather(dict(facts))
     for rank, theirs in enumerate(others, start=1):
         for name in {**first, **theirs}:
             if first.get(name) != theirs.get(name):
@@ -61,14 +61,14 @@ def require_same(peers: Peers, facts: Mapping[str, str]) -> None:
                 )
 
 
-def fingerprint(blueprint: Blueprint) -> int:
+def fingerprint(plan: CompiledPlan) -> int:
     """Equal for plans whose exchanges match."""
-    actions = [
-        (action.verb, action.device, action.run.task, action.run.microbatch)
-        for each in blueprint.simulation.actions
-        for action in each
+    instructions = [
+        (instruction.verb, instruction.device, instruction.instance.task, instruction.instance.microbatch)
+        for each in plan.simulation.instructions
+        for instruction in each
     ]
-    return int(_digest(_listing(blueprint.graph) + repr(actions)), 16)
+    return int(_digest(_listing(plan.graph) + repr(instructions)), 16)
 
 
 def _listing(graph: fx.Graph) -> str:

@@ -63,7 +63,7 @@ class _Message:
         return flat.resolve_conj().resolve_neg()
 
 
-class Parcel:
+class Bucket:
     """Lays some bundles out as flat buffers. torch joins and cuts each in one call: a model has many small tensors."""
 
     def __init__(self, bundles: Sequence[Sequence[fx.Node]], rows: int, batch: int) -> None:

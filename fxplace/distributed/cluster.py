@@ -14,21 +14,21 @@ from fxplace.config.options import Options
 from fxplace.core import torch_compat
 from fxplace.core.homes import Home, home_of, set_home
 from fxplace.core.ir import Rows
-from fxplace.core.script import Frame, Script
+from fxplace.core.script import Bindings, Script
 from fxplace.core.stock_optimizers import treats_parameters_apart
 from fxplace.distributed import agreement, state_dict, state_transfer
-from fxplace.distributed.buckets import Parcel
+from fxplace.distributed.buckets import Bucket
 from fxplace.distributed.link_costs import measure_cluster
 from fxplace.distributed.messages import Messenger
 from fxplace.distributed.peers import Peers
 from fxplace.errors import PeerError, PlacementError
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.costs import Costs
-from fxplace.planning.schedule.instructions import Action
+from fxplace.planning.schedule.instructions import Instruction
 from fxplace.runtime import state
 from fxplace.runtime.cluster import Cluster, Exchange
 from fxplace.runtime.copies import Bundles
-from fxplace.runtime.state_placement import Move, Residence
+from fxplace.runtime.state_placement import Move, StatePlacement
 
 
 class RankCluster(Cluster):
@@ -38,7 +38,7 @@ class RankCluster(Cluster):
         self.rank = self._peers.rank
         self._messenger = Messenger(self._peers)
         self._costs: Costs | None = None
-        self._fingerprints: weakref.WeakKeyDictionary[Residence, int] = weakref.WeakKeyDictionary()
+        self._fingerprints: weakref.WeakKeyDictionary[StatePlacement, int] = weakref.WeakKeyDictionary()
         self._is_connected = False
         self._has_met = False
         self._may_have_updated = False
@@ -56,9 +56,9 @@ class RankCluster(Cluster):
                 self._may_have_updated = False
                 self.barrier()
 
-    def agree_on_call(self, script: Script, frame: Frame, graph: fx.Graph) -> None:
+    def agree_on_call(self, script: Script, bindings: Bindings, graph: fx.Graph) -> None:
         if not self._has_met:
-            agreement.require_same(self._peers, agreement.describe_call(script, frame, graph))
+            agreement.require_same(self._peers, agreement.describe_call(script, bindings, graph))
             self._has_met = True
 
     def costs(self, given: Costs | None, progress: Callable[[str], None]) -> Costs:
@@ -73,53 +73,57 @@ class RankCluster(Cluster):
         return self._costs
 
     def as_owners_see(self, by_device: Mapping[str, int]) -> dict[str, int]:
-        tables = self._peers.swap(dict(by_device))
+        tables = self._peers.all_gather(dict(by_device))
         return {name: tables[_rank_of(name)][name] for name in by_device}
 
-    def admit(self, residence: Residence, modules: Sequence[nn.Module]) -> None:
-        _require_updates_on_one_rank(residence.blueprint)
+    def admit(self, placement: StatePlacement, modules: Sequence[nn.Module]) -> None:
+        _require_updates_on_one_rank(placement.plan)
         state_dict.watch_modules(modules)
-        self._fingerprints[residence] = agreement.fingerprint(residence.blueprint)
+        self._fingerprints[placement] = agreement.fingerprint(placement.plan)
 
-    def begin(self, residence: Residence, frame: Frame, moves: Sequence[Move], seed: int) -> int:
-        script = residence.blueprint.script
+    def begin(self, placement: StatePlacement, bindings: Bindings, moves: Sequence[Move], seed: int) -> int:
+        script = placement.plan.script
         crossing = [move for move in moves if _changes_rank(move)]
-        table = self._peers.swap_numbers([self._fingerprints[residence], len(crossing), seed])
+        table = self._peers.all_gather_ints([self._fingerprints[placement], len(crossing), seed])
         for rank, theirs in enumerate(table):
             if theirs[:2] != table[0][:2]:
                 raise PeerError(
                     f"rank 0 and rank {rank} are about to run different plans: their shapes, modes, numbers or "
                     "weights' homes differ. Every rank must run the same script on the same whole batch."
                 )
-        if residence.is_first:
-            for slot in residence.homeless:
-                state_transfer.copy_from_first_rank(self._peers, frame.tensors[slot])
+        if placement.is_first:
+            for slot in placement.homeless:
+                state_transfer.copy_from_first_rank(self._peers, bindings.tensors[slot])
             for optimizer in dict.fromkeys(call.optimizer for call in script.calls if call.optimizer):
                 state_transfer.hand_over_stranded_state(self._peers, optimizer)
                 state_dict.watch_optimizer(optimizer)
-        residence.require_weights([move for move in moves if state_transfer.holder_of(move.tensor) == self.rank])
+        placement.require_weights([move for move in moves if state_transfer.holder_of(move.tensor) == self.rank])
         for move in moves:
             state_transfer.relocate(self._peers, move.tensor, [_rank_of(move.home.device)])
-        self._may_have_updated |= residence.runs_optimizer
+        self._may_have_updated |= placement.runs_optimizer
         return table[0][2]
 
     def exchange(
-        self, action: Action, values: Sequence[Sequence[fx.Node]], rows: Rows, prepare: Callable[[Bundles], Bundles]
+        self,
+        instruction: Instruction,
+        values: Sequence[Sequence[fx.Node]],
+        rows: Rows,
+        prepare: Callable[[Bundles], Bundles],
     ) -> Exchange:
-        run, messenger = action.run, self._messenger
-        if action.verb == "land":
+        instance, messenger = instruction.instance, self._messenger
+        if instruction.verb == "land":
             return lambda inputs: messenger.finish(inputs[0])
-        parcel = Parcel(values, rows.size, rows.batch)
-        if action.verb == "reduce":
-            members = [buffer.device for buffer in run.reads]
-            return lambda inputs: [messenger.reduce(parcel, inputs, action.device, members)]
-        if action.verb == "receive":
-            return lambda inputs: [messenger.receive(parcel, run.source, run.device)]
-        return lambda inputs: [messenger.send(parcel, prepare(inputs), run.source, run.device)]
+        bucket = Bucket(values, rows.size, rows.batch)
+        if instruction.verb == "reduce":
+            members = [buffer.device for buffer in instance.reads]
+            return lambda inputs: [messenger.reduce(bucket, inputs, instruction.device, members)]
+        if instruction.verb == "receive":
+            return lambda inputs: [messenger.receive(bucket, instance.source, instance.device)]
+        return lambda inputs: [messenger.send(bucket, prepare(inputs), instance.source, instance.device)]
 
     def barrier(self) -> None:
         self._peers.finish_on_gpu()
-        self._peers.swap_numbers([0])
+        self._peers.all_gather_ints([0])
 
     def abort(self) -> None:
         self._peers.give_up(sys.exception())
@@ -129,7 +133,7 @@ class RankCluster(Cluster):
         if record["stage"].name == "READY":
             scaler.unscale_(optimizer)
         found = any(flag.item() for flag in record["found_inf_per_device"].values())
-        anywhere = any(theirs[0] for theirs in self._peers.swap_numbers([found]))
+        anywhere = any(theirs[0] for theirs in self._peers.all_gather_ints([found]))
         flag = torch.tensor(float(anywhere), dtype=torch.float32, device=torch_compat.scaler_device(scaler))
         record["found_inf_per_device"] = {flag.device: flag}
 
@@ -139,7 +143,7 @@ class RankCluster(Cluster):
             raise PlacementError(f"gather was given rank={rank}, and the ranks are 0 to {everyone[-1]}.")
         targets = list(everyone) if rank is None else [rank]
         with self.together():
-            table = self._peers.swap_numbers([0, len(tensors), 0 if rank is None else rank + 1])
+            table = self._peers.all_gather_ints([0, len(tensors), 0 if rank is None else rank + 1])
             if any(theirs != table[0] for theirs in table):
                 raise PeerError("every rank must call `gather` at the same point, with the same `rank`.")
             for tensor in tensors:
@@ -169,12 +173,12 @@ def _require_every_rank(options: Options, size: int) -> None:
         )
 
 
-def _require_updates_on_one_rank(blueprint: Blueprint) -> None:
-    for call in blueprint.script.calls:
-        ranks = {_rank_of(blueprint.homes[slot]) for slot in call.slots if slot in blueprint.homes}
+def _require_updates_on_one_rank(plan: CompiledPlan) -> None:
+    for call in plan.script.calls:
+        ranks = {_rank_of(plan.homes[slot]) for slot in call.slots if slot in plan.homes}
         if call.optimizer is not None and len(ranks) > 1 and not treats_parameters_apart(call.optimizer):
             raise PlacementError(
                 f"{type(call.optimizer).__name__} is not known to treat each parameter on its own, or has step hooks, "
                 f'and its parameters live on {len(ranks)} ranks. Put them on one, with {{"*:update": '
-                f'"{blueprint.options.devices[0]}"}}, or use one optimizer for each rank\'s part.'
+                f'"{plan.options.devices[0]}"}}, or use one optimizer for each rank\'s part.'
             )

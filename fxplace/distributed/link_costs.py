@@ -26,16 +26,16 @@ def measure_cluster(peers: Peers, devices: Devices, progress: Callable[[str], No
         "links": {_with_rank(name, peers.rank): asdict(link) for name, link in own_links.items()},
     }
     progress("timing the links between ranks")
-    leads = {device_of(name).rank: name for name in reversed(devices)}
+    first_devices = {device_of(name).rank: name for name in reversed(devices)}
     # Neighbours, and rank 0 with every other. The remaining pairs count as the slowest of these.
     pairs = [(low, high) for low, high in itertools.combinations(range(peers.size), 2) if low == 0 or high == low + 1]
     for low, high in pairs:
         if peers.rank in (low, high):
-            link = _ping_pong(peers, leads[low], leads[high])
+            link = _ping_pong(peers, first_devices[low], first_devices[high])
             own["links"] |= {f"rank:{low}>rank:{high}": asdict(link), f"rank:{high}>rank:{low}": asdict(link)}
     rates: dict[str, DeviceRates] = {}
     links: dict[str, Link] = {}
-    for table in reversed(peers.swap(own)):
+    for table in reversed(peers.all_gather(own)):
         rates |= {name: DeviceRates(**values) for name, values in table["devices"].items()}
         links |= {name: Link(**values) for name, values in table["links"].items()}
     between = [links[f"rank:{low}>rank:{high}"] for low, high in pairs]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fxplace.config.devices import device_of
-from fxplace.distributed.buckets import Parcel
+from fxplace.distributed.buckets import Bucket
 from fxplace.distributed.peers import Peers
 from fxplace.runtime.copies import Bundles
 
@@ -31,28 +31,28 @@ class Messenger:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
 
-    def send(self, parcel: Parcel, bundles: Bundles, source: str, target: str) -> Pending:
+    def send(self, bucket: Bucket, bundles: Bundles, source: str, target: str) -> Pending:
         peer = device_of(target).rank
         backend, wire = self._peers.wire([source, target])
-        buffers = parcel.pack(bundles, wire)
+        buffers = bucket.pack(bundles, wire)
         with self._peers.talking_to(peer):
             return Pending(peer, [backend.send([_as_bytes(buffer)], peer, 0) for buffer in buffers], buffers)
 
-    def receive(self, parcel: Parcel, source: str, target: str) -> Pending:
+    def receive(self, bucket: Bucket, source: str, target: str) -> Pending:
         peer = device_of(source).rank
         backend, wire = self._peers.wire([source, target])
-        buffers = parcel.blank(wire)
+        buffers = bucket.blank(wire)
         with self._peers.talking_to(peer):
             works = [backend.recv([_as_bytes(buffer)], peer, 0) for buffer in buffers]
-        return Pending(peer, works, buffers, functools.partial(parcel.unpack, device=device_of(target).torch))
+        return Pending(peer, works, buffers, functools.partial(bucket.unpack, device=device_of(target).torch))
 
-    def reduce(self, parcel: Parcel, bundles: Bundles, own: str, members: Sequence[str]) -> Pending:
+    def reduce(self, bucket: Bucket, bundles: Bundles, own: str, members: Sequence[str]) -> Pending:
         """Sum the bundles of `members` onto the first of them."""
         backend, wire = self._peers.wire(members, among=[device_of(name).rank or 0 for name in members])
-        buffers = parcel.pack(bundles, wire)
+        buffers = bucket.pack(bundles, wire)
         with self._peers.talking_to(None):
             works = [backend.allreduce([torch.view_as_real(each) if each.is_complex() else each]) for each in buffers]
-        unpack = functools.partial(parcel.unpack, device=device_of(own).torch)
+        unpack = functools.partial(bucket.unpack, device=device_of(own).torch)
         return Pending(None, works, buffers, unpack if own == members[0] else None)
 
     def finish(self, pending: Pending) -> Bundles:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from fxplace.config.devices import Devices, device_of
 from fxplace.core import torch_compat
 from fxplace.core.timing import synchronize
-from fxplace.distributed.process_groups import Backends, give_way
+from fxplace.distributed.process_groups import ProcessGroups, give_way
 from fxplace.distributed.watchdog import Watchdog
 from fxplace.errors import PeerError, PlacementError
 
@@ -43,22 +43,22 @@ class Peers:
         # Finding the culprit takes a moment too, and the error is due within the timeout.
         grace = min(2.0, timeout / 5)
         self._patience = timeout - 2 * grace
-        self._backends = Backends(store, self.rank, self._patience)
+        self._groups = ProcessGroups(store, self.rank, self._patience)
         gpus = (each.torch for each in map(device_of, devices) if (each.type, each.rank) == ("cuda", self.rank))
         self._gpu = next(gpus, None) if dist.is_nccl_available() else None
         self._has_work_on_gpu = False
         self._death: str | None = None
         self._listening: dict[int, tuple[Any, NDArray[np.int64]]] = {}
-        """For each round of the next meeting, by its distance, the receive and its buffer."""
+        """For each round of the next barrier, by its distance, the receive and its buffer."""
         # A clone, because a store serves one thread at a time, and connecting blocks it.
-        self._watchdog = Watchdog(store.clone(), self.rank, self.size, grace, on_alarm=self._backends.sever)
-        weakref.finalize(self, _close, self._watchdog, self._backends, self._listening)
+        self._watchdog = Watchdog(store.clone(), self.rank, self.size, grace, on_alarm=self._groups.sever)
+        weakref.finalize(self, _close, self._watchdog, self._groups, self._listening)
 
     def connect(self) -> None:
         """Wait for every rank to reach its first call."""
         with self.talking_to(None):
             self._watchdog.wait_for_all(self._patience)
-            self._backends.among("gloo", self._everyone)
+            self._groups.among("gloo", self._everyone)
         self._listen()
 
     @contextlib.contextmanager
@@ -79,7 +79,7 @@ class Peers:
 
     def give_up(self, error: BaseException | None) -> None:
         self._watchdog.raise_alarm(None if error is None or isinstance(error, _Broken) else self._describe(error))
-        self._backends.sever()
+        self._groups.sever()
 
     def _describe(self, error: BaseException) -> str:
         culprit = "" if isinstance(error, PeerError) else f"rank {self.rank} raised {type(error).__name__}: "
@@ -102,10 +102,10 @@ class Peers:
         ranks = self._everyone if among is None else sorted(among)
         with self.talking_to(None):
             if self._gpu is None or any(device_of(name).type != "cuda" for name in devices):
-                return self._backends.among("gloo", ranks), _HOST
+                return self._groups.among("gloo", ranks), _HOST
             # NCCL knows one GPU for each rank, so a rank's other GPUs go through its first.
             self._has_work_on_gpu = True
-            return self._backends.among("nccl", ranks), self._gpu
+            return self._groups.among("nccl", ranks), self._gpu
 
     def wait_for(self, works: Sequence[Any], peer: int | None) -> None:
         with self.talking_to(peer):
@@ -120,9 +120,9 @@ class Peers:
             self._has_work_on_gpu = False
             with self.talking_to(None):
                 synchronize(self._gpu)
-                self._backends.require_sound()
+                self._groups.require_sound()
 
-    def swap_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+    def all_gather_ints(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's `numbers`, none of them negative. Also a barrier.
 
         Each round doubles the ranks heard from. Unlike gloo's collectives, this needs no hand-over to another thread.
@@ -135,18 +135,18 @@ class Peers:
         for distance, (receiving, heard) in rounds.items():
             source, target = (self.rank - distance) % self.size, (self.rank + distance) % self.size
             with self.talking_to(source):
-                backend = self._backends.among("meetings", self._everyone)
+                backend = self._groups.among("barriers", self._everyone)
                 sending = backend.send([torch.from_numpy(known)], target, 0)
             self.wait_for([sending, receiving], source)
             known |= heard
         return known[:, : len(numbers)].tolist()  # type: ignore[no-any-return]
 
     def _listen(self) -> None:
-        """gloo sends only once the receive is posted. Posted a meeting ahead, it saves a round trip."""
+        """gloo sends only once the receive is posted. Posted a barrier ahead, it saves a round trip."""
         for distance in (1 << power for power in range((self.size - 1).bit_length())):
             heard, source = np.zeros((self.size, _MOST_NUMBERS), dtype=np.int64), (self.rank - distance) % self.size
             with self.talking_to(source):
-                backend = self._backends.among("meetings", self._everyone)
+                backend = self._groups.among("barriers", self._everyone)
                 self._listening[distance] = backend.recv([torch.from_numpy(heard)], source, 0), heard
 
     def share(self, value: Any, source: int, targets: Sequence[int] | None = None) -> Any:
@@ -158,7 +158,7 @@ class Peers:
             return value
         return self._receive(source) if self.rank in receivers else None
 
-    def swap(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every rank's `value`."""
         return [self.share(value, source) for source in self._everyone]
 
@@ -167,23 +167,23 @@ class Peers:
         data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
         for rank in receivers:
             with self.talking_to(rank):
-                backend = self._backends.among("gloo", self._everyone)
+                backend = self._groups.among("gloo", self._everyone)
                 backend.send([torch.tensor([len(data)], device=_HOST)], rank, 0).wait()
                 backend.send([data], rank, 0).wait()
 
     def _receive(self, source: int) -> Any:
         size = torch.zeros(1, dtype=torch.int64, device=_HOST)
         with self.talking_to(source):
-            backend = self._backends.among("gloo", self._everyone)
+            backend = self._groups.among("gloo", self._everyone)
             backend.recv([size], source, 0).wait()
             received = bytearray(int(size))
             backend.recv([torch.frombuffer(received, dtype=torch.uint8)], source, 0).wait()
         return torch.load(io.BytesIO(received), map_location="cpu", weights_only=True, mmap=False)
 
 
-def _close(watchdog: Watchdog, backends: Backends, listening: dict[int, Any]) -> None:
+def _close(watchdog: Watchdog, groups: ProcessGroups, listening: dict[int, Any]) -> None:
     watchdog.close()
-    backends.close()
+    groups.close()
     listening.clear()
 
 

@@ -11,13 +11,13 @@ import torch.distributed as dist
 
 from fxplace.core import torch_compat
 
-Kind = Literal["gloo", "meetings", "nccl"]
-"""Meetings use gloo too, on connections where no other message can take the place of theirs."""
+Kind = Literal["gloo", "barriers", "nccl"]
+"""Barriers use gloo too, on connections where no other message can take the place of theirs."""
 _NCCL_ERROR_SETTING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _ABORT_WITHOUT_EXIT = "2"
 
 
-class Backends:
+class ProcessGroups:
     def __init__(self, store: Any, rank: int, patience: float) -> None:
         self._store = store
         self._rank = rank

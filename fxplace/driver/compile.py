@@ -9,7 +9,7 @@ from fxplace.capture.aliasing import refuse_shared_memory
 from fxplace.capture.trace import Capture, Request, capture
 from fxplace.config.devices import is_present
 from fxplace.core.homes import inherited_homes
-from fxplace.core.script import Frame
+from fxplace.core.script import Bindings
 from fxplace.driver.diagnostics import find_joins, split_share, warn_if_defeated
 from fxplace.driver.pass_list import PASSES, PREPARING, SPLITTING, run_passes
 from fxplace.driver.plan_cache import Entry
@@ -17,7 +17,7 @@ from fxplace.driver.search import Search, Trial
 from fxplace.passes.pins import required_homes
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.verifier import verify
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.footprint import footprints
 from fxplace.planning.schedule.verify import verify_schedule
 from fxplace.runtime.session import Session
@@ -25,31 +25,31 @@ from fxplace.runtime.session import Session
 
 def compile_call(
     request: Request, session: Session, microbatches: int | None, progress: Callable[[str], None]
-) -> tuple[Entry, Frame]:
+) -> tuple[Entry, Bindings]:
     """Compile the step for one call. Nothing of the user's changes or moves."""
     options = session.options
     progress("capturing")
-    captured, frame = capture(request)
+    captured, bindings = capture(request)
     verify(captured.graph, after="capture", done=set())
-    refuse_shared_memory(captured.script, frame, captured.guards.used)
-    session.cluster.agree_on_call(captured.script, frame, captured.graph)
-    costs, budgets = session.costs(progress), session.budgets(frame)
+    refuse_shared_memory(captured.script, bindings, captured.guards.used)
+    session.cluster.agree_on_call(captured.script, bindings, captured.graph)
+    costs, budgets = session.costs(progress), session.budgets(bindings)
 
     progress("planning")
     context = Context(options, captured.script, captured.module_names, captured.fake_mode, costs)
     graph = run_passes(captured.graph, PREPARING, context)
-    context.required_homes = required_homes(context, inherited_homes(frame), captured.is_training)
-    sizes = footprints(captured.script, frame, options.devices)
+    context.required_homes = required_homes(context, inherited_homes(bindings), captured.is_training)
+    sizes = footprints(captured.script, bindings, options.devices)
     best = Search(graph, context, sizes, budgets, microbatches, progress).best()
 
-    blueprint = draw_up(captured, best, budgets)
-    warn_if_defeated(blueprint)
-    return Entry(blueprint, captured.guards, captured.modules), frame
+    compiled_plan = finalize(captured, best, budgets)
+    warn_if_defeated(compiled_plan)
+    return Entry(compiled_plan, captured.guards, captured.modules), bindings
 
 
-def draw_up(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> Blueprint:
+def finalize(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> CompiledPlan:
     context = trial.context
-    verify_schedule(trial.simulation.loads, trial.simulation.actions)
+    verify_schedule(trial.simulation.loads, trial.simulation.instructions)
 
     def replay_passes() -> list[tuple[str, fx.Graph]]:
         snapshots = [("capture", captured.graph)]
@@ -57,7 +57,7 @@ def draw_up(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> Blue
         run_passes(captured.graph, passes, replace(context), snapshots)
         return snapshots
 
-    return Blueprint(
+    return CompiledPlan(
         graph=trial.graph,
         constants=captured.constants,
         script=captured.script,

@@ -10,7 +10,7 @@ from fxplace.config.units import format_bytes
 from fxplace.core import ir
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.work import work_of
-from fxplace.planning.compiled_plan import Blueprint, Join
+from fxplace.planning.compiled_plan import CompiledPlan, Join
 
 _POORLY_SPLIT = 0.5
 
@@ -42,29 +42,25 @@ def find_joins(graph: fx.Graph, context: Context) -> list[Join]:
 def split_share(graph: fx.Graph, context: Context) -> float:
     seconds = {False: 0.0, True: 0.0}
     for node in ir.values(graph):
-        if node.meta["phase"] != "update" and node.target not in ir.OWN_OPS and not ir.is_remade(node):
+        if node.meta["phase"] != "update" and node.target not in ir.OWN_OPS and not ir.is_inlined(node):
             seconds[ir.runs_per_microbatch(node)] += context.costs.seconds(work_of(node), context.options.devices[0])
     return seconds[True] / (sum(seconds.values()) or 1.0)
 
 
-def warn_if_defeated(blueprint: Blueprint) -> None:
-    options, count = blueprint.options, blueprint.strategy.microbatches
+def warn_if_defeated(plan: CompiledPlan) -> None:
+    options, count = plan.options, plan.strategy.microbatches
     wants_split = (options.microbatches or 1) > 1 or any(len(rule.devices) > 1 for rule in options.rules)
     wants_schedule = options.schedule in ("1f1b", "zero-bubble") and count > 1
-    stall = next((join for join in blueprint.joins if join.stalls), None)
+    stall = next((join for join in plan.joins if join.stalls), None)
     if stall and (wants_split or wants_schedule):
         message = (
             f"{stall.source}: `{stall.op}`{f' in {stall.module}' if stall.module else ''} needs the whole batch, so "
             f"the {count} micro-batches join there. The result is exact, but the pipeline drains and holds every "
             "activation."
         )
-    elif wants_split and count > 1 and blueprint.split_share < _POORLY_SPLIT:
-        cause = (
-            f"{blueprint.joins[0].source}: `{blueprint.joins[0].op}` needs the whole batch, so "
-            if blueprint.joins
-            else ""
-        )
-        message = f"{cause}only {blueprint.split_share:.0%} of the work is split into micro-batches. Check `batch_dim`."
+    elif wants_split and count > 1 and plan.split_share < _POORLY_SPLIT:
+        cause = f"{plan.joins[0].source}: `{plan.joins[0].op}` needs the whole batch, so " if plan.joins else ""
+        message = f"{cause}only {plan.split_share:.0%} of the work is split into micro-batches. Check `batch_dim`."
     elif wants_split and count == 1 and options.microbatches != 1:
         message = (
             "the step runs as one micro-batch: it has no tensor argument with a batch to split, or uses `as_strided`."

@@ -16,19 +16,19 @@ import torch.distributed as dist
 from fxplace.capture.aliasing import refuse_shared_memory
 from fxplace.capture.trace import Request, trace_device
 from fxplace.config.options import Options
-from fxplace.core.script import Frame
+from fxplace.core.script import Bindings
 from fxplace.distributed.cluster import RankCluster
 from fxplace.driver.compile import compile_call
 from fxplace.driver.plan_cache import Entry, PlanCache
 from fxplace.errors import MissingKernelError
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.costs import Costs
 from fxplace.report.progress import showing_progress
 from fxplace.runtime.executable import Executable
-from fxplace.runtime.rollback import Attempts, Miss
+from fxplace.runtime.rollback import Miss, Rollback
 from fxplace.runtime.session import Session
 
-Watcher = Callable[[Blueprint, Frame], None]
+Watcher = Callable[[CompiledPlan, Bindings], None]
 _dump_numbers = itertools.count()
 
 
@@ -46,20 +46,20 @@ class Dispatcher:
         self, arguments: inspect.BoundArguments, watch: Watcher | None = None, busy: dict[str, float] | None = None
     ) -> Any:
         """`watch` sees each plan before it runs. Each worker's busy seconds are added to `busy`."""
-        with self._lock, self._together(), Attempts() as attempts:
+        with self._lock, self._together(), Rollback() as rollback:
             self.session.require_devices()
             while True:
-                entry, frame = self._select(arguments, attempts)
-                entry.executable = entry.executable or Executable(entry.blueprint, entry.modules, self.session)
+                entry, bindings = self._select(arguments, rollback)
+                entry.executable = entry.executable or Executable(entry.compiled_plan, entry.modules, self.session)
                 if watch is not None:
-                    watch(entry.blueprint, frame)
-                outcome = entry.executable.run(frame, attempts, busy)
+                    watch(entry.compiled_plan, bindings)
+                outcome = entry.executable.run(bindings, rollback, busy)
                 if not isinstance(outcome, Miss):
                     return outcome
 
     def plan(self, arguments: inspect.BoundArguments) -> Entry:
         with self._lock, self.planning():
-            return self._select(arguments, Attempts())[0]
+            return self._select(arguments, Rollback())[0]
 
     def gather(self, device: torch.device, rank: int | None) -> None:
         with self._lock:
@@ -81,28 +81,28 @@ class Dispatcher:
             self.session.cluster = RankCluster(self.options, self._group)
         return self.session.cluster.together()
 
-    def _select(self, arguments: inspect.BoundArguments, attempts: Attempts) -> tuple[Entry, Frame]:
-        found = self.cache.find(arguments.arguments, attempts.known, attempts.sampled)
+    def _select(self, arguments: inspect.BoundArguments, rollback: Rollback) -> tuple[Entry, Bindings]:
+        found = self.cache.find(arguments.arguments, rollback.known, rollback.sampled)
         if found is not None:
-            entry, frame = found
+            entry, bindings = found
             if entry.minds_aliases:
-                refuse_shared_memory(entry.blueprint.script, frame, entry.guards.used)
+                refuse_shared_memory(entry.compiled_plan.script, bindings, entry.guards.used)
             return found
-        self.cache.note_miss(arguments.arguments, attempts.missed_branch)
-        count = self.options.microbatches or attempts.microbatches
+        self.cache.note_miss(arguments.arguments, rollback.missed_branch)
+        count = self.options.microbatches or rollback.microbatches
         with showing_progress(f"compiling {getattr(self.function, '__name__', 'the step')}") as progress:
             try:
-                entry, frame = compile_call(self._request(arguments, attempts), self.session, count, progress)
+                entry, bindings = compile_call(self._request(arguments, rollback), self.session, count, progress)
             except MissingKernelError:
-                portable = self._request(arguments, attempts, is_portable=True)
-                entry, frame = compile_call(portable, self.session, count, progress)
+                portable = self._request(arguments, rollback, is_portable=True)
+                entry, bindings = compile_call(portable, self.session, count, progress)
         self.cache.add(entry)
         if folder := os.environ.get("FXPLACE_DUMP"):
             rank = "" if self.session.rank is None else f"-rank{self.session.rank}"
             entry.plan.dump(Path(folder) / f"plan-{next(_dump_numbers)}{rank}")
-        return entry, frame
+        return entry, bindings
 
-    def _request(self, arguments: inspect.BoundArguments, attempts: Attempts, is_portable: bool = False) -> Request:
+    def _request(self, arguments: inspect.BoundArguments, rollback: Rollback, is_portable: bool = False) -> Request:
         return Request(
             self.function,
             arguments,
@@ -110,8 +110,8 @@ class Dispatcher:
             trace_device(self.options.devices),
             self.options.models,
             frozenset(self.cache.changing),
-            attempts.known,
-            attempts.sampled,
+            rollback.known,
+            rollback.sampled,
             may_guess=self.session.rank is None,  # A rank holds only its own weights.
             is_portable=is_portable,
         )

@@ -9,9 +9,9 @@ from torch import fx
 from fxplace.core import ir
 from fxplace.passes.backward_halves import part_backward_ops
 from fxplace.passes.grouping import group_tasks
-from fxplace.passes.layers import find_anchors
+from fxplace.passes.layers import find_layers
 from fxplace.passes.localization import localize
-from fxplace.passes.memory import shed_activations
+from fxplace.passes.memory import fit_memory
 from fxplace.passes.microbatches import split_batch
 from fxplace.passes.pins import pin_nodes
 from fxplace.passes.placement import place_nodes
@@ -28,13 +28,13 @@ PASSES: list[Pass] = [
     simplify,
     pin_nodes,
     part_backward_ops,
-    find_anchors,
+    find_layers,
     # A plan with one micro-batch skips these two.
     expose_sums,
     split_batch,
     # The search runs these for each strategy that it tries.
     place_nodes,
-    shed_activations,
+    fit_memory,
     localize,
     insert_transfers,
     group_tasks,

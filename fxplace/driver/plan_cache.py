@@ -12,9 +12,9 @@ from torch import nn
 
 from fxplace.capture.aliasing import minds_aliases
 from fxplace.capture.guards import Guards, same_value
-from fxplace.core.script import UNKNOWN, Frame
+from fxplace.core.script import UNKNOWN, Bindings
 from fxplace.plan import Plan
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.runtime.executable import Executable
 from fxplace.runtime.state import can_settle
 
@@ -23,7 +23,7 @@ log = logging.getLogger("fxplace")
 
 @dataclass(eq=False)
 class Entry:
-    blueprint: Blueprint
+    compiled_plan: CompiledPlan
     guards: Guards
     modules: list[nn.Module]
     serial: int = 0
@@ -31,9 +31,9 @@ class Entry:
     """Made when it first runs."""
 
     def __post_init__(self) -> None:
-        self.plan = Plan(self.blueprint)
-        self.path = [condition.expected for condition in self.blueprint.script.conditions]
-        self.minds_aliases = minds_aliases(self.blueprint.script, self.blueprint.graph)
+        self.plan = Plan(self.compiled_plan)
+        self.path = [condition.expected for condition in self.compiled_plan.script.conditions]
+        self.minds_aliases = minds_aliases(self.compiled_plan.script, self.compiled_plan.graph)
 
 
 class PlanCache:
@@ -52,18 +52,18 @@ class PlanCache:
 
     def find(
         self, arguments: dict[str, Any], known: Sequence[Any], sampled: dict[Any, Any]
-    ) -> tuple[Entry, Frame] | None:
+    ) -> tuple[Entry, Bindings] | None:
         """A plan whose assumptions hold, and whose path starts with the `known` outcomes."""
         for entry in list(self._entries):
             if len(entry.path) < len(known) or not all(map(same_value, known, entry.path)):
                 continue
-            frame = entry.guards.bind(arguments, dict(sampled))
-            if frame is None:
+            bindings = entry.guards.bind(arguments, dict(sampled))
+            if bindings is None:
                 continue
             self._entries.remove(entry)
-            if can_settle(entry.blueprint, frame):
+            if can_settle(entry.compiled_plan, bindings):
                 self._entries.insert(0, entry)
-                return entry, frame
+                return entry, bindings
         return None
 
     def note_miss(self, arguments: dict[str, Any], branch: str | None) -> None:

@@ -28,7 +28,7 @@ _NODES_TO_TRY = 30_000
 _HOPELESS = 1.3
 """A proposal is skipped if its estimate is this many times that of one that fits."""
 _WORTH_A_DEVICE = 0.97
-_SHED_STEPS = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
+_EVICTION_STEPS = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Search:
             context.costs,
             budgets,
             count if self._split else 1,
-            may_shed=options.offload is not False or options.recompute is not False,
+            may_evict=options.offload is not False or options.recompute is not False,
         )
 
     def _may_run_short(self) -> bool:
@@ -93,10 +93,11 @@ class Search:
             may_win = proposal.seconds <= bar or (_is_serial(proposal.strategy) and proposal.seconds < fitting[0].cost)
             if may_win and (trial := self._fit(proposal.strategy)):
                 fitting.append(trial)
-                # A proposal that had to shed is slower than its estimate, so the others are still worth a try.
+                # A proposal that had to evict is slower than its estimate, so the others are still worth a try.
                 bar = min(
                     bar,
-                    _HOPELESS * max(proposal.seconds, trial.simulation.step_time if trial.context.strategy.shed else 0),
+                    _HOPELESS
+                    * max(proposal.seconds, trial.simulation.step_time if trial.context.strategy.evicted else 0),
                 )
                 fitting = sorted(fitting, key=lambda trial: trial.cost)[:2]
         if not fitting:
@@ -113,7 +114,7 @@ class Search:
             yield replace(strategy, schedule="zero-bubble")
         # A host pays for each message with its own time, which can be more than hiding the message saves.
         if any(len({each.rank for each in map(device_of, stage) if each.is_host}) > 1 for stage in stages):
-            yield replace(strategy, hides_copies=False)
+            yield replace(strategy, overlaps_comm=False)
 
     def _finalists(self, proposals: list[Proposal]) -> list[Proposal]:
         """The best of each family first, since the estimate errs alike within a family."""
@@ -128,10 +129,10 @@ class Search:
         return strategy if schedule == "auto" else replace(strategy, schedule=schedule)
 
     def _fit(self, strategy: Strategy) -> Trial | None:
-        """Shed more and more on the devices that run over, until none does."""
+        """Evict more and more on the devices that run over, until none does."""
         trial = self._try(self._with_schedule(strategy))
         while overfull := self._overfull(trial):
-            shed = dict(trial.context.strategy.shed)
+            evicted = dict(trial.context.strategy.evicted)
             resident = self._resident(trial.context)
             for device in overfull:
                 room, held = (
@@ -140,27 +141,27 @@ class Search:
                 )
                 steps = [
                     step
-                    for step in self._shed_steps()
-                    if step > shed.get(device, 0) and (step >= 1 - room / held or step >= 1)
+                    for step in self._eviction_steps()
+                    if step > evicted.get(device, 0) and (step >= 1 - room / held or step >= 1)
                 ]
                 if room <= 0 or not steps:
                     return None
-                shed[device] = steps[0]
-            trial = self._try(replace(trial.context.strategy, shed=shed))
+                evicted[device] = steps[0]
+            trial = self._try(replace(trial.context.strategy, evicted=evicted))
         return trial
 
-    def _shed_steps(self) -> tuple[float, ...]:
+    def _eviction_steps(self) -> tuple[float, ...]:
         options = self._context.options
         has_host = not all(device_of(name).is_host for name in options.devices)
         ways = (options.offload == "auto" and has_host) + (options.recompute == "auto")
-        return tuple(step for step in _SHED_STEPS if step <= ways)
+        return tuple(step for step in _EVICTION_STEPS if step <= ways)
 
     def _lean_strategies(self) -> Iterator[Strategy]:
         for strategy in map(self._with_schedule, self.planner.last_resorts()):
-            for share in dict.fromkeys((0.0, *self._shed_steps()[-1:])):
+            for share in dict.fromkeys((0.0, *self._eviction_steps()[-1:])):
                 yield replace(
                     strategy,
-                    shed=dict.fromkeys(self._context.options.devices, share) if share else {},
+                    evicted=dict.fromkeys(self._context.options.devices, share) if share else {},
                     prefetches=False,
                 )
 
@@ -192,7 +193,7 @@ class Search:
             strategy.schedule,
             self._commits(graph, context),
             self._resident(context),
-            fenced=list(filter(context.is_fenced, options.devices)),
+            budgeted=list(filter(context.is_budgeted, options.devices)),
             priced_as={name: device_of(name).host for name in options.devices if strategy.has_all_cores},
             prefetches=strategy.prefetches,
             processes=list({device_of(name).rank: name for name in options.devices}.values()),

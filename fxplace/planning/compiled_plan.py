@@ -43,7 +43,7 @@ class Join(NamedTuple):
 
 
 @dataclass
-class Blueprint:
+class CompiledPlan:
     graph: fx.Graph
     constants: Mapping[str, Any]
     script: Script
@@ -70,32 +70,32 @@ class Blueprint:
     @functools.cached_property
     def transfers(self) -> list[Transfer]:
         found = []
-        for run in (span.run for span in self.simulation.spans if span.run is not None):
+        for instance in (span.instance for span in self.simulation.spans if span.instance is not None):
             sources = (
-                [buffer.device for buffer in run.reads]
-                if run.kind == "collective"
-                else [run.source]
-                if run.is_copy
+                [buffer.device for buffer in instance.reads]
+                if instance.kind == "collective"
+                else [instance.source]
+                if instance.is_copy
                 else []
             )
             values = (
-                [value for buffer in run.writes for value in self.tasks.bundles[buffer.bundle].values]
+                [value for buffer in instance.writes for value in self.tasks.bundles[buffer.bundle].values]
                 if sources
                 else []
             )
-            for source in (source for source in sources if source != run.device):
+            for source in (source for source in sources if source != instance.device):
                 for node in values:
                     origin = ir.base_of(ir.operand(node))
-                    nbytes = ir.local_bytes(node, self.tasks.share(run.microbatch))
+                    nbytes = ir.local_bytes(node, self.tasks.share(instance.microbatch))
                     found.append(
                         Transfer(
                             source,
-                            run.device,
+                            instance.device,
                             nbytes,
                             origin.name,
                             origin.meta["module"],
                             node.meta["phase"],
-                            run.microbatch,
+                            instance.microbatch,
                         )
                     )
         return found

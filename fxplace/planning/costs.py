@@ -34,7 +34,7 @@ class DeviceRates:
     cached_bytes: float
     """Those of ops that are small enough to stay in cache."""
     matmul_bytes: float
-    """Those of matrix products, which rearrange their operands first. More threads hardly speed that up."""
+    """Those of matmuls, which rearrange their operands first. More threads hardly speed that up."""
     matmul: float
     half_matmul: float
     convolution: float

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from fxplace.config.devices import device_of
-from fxplace.core.script import Frame, Script
+from fxplace.core.script import Bindings, Script
 from fxplace.core.stock_optimizers import EXTRA_STATE, STATE_COPIES, leaves_kernel_open, treats_parameters_apart
 from fxplace.planning.costs import KINDS, Work, no_work
-from fxplace.planning.placement.workload import Part, Weight
+from fxplace.planning.placement.workload import LayerPhase, Weight
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,15 @@ class Footprint:
         work[0, KINDS.index("bytes")] = self.update_passes * self.nbytes
         return work
 
-    def as_weight(self, first_use: Part, home: str | None) -> Weight:
+    def as_weight(self, first_use: LayerPhase, home: str | None) -> Weight:
         new_grad = self.nbytes if self.is_trained else 0
         resident = self.resident + new_grad
         return Weight(self.nbytes, resident, first_use, home, self.is_trained, self.update, self.is_updated_alone)
 
 
-def footprints(script: Script, frame: Frame, devices: Sequence[str]) -> dict[int, Footprint]:
+def footprints(script: Script, bindings: Bindings, devices: Sequence[str]) -> dict[int, Footprint]:
     """What each slot costs in a steady run of calls."""
-    has_grad = {slot: tensor.is_leaf and tensor.grad is not None for slot, tensor in enumerate(frame.tensors)}
+    has_grad = {slot: tensor.is_leaf and tensor.grad is not None for slot, tensor in enumerate(bindings.tensors)}
     trained = set()
     keeps_grad = dict(has_grad)
     for commit in script.commits:
@@ -67,9 +67,9 @@ def footprints(script: Script, frame: Frame, devices: Sequence[str]) -> dict[int
     for index, slot in enumerate(script.slots):
         size = slot.nbytes
         found[index] = Footprint(size, size * (has_grad[index] or keeps_grad[index]), is_trained=index in trained)
-        if id(frame.tensors[index]) in groups and (index in trained or has_grad[index]):
+        if id(bindings.tensors[index]) in groups and (index in trained or has_grad[index]):
             found[index] = _with_optimizer(
-                found[index], frame.tensors[index], *groups[id(frame.tensors[index])], on_host, is_cuda
+                found[index], bindings.tensors[index], *groups[id(bindings.tensors[index])], on_host, is_cuda
             )
     return found
 

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from fxplace.core import ir
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.report.usage import Lane, device_lanes, link_lanes
 from fxplace.report.wording import counted, module_phrase, percent, printable
 
@@ -14,41 +14,41 @@ _UNEVEN = 1.25
 """The busiest device's load over the average of the others."""
 
 
-def bottleneck(blueprint: Blueprint) -> str:
-    lanes = device_lanes(blueprint)
-    workers = [lane for lane in lanes if lane.name in blueprint.busy_devices]
+def bottleneck(plan: CompiledPlan) -> str:
+    lanes = device_lanes(plan)
+    workers = [lane for lane in lanes if lane.name in plan.busy_devices]
     if not workers:
         return "The step computes nothing, so there is nothing to speed up."
     busiest = max(workers, key=lambda lane: lane.busy)
     return (
-        _slow_link(blueprint, busiest)
-        or _slow_optimizer(blueprint, lanes)
-        or _one_device(blueprint, workers)
-        or _no_overlap(blueprint, busiest)
-        or _uneven_load(blueprint, workers, busiest)
-        or _bubble(blueprint, busiest)
+        _slow_link(plan, busiest)
+        or _slow_optimizer(plan, lanes)
+        or _one_device(plan, workers)
+        or _no_overlap(plan, busiest)
+        or _uneven_load(plan, workers, busiest)
+        or _bubble(plan, busiest)
         or f"Compute sets the pace, with the devices busy {percent(fmean(lane.busy for lane in workers))} of the "
-        f"step; {_for_less_compute(blueprint)}."
+        f"step; {_for_less_compute(plan)}."
     )
 
 
-def _slow_link(blueprint: Blueprint, busiest: Lane) -> str | None:
-    link = max(link_lanes(blueprint), key=lambda lane: lane.busy, default=None)
+def _slow_link(plan: CompiledPlan, busiest: Lane) -> str | None:
+    link = max(link_lanes(plan), key=lambda lane: lane.busy, default=None)
     if link is None or link.busy < max(busiest.busy, _LARGE_SHARE):
         return None
-    if blueprint.graph.find_nodes(op="call_function", target=ir.park):
+    if plan.graph.find_nodes(op="call_function", target=ir.offload):
         advice = "try `offload=False` or a larger `memory`, so that fewer activations travel to the host"
-    elif link.name.partition(" > ")[0] not in blueprint.options.devices:
+    elif link.name.partition(" > ")[0] not in plan.options.devices:
         advice = "try passing inputs that are already on the device that reads them"
     else:
         advice = "try keeping each module's forward, backward and update together, and cutting where tensors are small"
     return f"The link {link.name} is busy {percent(link.busy)} of the step, more than any device; {advice}."
 
 
-def _slow_optimizer(blueprint: Blueprint, lanes: list[Lane]) -> str | None:
-    seconds = {lane.name: sum(span.end - span.start for span in lane.spans if span.run is None) for lane in lanes}
+def _slow_optimizer(plan: CompiledPlan, lanes: list[Lane]) -> str | None:
+    seconds = {lane.name: sum(span.end - span.start for span in lane.spans if span.instance is None) for lane in lanes}
     device = max(seconds, key=seconds.__getitem__)
-    share = seconds[device] / (blueprint.simulation.step_time or 1.0)
+    share = seconds[device] / (plan.simulation.step_time or 1.0)
     if share < _LARGE_SHARE:
         return None
     return (
@@ -57,52 +57,50 @@ def _slow_optimizer(blueprint: Blueprint, lanes: list[Lane]) -> str | None:
     )
 
 
-def _one_device(blueprint: Blueprint, workers: list[Lane]) -> str | None:
+def _one_device(plan: CompiledPlan, workers: list[Lane]) -> str | None:
     if len(workers) > 1:
         return None
     alone = f"{workers[0].name} does all the work"
-    if len(blueprint.options.devices) == 1:
-        return f"{alone}; {_for_less_compute(blueprint)}."
-    if any(node.meta.get("pin") for node in blueprint.graph.nodes):
+    if len(plan.options.devices) == 1:
+        return f"{alone}; {_for_less_compute(plan)}."
+    if any(node.meta.get("pin") for node in plan.graph.nodes):
         return f"{alone} under this placement; try giving some modules to another device."
     return f"{alone}, since the planner found no split that gains more than it costs; try a larger batch."
 
 
-def _no_overlap(blueprint: Blueprint, busiest: Lane) -> str | None:
+def _no_overlap(plan: CompiledPlan, busiest: Lane) -> str | None:
     if busiest.busy >= _WELL_USED:
         return None
-    if blueprint.strategy.microbatches == 1:
-        advice = "try `microbatches=4` and a larger batch" if blueprint.batch > 1 else "try a batch of several rows"
+    if plan.strategy.microbatches == 1:
+        advice = "try `microbatches=4` and a larger batch" if plan.batch > 1 else "try a batch of several rows"
         return f"With one micro-batch the devices take turns, and none is busy over {percent(busiest.busy)}; {advice}."
-    if join := next((join for join in blueprint.joins if join.stalls), None):
+    if join := next((join for join in plan.joins if join.stalls), None):
         return (
             f"The pipeline drains at `{join.op}` {module_phrase(join.module)} ({printable(join.source)}), "
             "which needs the whole batch; try an op that treats rows apart, such as GroupNorm for BatchNorm."
         )
-    if blueprint.split_share < 0.5:
-        return (
-            f"Only {percent(blueprint.split_share)} of the work is split into micro-batches; try another `batch_dim`."
-        )
+    if plan.split_share < 0.5:
+        return f"Only {percent(plan.split_share)} of the work is split into micro-batches; try another `batch_dim`."
     return None
 
 
-def _uneven_load(blueprint: Blueprint, workers: list[Lane], busiest: Lane) -> str | None:
+def _uneven_load(plan: CompiledPlan, workers: list[Lane], busiest: Lane) -> str | None:
     others = fmean(lane.busy for lane in workers if lane is not busiest)
     # Evening out the load gains the gap to the others. A fuller pipeline gains the busiest device's idle time.
     if busiest.busy < _UNEVEN * others or busiest.busy - others < 1 - busiest.busy:
         return None
     idlest = min(workers, key=lambda lane: lane.busy)
-    advice = "try moving modules from the first to the second" + (", or fewer rules" if blueprint.options.rules else "")
+    advice = "try moving modules from the first to the second" + (", or fewer rules" if plan.options.rules else "")
     loads = f"{busiest.name} is busy {percent(busiest.busy)} of the step and {idlest.name} only {percent(idlest.busy)}"
     return f"{loads}; {advice}."
 
 
-def _bubble(blueprint: Blueprint, busiest: Lane) -> str | None:
+def _bubble(plan: CompiledPlan, busiest: Lane) -> str | None:
     if busiest.busy >= _WELL_USED:
         return None
-    options, count = blueprint.options, blueprint.strategy.microbatches
-    advice = "more micro-batches" if options.microbatches and count < blueprint.batch else "a larger batch"
-    if blueprint.is_training and options.schedule in ("gpipe", "1f1b"):
+    options, count = plan.options, plan.strategy.microbatches
+    advice = "more micro-batches" if options.microbatches and count < plan.batch else "a larger batch"
+    if plan.is_training and options.schedule in ("gpipe", "1f1b"):
         advice += ', or `schedule="zero-bubble"`'
     return (
         f"With {counted(count, 'micro-batch', 'micro-batches')} even the busiest device waits "
@@ -110,7 +108,7 @@ def _bubble(blueprint: Blueprint, busiest: Lane) -> str | None:
     )
 
 
-def _for_less_compute(blueprint: Blueprint) -> str:
-    if any(node.meta.get("is_recomputed") for node in blueprint.graph.nodes):
+def _for_less_compute(plan: CompiledPlan) -> str:
+    if any(node.meta.get("is_recomputed") for node in plan.graph.nodes):
         return "try more memory, or less `recompute`, so that backward repeats less of the forward"
-    return "try more devices" + (', or `backend="inductor"`' if blueprint.options.backend == "aten" else "")
+    return "try more devices" + (', or `backend="inductor"`' if plan.options.backend == "aten" else "")

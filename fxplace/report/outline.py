@@ -10,7 +10,7 @@ from torch import fx
 from fxplace.config.devices import Devices
 from fxplace.config.rules import PHASES
 from fxplace.core import ir
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.report.module_tree import Branch, as_range, grow_tree, is_index
 from fxplace.report.wording import OUTSIDE_MODULES, printable
 
@@ -44,16 +44,16 @@ def kernels(graph: fx.Graph) -> Iterator[fx.Node]:
     """The user's ops that do work: no views, constants, copies or bookkeeping."""
     for node in ir.values(graph):
         is_bookkeeping = node.target in ir.OWN_OPS or node.target is operator.getitem
-        if node.op == "call_function" and not is_bookkeeping and not ir.is_remade(node):
+        if node.op == "call_function" and not is_bookkeeping and not ir.is_inlined(node):
             yield node
 
 
-def outline(blueprint: Blueprint, most_rows: int, is_brief: bool = False) -> list[Row]:
+def outline(plan: CompiledPlan, most_rows: int, is_brief: bool = False) -> list[Row]:
     """Start from the whole step, and open up the rows that span devices, the largest first, while they fit.
 
     A brief outline that is long already leaves closed the numbered layer in which one stage ends and the next begins.
     """
-    places = _places_by_module(blueprint)
+    places = _places_by_module(plan)
     if not places:
         return []
     rows = [_row("", [grow_tree(places)], places)]
@@ -69,15 +69,15 @@ def outline(blueprint: Blueprint, most_rows: int, is_brief: bool = False) -> lis
     return rows
 
 
-def _places_by_module(blueprint: Blueprint) -> dict[str, Places]:
+def _places_by_module(plan: CompiledPlan) -> dict[str, Places]:
     """Under `update` stand the parameters' homes, since the optimizer has no ops in the graph."""
     places: dict[str, Places] = defaultdict(lambda: defaultdict(set))
-    for node in kernels(blueprint.graph):
+    for node in kernels(plan.graph):
         if node.meta["phase"] != "update":
-            devices = ir.devices_of(node)[: blueprint.strategy.microbatches]
+            devices = ir.devices_of(node)[: plan.strategy.microbatches]
             places[node.meta["module"]][node.meta["phase"]].add(tuple(dict.fromkeys(devices)))
-    for index, home in sorted(blueprint.homes.items()):
-        slot = blueprint.script.slots[index]
+    for index, home in sorted(plan.homes.items()):
+        slot = plan.script.slots[index]
         if slot.kind == "parameter":
             places[slot.name.rpartition(".")[0] if slot.names else ""]["update"].add((home,))
     return dict(places)

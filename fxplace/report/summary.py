@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fxplace.config.rules import BACKWARD
 from fxplace.config.units import format_bytes, format_seconds
 from fxplace.core import ir
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.report.bottleneck import bottleneck
 from fxplace.report.outline import Row, outline
 from fxplace.report.usage import Lane, device_lanes
@@ -25,66 +25,66 @@ class JoinSite(NamedTuple):
     stalls: bool
 
 
-def as_text(blueprint: Blueprint) -> str:
-    lines = [headline(blueprint), "", *_table(blueprint), "", *notes(blueprint)]
-    for site in join_sites(blueprint):
+def as_text(plan: CompiledPlan) -> str:
+    lines = [headline(plan), "", *_table(plan), "", *notes(plan)]
+    for site in join_sites(plan):
         effect = ", drains the pipeline" if site.stalls else ""
         where = f"{module_phrase(site.module)} at {site.source}"
         lines.append(f"  join: {site.op} {where} ({format_bytes(site.nbytes)}{effect})")
-    return "\n".join([*lines, f"Bottleneck: {bottleneck(blueprint)}"])
+    return "\n".join([*lines, f"Bottleneck: {bottleneck(plan)}"])
 
 
-def headline(blueprint: Blueprint) -> str:
-    strategy = blueprint.strategy
+def headline(plan: CompiledPlan) -> str:
+    strategy = plan.strategy
     batches = counted(strategy.microbatches, "micro-batch", "micro-batches")
     schedule = f", schedule {strategy.schedule}" if strategy.microbatches > 1 else ""
-    moved = format_bytes(sum(transfer.nbytes for transfer in blueprint.transfers))
+    moved = format_bytes(sum(transfer.nbytes for transfer in plan.transfers))
     return (
-        f"Plan: {format_seconds(blueprint.simulation.step_time)} a step (predicted), {batches}{schedule}, "
-        f"{moved} transferred in {counted(len(blueprint.transfers), 'copy', 'copies')}"
+        f"Plan: {format_seconds(plan.simulation.step_time)} a step (predicted), {batches}{schedule}, "
+        f"{moved} transferred in {counted(len(plan.transfers), 'copy', 'copies')}"
     )
 
 
-def notes(blueprint: Blueprint) -> list[str]:
+def notes(plan: CompiledPlan) -> list[str]:
     found = []
-    if blueprint.is_approximate:
+    if plan.is_approximate:
         found.append("This plan is approximate: it was traced on the host, for devices that this machine lacks.")
-    if blueprint.strategy.has_all_cores:
-        worker = next(iter(blueprint.busy_devices), blueprint.options.devices[0])
+    if plan.strategy.has_all_cores:
+        worker = next(iter(plan.busy_devices), plan.options.devices[0])
         found.append(f"{worker} has all the cores: one host worker is predicted to beat several that divide them.")
-    recomputed = sum(1 for node in blueprint.graph.nodes if node.meta.get("is_recomputed") and not ir.is_remade(node))
+    recomputed = sum(1 for node in plan.graph.nodes if node.meta.get("is_recomputed") and not ir.is_inlined(node))
     if recomputed:
         found.append(f"To save memory, backward recomputes {counted(recomputed, 'op')}.")
-    if parked := blueprint.graph.find_nodes(op="call_function", target=ir.park):
-        found.append(f"To save memory, {format_bytes(sum(map(ir.nbytes, parked)))} of activations wait on the host.")
-    if blueprint.strategy.microbatches > 1:
-        joins = counted(len(join_sites(blueprint)), "join") if blueprint.joins else "no joins"
-        found.append(f"{percent(blueprint.split_share)} of the work is split into micro-batches, with {joins}.")
+    if offloaded := plan.graph.find_nodes(op="call_function", target=ir.offload):
+        found.append(f"To save memory, {format_bytes(sum(map(ir.nbytes, offloaded)))} of activations wait on the host.")
+    if plan.strategy.microbatches > 1:
+        joins = counted(len(join_sites(plan)), "join") if plan.joins else "no joins"
+        found.append(f"{percent(plan.split_share)} of the work is split into micro-batches, with {joins}.")
     return found
 
 
-def join_sites(blueprint: Blueprint) -> list[JoinSite]:
+def join_sites(plan: CompiledPlan) -> list[JoinSite]:
     nbytes: Counter[tuple[str, str, str]] = Counter()
-    for join in blueprint.joins:
+    for join in plan.joins:
         nbytes[join.op, join.module, join.source] += join.nbytes
-    stalling = {(join.op, join.module, join.source) for join in blueprint.joins if join.stalls}
+    stalling = {(join.op, join.module, join.source) for join in plan.joins if join.stalls}
     return [
         JoinSite(op, module, printable(source), total, (op, module, source) in stalling)
         for (op, module, source), total in nbytes.items()
     ]
 
 
-def peak_against_budget(blueprint: Blueprint, device: str) -> str:
-    peak, budget = blueprint.simulation.peak_memory.get(device, 0), blueprint.budgets.get(device)
+def peak_against_budget(plan: CompiledPlan, device: str) -> str:
+    peak, budget = plan.simulation.peak_memory.get(device, 0), plan.budgets.get(device)
     return format_bytes(peak) + (f" of {format_bytes(budget)}" if budget else "")
 
 
-def _table(blueprint: Blueprint) -> list[str]:
-    rows = outline(blueprint, most_rows=8 + 2 * len(blueprint.options.devices), is_brief=True)
+def _table(plan: CompiledPlan) -> list[str]:
+    rows = outline(plan, most_rows=8 + 2 * len(plan.options.devices), is_brief=True)
     cells = [("device", "busy", "peak memory", "runs")]
-    for lane in device_lanes(blueprint):
-        first, *more = _duties(lane.name, rows, blueprint) or [_other_duties(lane, blueprint)]
-        cells.append((lane.name, percent(lane.busy), peak_against_budget(blueprint, lane.name), first))
+    for lane in device_lanes(plan):
+        first, *more = _duties(lane.name, rows, plan) or [_other_duties(lane, plan)]
+        cells.append((lane.name, percent(lane.busy), peak_against_budget(plan, lane.name), first))
         cells += [("", "", "", duty) for duty in more]
     widths = [max(len(line[column]) for line in cells) for column in range(3)]
     return [
@@ -92,7 +92,7 @@ def _table(blueprint: Blueprint) -> list[str]:
     ]
 
 
-def _duties(device: str, rows: list[Row], blueprint: Blueprint) -> list[str]:
+def _duties(device: str, rows: list[Row], plan: CompiledPlan) -> list[str]:
     """A line for each set of phases that the device runs, with the modules that it runs them for."""
     groups: dict[str, list[tuple[Row, str]]] = defaultdict(list)
     shown: set[str] = set()
@@ -104,7 +104,7 @@ def _duties(device: str, rows: list[Row], blueprint: Blueprint) -> list[str]:
         if "update" in row.places:
             shown.update([*phases, *(BACKWARD if "weight_grad" in phases and "input_grad" not in row.places else ())])
         is_part = any(device not in devices for phase in phases for devices in row.places[phase])
-        groups[_phases_label(phases, row, blueprint)].append((row, f"part of {row.label}" if is_part else row.label))
+        groups[_phases_label(phases, row, plan)].append((row, f"part of {row.label}" if is_part else row.label))
     lines = []
     for phases_label, members in groups.items():
         largest = sorted(members, key=lambda member: -len(member[0].modules))[:_MOST_NAMES]
@@ -121,8 +121,8 @@ def _duties(device: str, rows: list[Row], blueprint: Blueprint) -> list[str]:
     return lines
 
 
-def _phases_label(phases: list[str], row: Row, blueprint: Blueprint) -> str:
-    if not blueprint.is_training:
+def _phases_label(phases: list[str], row: Row, plan: CompiledPlan) -> str:
+    if not plan.is_training:
         return "forward" if "forward" in phases else "weights"
     halves = [phase for phase in row.places if phase in BACKWARD]
     if halves and set(halves) <= set(phases):
@@ -130,9 +130,9 @@ def _phases_label(phases: list[str], row: Row, blueprint: Blueprint) -> str:
     return "+".join(phases)
 
 
-def _other_duties(lane: Lane, blueprint: Blueprint) -> str:
-    parked = blueprint.graph.find_nodes(op="call_function", target=ir.park)
-    duties = ["the optimizer"] if any(span.run is None for span in lane.spans) else []
-    if any(lane.name in ir.devices_of(node) for node in parked):
+def _other_duties(lane: Lane, plan: CompiledPlan) -> str:
+    offloaded = plan.graph.find_nodes(op="call_function", target=ir.offload)
+    duties = ["the optimizer"] if any(span.instance is None for span in lane.spans) else []
+    if any(lane.name in ir.devices_of(node) for node in offloaded):
         duties.append("holds offloaded activations")
-    return ", ".join(duties) or ("nothing" if lane.name in blueprint.options.devices else "holds inputs or results")
+    return ", ".join(duties) or ("nothing" if lane.name in plan.options.devices else "holds inputs or results")

@@ -11,13 +11,13 @@ from fxplace.calibration.machine import measure_machine
 from fxplace.config.options import Options
 from fxplace.core.homes import set_home
 from fxplace.core.ir import Rows
-from fxplace.core.script import Frame, Script
+from fxplace.core.script import Bindings, Script
 from fxplace.errors import PlacementError
 from fxplace.planning.costs import Costs
-from fxplace.planning.schedule.instructions import Action
+from fxplace.planning.schedule.instructions import Instruction
 from fxplace.runtime import state
 from fxplace.runtime.copies import Bundles
-from fxplace.runtime.state_placement import Move, Residence
+from fxplace.runtime.state_placement import Move, StatePlacement
 
 Exchange = Callable[[list[Any]], Sequence[Any]]
 """Starts or finishes a message between processes, given the instruction's inputs."""
@@ -30,7 +30,7 @@ class Cluster(Protocol):
     def together(self) -> contextlib.AbstractContextManager[None]:
         """A failure in here ends the step in every process."""
 
-    def agree_on_call(self, script: Script, frame: Frame, graph: fx.Graph) -> None:
+    def agree_on_call(self, script: Script, bindings: Bindings, graph: fx.Graph) -> None:
         """At the first capture, refuse ranks that differ."""
 
     def costs(self, given: Costs | None, progress: Callable[[str], None]) -> Costs:
@@ -39,14 +39,18 @@ class Cluster(Protocol):
     def as_owners_see(self, by_device: Mapping[str, int]) -> dict[str, int]:
         """For each device, the number that its own process found."""
 
-    def admit(self, residence: Residence, modules: Sequence[nn.Module]) -> None:
+    def admit(self, placement: StatePlacement, modules: Sequence[nn.Module]) -> None:
         """Prepare for a plan's first run."""
 
-    def begin(self, residence: Residence, frame: Frame, moves: Sequence[Move], seed: int) -> int:
+    def begin(self, placement: StatePlacement, bindings: Bindings, moves: Sequence[Move], seed: int) -> int:
         """Check that all are about to run one plan, and bring state to its processes. Returns the seed to use."""
 
     def exchange(
-        self, action: Action, values: Sequence[Sequence[fx.Node]], rows: Rows, prepare: Callable[[Bundles], Bundles]
+        self,
+        instruction: Instruction,
+        values: Sequence[Sequence[fx.Node]],
+        rows: Rows,
+        prepare: Callable[[Bundles], Bundles],
     ) -> Exchange:
         """What an instruction that moves `values` between processes does. A sender calls `prepare` first."""
 
@@ -77,11 +81,11 @@ class SingleProcess(Cluster):
     def as_owners_see(self, by_device: Mapping[str, int]) -> dict[str, int]:
         return dict(by_device)
 
-    def begin(self, residence: Residence, frame: Frame, moves: Sequence[Move], seed: int) -> int:
+    def begin(self, placement: StatePlacement, bindings: Bindings, moves: Sequence[Move], seed: int) -> int:
         return seed
 
-    def exchange(self, action: Action, *_: object, **__: object) -> Exchange:
-        raise AssertionError(f"a single process was asked to {action.verb}")
+    def exchange(self, instruction: Instruction, *_: object, **__: object) -> Exchange:
+        raise AssertionError(f"a single process was asked to {instruction.verb}")
 
     def _with_nobody_to_tell(self, *_: object, **__: object) -> None:
         pass

@@ -7,25 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxplace.core.script import Commit, Frame
+from fxplace.core.script import Bindings, Commit
 from fxplace.runtime.rollback import Swap
 
 
-def write_back(commit: Commit, frame: Frame) -> None:
+def write_back(commit: Commit, bindings: Bindings) -> None:
     """Apply all of the writes, or none. What the frame lacks belongs to another process."""
-    values = [assignment.value.evaluate(frame) for assignment in commit.assignments]
+    values = [assignment.value.evaluate(bindings) for assignment in commit.assignments]
     try:
-        _write(commit, frame, values)
+        _write(commit, bindings, values)
     except KeyboardInterrupt:
-        _write(commit, frame, values)  # Every write can be repeated.
+        _write(commit, bindings, values)  # Every write can be repeated.
         raise
     for expression in commit.prints:
-        printed, options = expression.evaluate(frame)
+        printed, options = expression.evaluate(bindings)
         print(*printed, **options)
 
 
-def _write(commit: Commit, frame: Frame, values: list[Any]) -> None:
-    tensors, stored = frame.tensors, frame.stored
+def _write(commit: Commit, bindings: Bindings, values: list[Any]) -> None:
+    tensors, stored = bindings.tensors, bindings.stored
     with torch.no_grad():
         for slot, key in commit.grad_data.items():
             if (grad := tensors[slot].grad) is not None and not grad.is_meta:
@@ -42,12 +42,12 @@ def _write(commit: Commit, frame: Frame, values: list[Any]) -> None:
         elif tensor.grad is None:  # Every rank must see that there is a gradient, or their plans would differ.
             tensor.grad = torch.empty_like(tensor)
     for assignment, value in zip(commit.assignments, values, strict=True):
-        assignment.put(frame, value)
+        assignment.put(bindings, value)
 
 
-def swaps_for_writes(commit: Commit, frame: Frame) -> list[Swap]:
+def swaps_for_writes(commit: Commit, bindings: Bindings) -> list[Swap]:
     """Call before `write_back`."""
-    tensors = frame.tensors
+    tensors = bindings.tensors
     return [
         *(_content_swap(tensors[slot].grad) for slot in commit.grad_data),
         *(_content_swap(tensors[slot]) for slot in commit.data),
@@ -55,13 +55,16 @@ def swaps_for_writes(commit: Commit, frame: Frame) -> list[Swap]:
             _swap(functools.partial(getattr, tensors[slot], "grad"), functools.partial(setattr, tensors[slot], "grad"))
             for slot in commit.grads
         ),
-        *(_swap(functools.partial(each.get, frame), functools.partial(each.put, frame)) for each in commit.assignments),
+        *(
+            _swap(functools.partial(each.get, bindings), functools.partial(each.put, bindings))
+            for each in commit.assignments
+        ),
     ]
 
 
-def swaps_for_call(commit: Commit, frame: Frame) -> list[Swap]:
+def swaps_for_call(commit: Commit, bindings: Bindings) -> list[Swap]:
     """Call after `write_back`, before the optimizer runs."""
-    parameters = [frame.tensors[slot] for slot in commit.call.slots] if commit.call else []
+    parameters = [bindings.tensors[slot] for slot in commit.call.slots] if commit.call else []
     return [_content_swap(each) for tensor in parameters if tensor.grad is not None for each in (tensor, tensor.grad)]
 
 

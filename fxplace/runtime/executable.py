@@ -1,4 +1,4 @@
-"""Runs a blueprint: segment by segment on the workers, with checks and commits on the caller's thread."""
+"""Runs a plan: segment by segment on the workers, with checks and commits on the caller's thread."""
 
 from collections import defaultdict
 from typing import Any
@@ -8,110 +8,112 @@ from torch import Tensor, nn
 
 from fxplace.config.devices import device_of, host_threads
 from fxplace.core import ir, torch_compat
-from fxplace.core.script import UNKNOWN, Call, Commit, Frame, Read, Segment
+from fxplace.core.script import UNKNOWN, Bindings, Call, Commit, Read, Segment
 from fxplace.core.timing import using_threads
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.runtime import optimizers
 from fxplace.runtime.commit import swaps_for_call, swaps_for_writes, write_back
-from fxplace.runtime.executor import Execution
-from fxplace.runtime.program import CallState, Instruction, Program, keeps_eager_draws
-from fxplace.runtime.rollback import Attempts, Miss
+from fxplace.runtime.executor import Executor
+from fxplace.runtime.program import BoundInstruction, CallState, Program, keeps_eager_draws
+from fxplace.runtime.rollback import Miss, Rollback
 from fxplace.runtime.scalers import make_scaler_call
 from fxplace.runtime.session import Session
-from fxplace.runtime.state_placement import Residence
+from fxplace.runtime.state_placement import StatePlacement
 
 _IDLE_SPIN_SECONDS = 4e-3
 """OpenMP's threads spin for about this long after an op, on cores that the next step's host workers need."""
 
 
 class Executable:
-    def __init__(self, blueprint: Blueprint, modules: list[nn.Module], session: Session) -> None:
+    def __init__(self, plan: CompiledPlan, modules: list[nn.Module], session: Session) -> None:
         self.is_interpreted = False
         """Whether to use the single-threaded reference interpreter in place of the workers."""
-        self._blueprint = blueprint
-        self._script = script = blueprint.script
+        self._plan = plan
+        self._script = script = plan.script
         self._session = session
-        self._residence = Residence(blueprint, session.placed, session.rank)
-        session.cluster.admit(self._residence, modules)
-        local = [name for name in blueprint.options.devices if session.owns(name)]
+        self._placement = StatePlacement(plan, session.placed, session.rank)
+        session.cluster.admit(self._placement, modules)
+        local = [name for name in plan.options.devices if session.owns(name)]
         cores = torch.get_num_threads()
         self._threads = {
-            name: cores if blueprint.strategy.has_all_cores else host_threads(name, local, cores) for name in local
+            name: cores if plan.strategy.has_all_cores else host_threads(name, local, cores) for name in local
         }
-        self._program = Program(blueprint, session, self._threads)
+        self._program = Program(plan, session, self._threads)
         self._by_device = [_by_device(instructions) for instructions in self._program.segments]
         self._devices = {name for segment in self._by_device for name in segment}
-        self._is_random = any(map(ir.is_random, ir.values(blueprint.graph)))
-        self._is_seeded = self._is_random and not keeps_eager_draws(blueprint)
-        self._reads_storage = any("as_strided" in ir.op_name(node) for node in ir.values(blueprint.graph))
+        self._is_random = any(map(ir.is_random, ir.values(plan.graph)))
+        self._is_seeded = self._is_random and not keeps_eager_draws(plan)
+        self._reads_storage = any("as_strided" in ir.op_name(node) for node in ir.values(plan.graph))
         self._last_check = max((number for number, each in enumerate(script.segments) if each.conditions), default=-1)
-        host_workers = [name for name in blueprint.busy_devices if name in local and device_of(name).is_host]
-        updating = sum(span.end - span.start for span in blueprint.simulation.spans if span.run is None)
+        host_workers = [name for name in plan.busy_devices if name in local and device_of(name).is_host]
+        updating = sum(span.end - span.start for span in plan.simulation.spans if span.instance is None)
         self._commits_alone = len(host_workers) > 1 and updating * (cores - 1) < _IDLE_SPIN_SECONDS
         self._has_run = False
         self._elsewhere = {
             node.args[1]: ir.operand(node)
-            for node in blueprint.graph.find_nodes(op="call_function", target=ir.store)
+            for node in plan.graph.find_nodes(op="call_function", target=ir.store)
             if script.commits and not any(map(session.owns, ir.devices_of(node)))
         }
 
-    def run(self, frame: Frame, attempts: Attempts, busy: dict[str, float] | None = None) -> Any:
+    def run(self, bindings: Bindings, rollback: Rollback, busy: dict[str, float] | None = None) -> Any:
         """The step's result, or a `Miss`. Adds to `busy` the seconds for which each worker ran tasks."""
         with torch.inference_mode(False):
-            moves = self._residence.moves(frame)
-            seed = self._session.cluster.begin(self._residence, frame, moves, attempts.seed() if self._is_seeded else 0)
-            self._residence.settle(moves)
+            moves = self._placement.moves(bindings)
+            seed = self._session.cluster.begin(
+                self._placement, bindings, moves, rollback.seed() if self._is_seeded else 0
+            )
+            self._placement.settle(moves)
             if self._is_random and not self._is_seeded and self._last_check >= 0:
-                attempts.keep_generators(device_of((self._blueprint.busy_devices or ["cpu"])[0]).torch)
-            execution = Execution(CallState(seed, frame.stored), self._devices, busy)
+                rollback.keep_generators(device_of((self._plan.busy_devices or ["cpu"])[0]).torch)
+            executor = Executor(CallState(seed, bindings.stored), self._devices, busy)
             try:
-                return self._follow_script(execution, frame, attempts)
+                return self._follow_script(executor, bindings, rollback)
             finally:
-                execution.clear()
-                frame.stored.clear()
+                executor.clear()
+                bindings.stored.clear()
 
-    def _follow_script(self, execution: Execution, frame: Frame, attempts: Attempts) -> Any:
+    def _follow_script(self, executor: Executor, bindings: Bindings, rollback: Rollback) -> Any:
         outcomes: list[Any] = []
         for number, segment in enumerate(self._script.segments):
             for sample in self._script.samples:
                 if sample.commit == segment.commits_before:
-                    frame.sampled.setdefault((sample.name, sample.commit), sample.read())
-            self._run_segment(number, execution, frame)
-            if miss := self._check(segment, frame, attempts, outcomes):
+                    bindings.sampled.setdefault((sample.name, sample.commit), sample.read())
+            self._run_segment(number, executor, bindings)
+            if miss := self._check(segment, bindings, rollback, outcomes):
                 return miss
-            if segment.commit is not None and not attempts.redo():
+            if segment.commit is not None and not rollback.redo():
                 with using_threads(1 if self._commits_alone else torch.get_num_threads()):
-                    self._commit(segment.commit, frame, attempts, may_be_taken_back=number < self._last_check)
+                    self._commit(segment.commit, bindings, rollback, may_be_taken_back=number < self._last_check)
         self._has_run = True
-        return self._script.result.evaluate(frame)
+        return self._script.result.evaluate(bindings)
 
-    def _run_segment(self, number: int, execution: Execution, frame: Frame) -> None:
+    def _run_segment(self, number: int, executor: Executor, bindings: Bindings) -> None:
         for load in self._program.loads[number]:
-            execution.load(load.key, tuple([self._read(read, frame) for read in load.reads]), load.readers)
+            executor.load(load.key, tuple([self._read(read, bindings) for read in load.reads]), load.readers)
         instructions, by_device = self._program.segments[number], self._by_device[number]
         listed = [name for name in by_device if name in self._threads]
         # Inductor compiles on first use, and tracing is not safe beside other threads.
-        is_compiling = self._blueprint.options.backend == "inductor" and not self._has_run
+        is_compiling = self._plan.options.backend == "inductor" and not self._has_run
         try:
             if len(listed) > 1 and not (self.is_interpreted or is_compiling or torch_compat.is_profiling_one_thread()):
-                execution.run(by_device, self._session.workers, self._threads, self._session.cluster.abort)
+                executor.run(by_device, self._session.workers, self._threads, self._session.cluster.abort)
             elif instructions:
                 with using_threads(self._threads[listed[0]] if listed else torch.get_num_threads()):
-                    execution.interpret(instructions)
+                    executor.interpret(instructions)
         finally:
             for route in self._program.routes.values():
                 route.finish()
-        for key, value in frame.stored.items():
+        for key, value in bindings.stored.items():
             if value.requires_grad:  # A parameter that is handed back as it is.
-                frame.stored[key] = value.detach()
-        if self._blueprint.simulation.actions[number]:
+                bindings.stored[key] = value.detach()
+        if self._plan.simulation.instructions[number]:
             self._session.cluster.barrier()
 
-    def _read(self, read: Read, frame: Frame) -> Tensor:
+    def _read(self, read: Read, bindings: Bindings) -> Tensor:
         if read.kind == "number":
             expression, dtype = self._script.numbers[read.index]
-            return torch.tensor(expression.evaluate(frame), dtype=dtype, device="cpu")
-        tensor = frame.tensors[read.index]
+            return torch.tensor(expression.evaluate(bindings), dtype=dtype, device="cpu")
+        tensor = bindings.tensors[read.index]
         value: Any = tensor if read.kind == "tensor" else tensor.grad
         if value is None:
             raise RuntimeError(
@@ -123,47 +125,47 @@ class Executable:
             )
         return value  # type: ignore[no-any-return]
 
-    def _check(self, segment: Segment, frame: Frame, attempts: Attempts, outcomes: list[Any]) -> Miss | None:
+    def _check(self, segment: Segment, bindings: Bindings, rollback: Rollback, outcomes: list[Any]) -> Miss | None:
         for condition in segment.conditions:
             # An outcome that is already known stands, or rounding could send two plans back and forth for ever.
-            is_known = len(outcomes) < len(attempts.known)
-            outcomes.append(attempts.known[len(outcomes)] if is_known else condition.evaluate(frame))
+            is_known = len(outcomes) < len(rollback.known)
+            outcomes.append(rollback.known[len(outcomes)] if is_known else condition.evaluate(bindings))
             if condition.expected is UNKNOWN or outcomes[-1] != condition.expected:
-                attempts.sampled = {
-                    key: value for key, value in frame.sampled.items() if key[1] <= segment.commits_before
+                rollback.sampled = {
+                    key: value for key, value in bindings.sampled.items() if key[1] <= segment.commits_before
                 }
-                attempts.microbatches = self._blueprint.strategy.microbatches if self._is_random else None
-                return attempts.miss(outcomes, condition.source)
+                rollback.microbatches = self._plan.strategy.microbatches if self._is_random else None
+                return rollback.miss(outcomes, condition.source)
         return None
 
-    def _commit(self, commit: Commit, frame: Frame, attempts: Attempts, may_be_taken_back: bool) -> None:
+    def _commit(self, commit: Commit, bindings: Bindings, rollback: Rollback, may_be_taken_back: bool) -> None:
         if commit.assignments:  # A buffer that is rebound in another process has no storage in this one.
             blanks = {value: _blank_like(value.meta["val"]) for value in self._elsewhere.values()}
-            frame.stored.update({key: blanks[value] for key, value in self._elsewhere.items()})
-        swaps = swaps_for_writes(commit, frame) if may_be_taken_back else []
-        forerunners = [each.get(frame) for each in commit.assignments]
-        write_back(commit, frame)
-        self._residence.adopt_rebound(commit, frame, forerunners)
+            bindings.stored.update({key: blanks[value] for key, value in self._elsewhere.items()})
+        swaps = swaps_for_writes(commit, bindings) if may_be_taken_back else []
+        forerunners = [each.get(bindings) for each in commit.assignments]
+        write_back(commit, bindings)
+        self._placement.adopt_rebound(commit, bindings, forerunners)
         if may_be_taken_back:
-            attempts.record(swaps + swaps_for_call(commit, frame))
+            rollback.record(swaps + swaps_for_call(commit, bindings))
         for key in (*commit.data.values(), *commit.grad_data.values(), *commit.grads.values()):
-            frame.stored.pop(key, None)  # type: ignore[arg-type]
+            bindings.stored.pop(key, None)  # type: ignore[arg-type]
         if commit.call is not None:
-            self._call(commit.call, frame, attempts)
+            self._call(commit.call, bindings, rollback)
 
-    def _call(self, call: Call, frame: Frame, attempts: Attempts) -> None:
+    def _call(self, call: Call, bindings: Bindings, rollback: Rollback) -> None:
         if isinstance(call.owner, torch.amp.GradScaler):
-            attempts.on_failure.append(lambda: torch_compat.scaler_records(call.owner).clear())
-            make_scaler_call(call, frame, self._session.cluster.share_overflow)
+            rollback.on_failure.append(lambda: torch_compat.scaler_records(call.owner).clear())
+            make_scaler_call(call, bindings, self._session.cluster.share_overflow)
         else:
-            optimizers.make_call(call, frame)
+            optimizers.make_call(call, bindings)
 
 
 def _blank_like(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _by_device(instructions: list[Instruction]) -> dict[str, list[Instruction]]:
+def _by_device(instructions: list[BoundInstruction]) -> dict[str, list[BoundInstruction]]:
     by_device = defaultdict(list)
     for instruction in instructions:
         by_device[instruction.device].append(instruction)

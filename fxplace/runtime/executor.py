@@ -12,11 +12,11 @@ import torch
 from fxplace.config.devices import device_of
 from fxplace.core import torch_compat
 from fxplace.runtime.copies import current_stream
-from fxplace.runtime.program import CallState, Instruction
+from fxplace.runtime.program import BoundInstruction, CallState
 from fxplace.runtime.workers import Aborted, Workers
 
 
-class Execution:
+class Executor:
     """Each worker keeps its own values and has one inbox, so nothing is locked."""
 
     def __init__(self, call: CallState, devices: Iterable[str], busy: dict[str, float] | None) -> None:
@@ -33,15 +33,15 @@ class Execution:
         for device in readers:
             self._values[device][key] = value
 
-    def interpret(self, instructions: Sequence[Instruction]) -> None:
+    def interpret(self, program: Sequence[BoundInstruction]) -> None:
         """The reference: one thread follows the global order, in which nothing ever has to wait."""
         with _kernel_modes():
-            for instruction in instructions:
-                self._execute(instruction)
+            for bound in program:
+                self._execute(bound)
 
     def run(
         self,
-        by_device: Mapping[str, Sequence[Instruction]],
+        by_device: Mapping[str, Sequence[BoundInstruction]],
         workers: Workers,
         threads: Mapping[str, int],
         on_abort: Callable[[], None],
@@ -66,45 +66,43 @@ class Execution:
             values.clear()
         self._inboxes = {device: SimpleQueue() for device in self._inboxes}
 
-    def _walk(self, instructions: Sequence[Instruction], stream: Any) -> None:
+    def _walk(self, program: Sequence[BoundInstruction], stream: Any) -> None:
         with _kernel_modes(), stream or contextlib.nullcontext():
-            for instruction in instructions:
+            for bound in program:
                 if self._is_aborted:
                     raise Aborted
-                self._execute(instruction)
+                self._execute(bound)
 
-    def _execute(self, instruction: Instruction) -> None:
-        values = self._values[instruction.device]
-        for key in instruction.awaits:
+    def _execute(self, bound: BoundInstruction) -> None:
+        values = self._values[bound.device]
+        for key in bound.awaits:
             while key not in values:
-                self._receive(instruction.device)
-        inputs = [values[key] for key in instruction.reads]
-        for key in instruction.frees:
+                self._receive(bound.device)
+        inputs = [values[key] for key in bound.reads]
+        for key in bound.frees:
             del values[key]
         try:
-            results = (
-                self._observe(instruction, inputs) if self._is_observed else instruction.operation(inputs, self._call)
-            )
+            results = self._observe(bound, inputs) if self._is_observed else bound.operation(inputs, self._call)
         except Exception as error:
-            error.add_note(f"fxplace was running `{instruction.name}` on {instruction.device}.")
+            error.add_note(f"fxplace was running `{bound.name}` on {bound.device}.")
             raise
         inputs.clear()
-        self._post(instruction, list(results))
+        self._post(bound, list(results))
 
-    def _observe(self, instruction: Instruction, inputs: list[Any]) -> Sequence[Any]:
+    def _observe(self, bound: BoundInstruction, inputs: list[Any]) -> Sequence[Any]:
         if self._busy is None:
-            with torch.profiler.record_function(f"fxplace {instruction.device} {instruction.name}"):
-                return instruction.operation(inputs, self._call)
+            with torch.profiler.record_function(f"fxplace {bound.device} {bound.name}"):
+                return bound.operation(inputs, self._call)
         start = time.perf_counter()
-        results = instruction.operation(inputs, self._call)
-        self._busy[instruction.device] += (time.perf_counter() - start) * instruction.is_task
+        results = bound.operation(inputs, self._call)
+        self._busy[bound.device] += (time.perf_counter() - start) * bound.is_task
         return results
 
-    def _post(self, instruction: Instruction, results: list[Any]) -> None:
-        results += [None] * len(instruction.signals)
-        for (key, readers), value in zip((*instruction.writes, *instruction.signals), results, strict=False):
+    def _post(self, bound: BoundInstruction, results: list[Any]) -> None:
+        results += [None] * len(bound.signals)
+        for (key, readers), value in zip((*bound.writes, *bound.signals), results, strict=False):
             for device in readers:
-                if device == instruction.device:
+                if device == bound.device:
                     self._values[device][key] = value
                 else:
                     self._inboxes[device].put((key, value))

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, optim
 
 from fxplace.core import torch_compat
-from fxplace.core.script import Call, Frame
+from fxplace.core.script import Bindings, Call
 from fxplace.core.stock_optimizers import leaves_kernel_open, treats_parameters_apart
 
 
-def make_call(call: Call, frame: Frame) -> None:
-    args, kwargs = call.arguments.evaluate(frame)
+def make_call(call: Call, bindings: Bindings) -> None:
+    args, kwargs = call.arguments.evaluate(bindings)
     method = getattr(call.owner, call.method)
     if call.optimizer is None:
         method(*args, **kwargs)
         return
-    parameters = [frame.tensors[slot] for slot in call.slots]
+    parameters = [bindings.tensors[slot] for slot in call.slots]
     with contextlib.ExitStack() as stack:
         stack.enter_context(local_only(parameters))
         stack.enter_context(_fused_on_host(call.optimizer))

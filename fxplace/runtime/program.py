@@ -1,4 +1,4 @@
-"""Gives each action of a schedule its meaning, and works out where each value goes and when it is dropped."""
+"""Gives each instruction of a schedule its meaning, and works out where each value goes and when it is dropped."""
 
 import functools
 from collections import defaultdict
@@ -14,9 +14,9 @@ from fxplace.codegen.specialize import Specialization, Variant
 from fxplace.config.devices import device_of, shares_memory
 from fxplace.core import ir, torch_compat
 from fxplace.core.script import Read
-from fxplace.planning.compiled_plan import Blueprint
-from fxplace.planning.schedule.instructions import Action, Key
-from fxplace.planning.schedule.unroll import Run
+from fxplace.planning.compiled_plan import CompiledPlan
+from fxplace.planning.schedule.instructions import Instruction, Key
+from fxplace.planning.schedule.unroll import TaskInstance
 from fxplace.runtime.copies import Bundles, Route
 from fxplace.runtime.session import Session
 
@@ -33,8 +33,8 @@ Operation = Callable[[list[Any], CallState], Sequence[Any]]
 
 
 @dataclass
-class Instruction:
-    """An action, with its keys as numbers."""
+class BoundInstruction:
+    """An instruction with the function that carries it out, and its keys as numbers."""
 
     device: str
     name: str
@@ -59,110 +59,112 @@ class Load:
 class Program:
     """This process's part of a schedule."""
 
-    def __init__(self, blueprint: Blueprint, session: Session, threads: dict[str, int]) -> None:
+    def __init__(self, plan: CompiledPlan, session: Session, threads: dict[str, int]) -> None:
         self.routes: dict[tuple[str, str], Route] = {}
-        self.segments: list[list[Instruction]] = []
+        self.segments: list[list[BoundInstruction]] = []
         self.loads: list[list[Load]] = []
-        self._operations = _Operations(blueprint, session, threads, self.routes)
+        self._operations = _Operations(plan, session, threads, self.routes)
         self._numbers: dict[Key, int] = {}
-        simulation = blueprint.simulation
-        segments = [[each for each in actions if session.owns(each.device)] for actions in simulation.actions]
-        self._readers: dict[Key, dict[str, Action]] = defaultdict(dict)
-        """For each key, the last action of each worker that reads it."""
-        for action in (action for actions in segments for action in actions):
-            for key in (*action.reads, *action.after):
-                self._readers[key][action.device] = action
-        for loads, actions in zip(simulation.loads, segments, strict=True):
+        simulation = plan.simulation
+        segments = [
+            [each for each in instructions if session.owns(each.device)] for instructions in simulation.instructions
+        ]
+        self._readers: dict[Key, dict[str, Instruction]] = defaultdict(dict)
+        """For each key, the last instruction of each worker that reads it."""
+        for instruction in (instruction for instructions in segments for instruction in instructions):
+            for key in (*instruction.reads, *instruction.after):
+                self._readers[key][instruction.device] = instruction
+        for loads, instructions in zip(simulation.loads, segments, strict=True):
             self.loads.append(
                 [
                     Load(
                         self._number(buffer),
-                        [node.meta["read"] for node in blueprint.tasks.bundles[buffer.bundle].values],
+                        [node.meta["read"] for node in plan.tasks.bundles[buffer.bundle].values],
                         list(self._readers[buffer]),
                     )
-                    for run in loads
-                    for buffer in run.writes
-                    if session.owns(run.device) and self._readers[buffer]
+                    for instance in loads
+                    for buffer in instance.writes
+                    if session.owns(instance.device) and self._readers[buffer]
                 ]
             )
-            self.segments.append([self._instruction(action, blueprint) for action in actions])
+            self.segments.append([self._bind(instruction, plan) for instruction in instructions])
 
     def _number(self, key: Key) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
-    def _instruction(self, action: Action, blueprint: Blueprint) -> Instruction:
-        run, needed = action.run, dict.fromkeys((*action.reads, *action.after))
-        task = blueprint.tasks.tasks[run.task]
-        name = task.name if action.verb == "run" else f"{action.verb} {task.name}"
-        return Instruction(
-            action.device,
-            name if run.microbatch is None else f"{name} #{run.microbatch}",
-            action.verb == "run",
-            self._operations.of(action),
-            reads=list(map(self._number, action.reads)),
+    def _bind(self, instruction: Instruction, plan: CompiledPlan) -> BoundInstruction:
+        instance, needed = instruction.instance, dict.fromkeys((*instruction.reads, *instruction.after))
+        task = plan.tasks.tasks[instance.task]
+        name = task.name if instruction.verb == "run" else f"{instruction.verb} {task.name}"
+        return BoundInstruction(
+            instruction.device,
+            name if instance.microbatch is None else f"{name} #{instance.microbatch}",
+            instruction.verb == "run",
+            self._operations.of(instruction),
+            reads=list(map(self._number, instruction.reads)),
             awaits=list(map(self._number, needed)),
-            frees=[self._number(key) for key in needed if self._readers[key][action.device] is action],
-            writes=[(self._number(key), list(self._readers[key])) for key in action.writes],
-            signals=[(self._number(key), list(self._readers[key])) for key in action.signals],
+            frees=[self._number(key) for key in needed if self._readers[key][instruction.device] is instruction],
+            writes=[(self._number(key), list(self._readers[key])) for key in instruction.writes],
+            signals=[(self._number(key), list(self._readers[key])) for key in instruction.signals],
         )
 
 
 class _Operations:
     def __init__(
-        self, blueprint: Blueprint, session: Session, threads: dict[str, int], routes: dict[tuple[str, str], Route]
+        self, plan: CompiledPlan, session: Session, threads: dict[str, int], routes: dict[tuple[str, str], Route]
     ):
-        self._blueprint = blueprint
+        self._plan = plan
         self._session = session
         self._threads = threads
         self._routes = routes
-        self._rows = ir.micro_rows(blueprint.batch, blueprint.strategy.microbatches)
-        self._is_seeded = not keeps_eager_draws(blueprint)
+        self._rows = ir.micro_rows(plan.batch, plan.strategy.microbatches)
+        self._is_seeded = not keeps_eager_draws(plan)
         self._functions: dict[tuple[int, Variant], TaskFunction] = {}
         self._native = NativeBackend()
         self._inductor = functools.cache(inductor.InductorBackend)
 
-    def of(self, action: Action) -> Operation:
-        run = action.run
-        if action.verb == "wait":
+    def of(self, instruction: Instruction) -> Operation:
+        instance = instruction.instance
+        if instruction.verb == "wait":
             return lambda inputs, call: ()
-        if action.verb == "run":
-            return _add if run.kind == "add" else self._compute(run)
-        if run.kind == "collective" or device_of(run.source).rank != device_of(run.device).rank:
-            return self._exchange(action)
-        prepare = self._prepare(run)
-        if shares_memory(run.source, run.device):
+        if instruction.verb == "run":
+            return _add if instance.kind == "add" else self._compute(instance)
+        if instance.kind == "collective" or device_of(instance.source).rank != device_of(instance.device).rank:
+            return self._exchange(instruction)
+        prepare = self._prepare(instance)
+        if shares_memory(instance.source, instance.device):
             return lambda inputs, call: prepare(inputs)
-        ends = (run.source, run.device)
+        ends = (instance.source, instance.device)
         route = self._routes[ends] = self._routes.get(ends) or Route(*(device_of(name).torch for name in ends))
-        if action.verb == "depart":
+        if instruction.verb == "depart":
             return lambda inputs, call: [route.depart(list(inputs))]
-        if action.verb == "land":
+        if instruction.verb == "land":
             return lambda inputs, call: route.land(*inputs[0])
-        if device_of(run.source).is_host:
+        if device_of(instance.source).is_host:
             return lambda inputs, call: [route.fetch(inputs, None, prepare)]
         return lambda inputs, call: [route.fetch(inputs[0][0], inputs[0][1], prepare)]
 
-    def _exchange(self, action: Action) -> Operation:
-        run = action.run
-        values = [self._blueprint.tasks.bundles[buffer.bundle].values for buffer in run.writes]
-        prepare = self._prepare(run) if action.verb == "send" else list
-        exchange = self._session.cluster.exchange(action, values, self._rows_of(run), prepare)
+    def _exchange(self, instruction: Instruction) -> Operation:
+        instance = instruction.instance
+        values = [self._plan.tasks.bundles[buffer.bundle].values for buffer in instance.writes]
+        prepare = self._prepare(instance) if instruction.verb == "send" else list
+        exchange = self._session.cluster.exchange(instruction, values, self._rows_of(instance), prepare)
         return lambda inputs, call: exchange(inputs)
 
-    def _rows_of(self, run: Run) -> ir.Rows:
-        batch = self._blueprint.batch
-        return ir.Rows(0, batch, batch) if run.microbatch is None else self._rows[run.microbatch]
+    def _rows_of(self, instance: TaskInstance) -> ir.Rows:
+        batch = self._plan.batch
+        return ir.Rows(0, batch, batch) if instance.microbatch is None else self._rows[instance.microbatch]
 
-    def _prepare(self, run: Run) -> Callable[[Bundles], Bundles]:
+    def _prepare(self, instance: TaskInstance) -> Callable[[Bundles], Bundles]:
         """Makes the views that a copy takes at its source."""
-        if run.kind == "relay":
+        if instance.kind == "relay":
             return list
-        function, start = self._function(run, run.source), self._rows_of(run).start
+        function, start = self._function(instance, instance.source), self._rows_of(instance).start
         return lambda bundles: function(list(bundles), start, 0)[0]
 
-    def _compute(self, run: Run) -> Operation:
-        function, start = self._function(run, run.device), self._rows_of(run).start
-        part = -1 if run.microbatch is None else run.microbatch
+    def _compute(self, instance: TaskInstance) -> Operation:
+        function, start = self._function(instance, instance.device), self._rows_of(instance).start
+        part = -1 if instance.microbatch is None else instance.microbatch
 
         def compute(inputs: list[Any], call: CallState) -> Sequence[Any]:
             bundles, stored = function(inputs, start, call.seed and derive(call.seed, part))
@@ -171,28 +173,28 @@ class _Operations:
 
         return compute
 
-    def _function(self, run: Run, device: str) -> TaskFunction:
-        graph, rows = self._blueprint.tasks, self._rows_of(run)
-        task = graph.tasks[run.task]
-        is_first = run.is_first or not any(graph.bundles[bundle].kind == "running" for bundle in task.outputs)
+    def _function(self, instance: TaskInstance, device: str) -> TaskFunction:
+        graph, rows = self._plan.tasks, self._rows_of(instance)
+        task = graph.tasks[instance.task]
+        is_first = instance.is_first or not any(graph.bundles[bundle].kind == "running" for bundle in task.outputs)
         place, threads = device_of(device).torch, self._threads.get(device, 1)
-        is_for_compiler = self._blueprint.options.backend == "inductor" and place.type in inductor.DEVICE_TYPES
+        is_for_compiler = self._plan.options.backend == "inductor" and place.type in inductor.DEVICE_TYPES
         variant = Variant(place, rows.size, rows.batch, is_first, self._is_seeded, threads, is_for_compiler)
-        if (run.task, variant) not in self._functions:
+        if (instance.task, variant) not in self._functions:
             joined = [
                 len(self._rows) * (not task.is_split and graph.bundles[bundle].kind == "each") for bundle in task.inputs
             ]
-            specialized = Specialization(task, graph.bundles, self._blueprint.constants, variant)
-            self._functions[run.task, variant] = lower(
+            specialized = Specialization(task, graph.bundles, self._plan.constants, variant)
+            self._functions[instance.task, variant] = lower(
                 specialized, joined, self._backend(device, variant) if task.kind == "compute" else None
             )
-        return self._functions[run.task, variant]
+        return self._functions[instance.task, variant]
 
     def _backend(self, device: str, variant: Variant) -> Backend | None:
         if variant.is_for_compiler:
             return self._inductor(variant.threads)
         # A fused run holds all its inputs until it ends, which the count of bytes does not allow for.
-        return self._native if variant.device.type == "cpu" and device not in self._blueprint.options.memory else None
+        return self._native if variant.device.type == "cpu" and device not in self._plan.options.memory else None
 
 
 def _add(inputs: list[Any], _: CallState) -> Sequence[Any]:
@@ -201,8 +203,8 @@ def _add(inputs: list[Any], _: CallState) -> Sequence[Any]:
     return [totals]
 
 
-def keeps_eager_draws(blueprint: Blueprint) -> bool:
+def keeps_eager_draws(plan: CompiledPlan) -> bool:
     """Whether random ops run in the step's own order on one generator. A choice of the planner's must not decide."""
-    options = blueprint.options
-    is_one_device = len(options.devices) == 1 or (bool(options.rules) and len(blueprint.busy_devices) == 1)
-    return is_one_device and blueprint.strategy.microbatches == 1 and not options.is_distributed
+    options = plan.options
+    is_one_device = len(options.devices) == 1 or (bool(options.rules) and len(plan.busy_devices) == 1)
+    return is_one_device and plan.strategy.microbatches == 1 and not options.is_distributed

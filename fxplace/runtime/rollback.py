@@ -16,7 +16,7 @@ class Miss:
     """The outcome of a run that met a branch going another way."""
 
 
-class Attempts:
+class Rollback:
     """A miss drops the work since the last commit.
 
     The other path may need values from before that commit which this plan did not keep. So the commits made so far

@@ -9,20 +9,20 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from fxplace.core import torch_compat
-from fxplace.core.script import Call, Frame
+from fxplace.core.script import Bindings, Call
 from fxplace.runtime import optimizers
 
 
-def make_scaler_call(call: Call, frame: Frame, share_overflow: Callable[[GradScaler, Optimizer], None]) -> None:
+def make_scaler_call(call: Call, bindings: Bindings, share_overflow: Callable[[GradScaler, Optimizer], None]) -> None:
     """`share_overflow` makes the ranks agree, if there are several."""
     scaler = call.owner
     with _BlockingDownloads():
         if not torch_compat.scaler_is_started(scaler):
             scaler.scale(torch.ones((), device=torch_compat.scaler_device(scaler)))
         if call.optimizer is not None and call.method == "step":
-            with optimizers.local_only([frame.tensors[slot] for slot in call.slots]):
+            with optimizers.local_only([bindings.tensors[slot] for slot in call.slots]):
                 share_overflow(scaler, call.optimizer)
-        optimizers.make_call(call, frame)
+        optimizers.make_call(call, bindings)
 
 
 class _BlockingDownloads(TorchFunctionMode):

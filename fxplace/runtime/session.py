@@ -9,7 +9,7 @@ from fxplace.calibration.machine import memory_info
 from fxplace.config.devices import device_of, is_present, require_present, shares_memory
 from fxplace.config.options import Options
 from fxplace.core import torch_compat
-from fxplace.core.script import Frame
+from fxplace.core.script import Bindings
 from fxplace.planning.costs import Costs
 from fxplace.runtime import state
 from fxplace.runtime.cluster import Cluster, SingleProcess
@@ -43,19 +43,19 @@ class Session:
         self._costs = self.cluster.costs(self._costs, progress)
         return self._costs
 
-    def budgets(self, frame: Frame) -> dict[str, int]:
+    def budgets(self, bindings: Bindings) -> dict[str, int]:
         """By default, what a device has free at the first plan, plus the state already on it."""
         if self._budgets is None:
-            found = {name: self._room(name, frame) for name in self.options.devices}
+            found = {name: self._room(name, bindings) for name in self.options.devices}
             self._budgets = self.cluster.as_owners_see(found) | dict(self.options.memory)
         return self._budgets
 
-    def _room(self, name: str, frame: Frame) -> int:
+    def _room(self, name: str, bindings: Bindings) -> int:
         assert self._costs is not None
         if not self.owns(name) or not is_present(name):
             return int(self._costs.rates(name).memory)
         device = device_of(name).torch
-        tensors = [tensor for tensor in frame.tensors if tensor.device == device and tensor.is_leaf]
+        tensors = [tensor for tensor in bindings.tensors if tensor.device == device and tensor.is_leaf]
         states = [optimizer.state[tensor] for tensor in tensors for optimizer in state.optimizers_of(tensor)]
         held = torch_compat.tree_leaves((tensors, [tensor.grad for tensor in tensors], states))
         free, total = memory_info(device)

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from fxplace.core import torch_compat
 from fxplace.core.homes import fixed_device
-from fxplace.core.script import Frame
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.core.script import Bindings
+from fxplace.planning.compiled_plan import CompiledPlan
 
 _optimizers: "weakref.WeakKeyDictionary[Optimizer, None]" = weakref.WeakKeyDictionary()
 """Every optimizer that a compiled step has used, since any step may be the one that moves its parameters."""
@@ -21,9 +21,9 @@ def follow_optimizers(optimizers: Iterable[Optimizer]) -> None:
     _optimizers.update(dict.fromkeys(optimizers))
 
 
-def can_settle(blueprint: Blueprint, frame: Frame) -> bool:
+def can_settle(plan: CompiledPlan, bindings: Bindings) -> bool:
     """Whether no training plan has since fixed a home elsewhere."""
-    return all(fixed_device(frame.tensors[slot]) in (device, None) for slot, device in blueprint.homes.items())
+    return all(fixed_device(bindings.tensors[slot]) in (device, None) for slot, device in plan.homes.items())
 
 
 def optimizers_of(tensor: Tensor) -> list[Optimizer]:

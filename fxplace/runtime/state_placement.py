@@ -8,9 +8,9 @@ from torch import Tensor
 from fxplace.config.devices import device_of
 from fxplace.core import ir
 from fxplace.core.homes import Home, home_of, set_home, whereabouts
-from fxplace.core.script import Commit, Frame, stored_keys
+from fxplace.core.script import Bindings, Commit, stored_keys
 from fxplace.errors import PlacementError
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.runtime import state
 
 
@@ -20,42 +20,41 @@ class Move(NamedTuple):
     home: Home
 
 
-class Residence:
-    def __init__(self, blueprint: Blueprint, placed: dict[int, Tensor], rank: int | None) -> None:
+class StatePlacement:
+    def __init__(self, plan: CompiledPlan, placed: dict[int, Tensor], rank: int | None) -> None:
         """`placed` collects, by `id`, the tensors that `gather` must bring back."""
-        self.blueprint = blueprint
+        self.plan = plan
         self._placed = placed
-        self.runs_optimizer = bool(blueprint.script.calls)
+        self.runs_optimizer = bool(plan.script.calls)
         self._places = {
-            slot: device_of(name).torch if device_of(name).rank == rank else None
-            for slot, name in blueprint.homes.items()
+            slot: device_of(name).torch if device_of(name).rank == rank else None for slot, name in plan.homes.items()
         }
         """None for a home in another process."""
         self.is_first = True
         self._when_all_at_home: list[object] | None = None
-        read = {ir.slot_index(node) for node in blueprint.graph.find_nodes(op="placeholder")}
+        read = {ir.slot_index(node) for node in plan.graph.find_nodes(op="placeholder")}
         self.homeless = [
-            index for index, slot in enumerate(blueprint.script.slots) if slot.kind == "other" and index in read
+            index for index, slot in enumerate(plan.script.slots) if slot.kind == "other" and index in read
         ]
         assigned = {
-            key for commit in blueprint.script.commits for each in commit.assignments for key in stored_keys(each.value)
+            key for commit in plan.script.commits for each in commit.assignments for key in stored_keys(each.value)
         }
         self._rebound: dict[Any, int] = {
             node.args[1]: node.meta["slot"]
-            for node in blueprint.graph.find_nodes(op="call_function", target=ir.store)
-            if node.args[1] in assigned and node.meta["slot"] in blueprint.homes
+            for node in plan.graph.find_nodes(op="call_function", target=ir.store)
+            if node.args[1] in assigned and node.meta["slot"] in plan.homes
         }
-        state.follow_optimizers(call.optimizer for call in blueprint.script.calls if call.optimizer)
+        state.follow_optimizers(call.optimizer for call in plan.script.calls if call.optimizer)
 
-    def moves(self, frame: Frame) -> list[Move]:
+    def moves(self, bindings: Bindings) -> list[Move]:
         """The tensors that are not at home. On the first call all count, since their optimizer state may not be."""
-        blueprint = self.blueprint
-        found = whereabouts([frame.tensors[slot] for slot in blueprint.homes])
+        plan = self.plan
+        found = whereabouts([bindings.tensors[slot] for slot in plan.homes])
         if found == self._when_all_at_home:
             return []
         moves = []
-        for slot, name in blueprint.homes.items():
-            tensor, place = frame.tensors[slot], self._places[slot]
+        for slot, name in plan.homes.items():
+            tensor, place = bindings.tensors[slot], self._places[slot]
             home = home_of(tensor)
             is_there = tensor.is_meta if place is None else tensor.device == place
             if (
@@ -64,9 +63,9 @@ class Residence:
                 or id(tensor) not in self._placed
                 or home is None
                 or home.device != name
-                or home.is_fixed < blueprint.is_training
+                or home.is_fixed < plan.is_training
             ):
-                is_fixed = blueprint.is_training or (home is not None and home.is_fixed)
+                is_fixed = plan.is_training or (home is not None and home.is_fixed)
                 moves.append(Move(slot, tensor, Home(name, is_fixed)))
         self._when_all_at_home = None if moves else found
         return moves
@@ -75,7 +74,7 @@ class Residence:
         for move in moves:
             if move.tensor.is_meta:
                 raise PlacementError(
-                    f"{self.blueprint.script.slots[move.slot].name} is on `meta`, so the step can be planned but not "
+                    f"{self.plan.script.slots[move.slot].name} is on `meta`, so the step can be planned but not "
                     "run. Load weights first, for example with `load_state_dict(torch.load(path, mmap=True), "
                     "assign=True)`."
                 )
@@ -90,13 +89,13 @@ class Residence:
             self._placed[id(tensor)] = tensor
         self.is_first = False
 
-    def adopt_rebound(self, commit: Commit, frame: Frame, forerunners: Sequence[Any]) -> None:
+    def adopt_rebound(self, commit: Commit, bindings: Bindings, forerunners: Sequence[Any]) -> None:
         """A buffer that the step rebinds is a new tensor, which takes over the home of what its variable held."""
-        kept = {id(each.get(frame)) for each in commit.assignments}
+        kept = {id(each.get(bindings)) for each in commit.assignments}
         for each, forerunner in zip(commit.assignments, forerunners, strict=True):
             if id(forerunner) not in kept:
                 self._placed.pop(id(forerunner), None)
             for key in self._rebound.keys() & stored_keys(each.value):
-                tensor = frame.stored[key]
-                set_home(tensor, Home(self.blueprint.homes[self._rebound[key]], self.blueprint.is_training))
+                tensor = bindings.stored[key]
+                set_home(tensor, Home(self.plan.homes[self._rebound[key]], self.plan.is_training))
                 self._placed[id(tensor)] = tensor

@@ -46,7 +46,7 @@ class Context:
             location = device_of(self.options.devices[0]).torch if len(self.ranks) == 1 else torch.device("cpu")
         return names_for(location, self.options.devices, self.ranks)
 
-    def is_fenced(self, device: str) -> bool:
+    def is_budgeted(self, device: str) -> bool:
         """Whether it must hold no more than the simulator counts. A host with no budget trades memory for speed."""
         return not device_of(device).is_host or device in self.options.memory
 

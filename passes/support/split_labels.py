@@ -105,7 +105,7 @@ class Labels:
         if not arguments or any(self.layouts.get(value) is not PARTIAL for value in arguments):
             return None
         is_sum = node.target is torch.ops.aten.add.Tensor and len(arguments) == 2
-        if is_sum and len({(ir.base_of(value).meta["anchor"], value.meta["phase"]) for value in arguments}) == 1:
+        if is_sum and len({(ir.base_of(value).meta["layer"], value.meta["phase"]) for value in arguments}) == 1:
             return Choice([PARTIAL, PARTIAL], [PARTIAL])
         is_rearranging = split_rules.rule_for(node) in (split_rules.reshape, split_rules.permute)
         return Choice([PARTIAL], [PARTIAL]) if is_rearranging else None

@@ -27,7 +27,7 @@ class Option(NamedTuple):
     """Its first index is `arange(batch)`, which each micro-batch must count from zero."""
 
 
-Rule = Callable[[fx.Node], Iterator[Option]]
+SplitRule = Callable[[fx.Node], Iterator[Option]]
 
 
 def tensor_arguments(node: fx.Node) -> list[fx.Node]:
@@ -100,7 +100,7 @@ def follow_reshape(source: Sequence[int], target: Sequence[int], split: Split, b
     return None
 
 
-def along(busy: Callable[[dict[str, Any], int], set[int]]) -> Rule:
+def along(busy: Callable[[dict[str, Any], int], set[int]]) -> SplitRule:
     """For ops that work along the `busy` dimensions and treat the others alike."""
 
     def rule(node: fx.Node) -> Iterator[Option]:
@@ -194,7 +194,7 @@ def layer_norm(node: fx.Node) -> Iterator[Option]:
         yield Option(_by_name(node, input=dim, grad_out=dim, mean=dim, rstd=dim), outputs)
 
 
-def leading(inputs: str, *outputs: Dim, opaque: str = "") -> Rule:
+def leading(inputs: str, *outputs: Dim, opaque: str = "") -> SplitRule:
     """For ops whose named inputs have the batch first. Results past the listed ones are opaque."""
 
     def rule(node: fx.Node) -> Iterator[Option]:
@@ -272,7 +272,7 @@ def _counts_rows(node: fx.Node, rows: int) -> bool:
     return bool(arguments.get("start", 0) == 0 and arguments.get("step", 1) == 1)
 
 
-def _table(*rows: tuple[str, Rule]) -> dict[str, Rule]:
+def _table(*rows: tuple[str, SplitRule]) -> dict[str, SplitRule]:
     return {name: rule for names, rule in rows for name in names.split()}
 
 
@@ -333,7 +333,7 @@ SIZE_ARGUMENTS = ("size", "input_sizes", "input_size", "N")
 """The arguments that state the result's shape, or its rows, and so shrink with the micro-batch."""
 
 
-def rule_for(node: fx.Node) -> Rule | None:
+def rule_for(node: fx.Node) -> SplitRule | None:
     op = node.target
     if not isinstance(op, torch_compat.OpOverload) or op.namespace != "aten" or op is torch.ops.aten.view.dtype:
         return None

@@ -19,7 +19,7 @@ def build_tasks(graph: fx.Graph, context: Context) -> TaskGraph:
     order = {node: position for position, node in enumerate(graph.nodes)}
     members = _members(graph, order, context)
     label_of = {node: label for label, nodes in members.items() for node in nodes}
-    bodies = {label: _with_remade(nodes, order) for label, nodes in members.items()}
+    bodies = {label: _with_inlined(nodes, order) for label, nodes in members.items()}
     reads = {label: _reads(body) for label, body in bodies.items()}
     follows = {
         label: {label_of[earlier] for node in nodes for earlier in node.meta.get("after", ()) if earlier in label_of}
@@ -62,7 +62,7 @@ def _members(graph: fx.Graph, order: dict[fx.Node, int], context: Context) -> di
         return "reduce" if is_reduction(node) else "copy", source, ir.devices_of(node), ir.runs_per_microbatch(node)
 
     for node in reversed(graph.nodes):
-        if node.op == "output" or ir.is_remade(node) or node.target is ir.update:
+        if node.op == "output" or ir.is_inlined(node) or node.target is ir.update:
             continue
         label = producer(node)
         if node.target is ir.transfer:
@@ -71,7 +71,7 @@ def _members(graph: fx.Graph, order: dict[fx.Node, int], context: Context) -> di
                 labels[reader] for reader in sorted(ir.readers_of(node), key=order.__getitem__) if reader in labels
             ]
             # What shares a message shares its memory, and so is kept until the last of it has been read.
-            minded = readers if any(map(context.is_fenced, ir.devices_of(node))) else readers[:1]
+            minded = readers if any(map(context.is_budgeted, ir.devices_of(node))) else readers[:1]
             label = (label, node.meta["segment"], ir.differs_per_microbatch(origin), frozenset(minded))
         labels[node] = label
     members: dict[Hashable, list[fx.Node]] = defaultdict(list)
@@ -80,13 +80,13 @@ def _members(graph: fx.Graph, order: dict[fx.Node, int], context: Context) -> di
     return members
 
 
-def _with_remade(nodes: list[fx.Node], order: dict[fx.Node, int]) -> list[fx.Node]:
+def _with_inlined(nodes: list[fx.Node], order: dict[fx.Node, int]) -> list[fx.Node]:
     """The task's nodes, each just after the views and constants that it needs."""
     body: dict[fx.Node, None] = {}
 
     def add(node: fx.Node) -> None:
         for source in node.all_input_nodes:
-            if ir.is_remade(source) and source not in body:
+            if ir.is_inlined(source) and source not in body:
                 add(source)
         body[node] = None
 

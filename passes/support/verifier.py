@@ -38,14 +38,14 @@ def _fault(node: fx.Node, seen: set[fx.Node], done: set[str]) -> str | None:
     is_split = ir.runs_per_microbatch(node)
     for source in sources:
         if (
-            not ir.is_remade(node)
+            not ir.is_inlined(node)
             and ir.base_of(source).meta["segment"] > meta["segment"]
             and not ir.is_constant(ir.base_of(source))
         ):
             return f"reads %{source.name} from a later segment"
         if not is_split and ir.runs_per_microbatch(source) and node.target not in (ir.join, ir.total):
             return f"runs once, but reads %{source.name}, which runs for each micro-batch"
-    if "place_nodes" in done and "device" not in meta and ("localize" in done or not ir.is_remade(node)):
+    if "place_nodes" in done and "device" not in meta and ("localize" in done or not ir.is_inlined(node)):
         return "has no device"
     if "insert_transfers" in done and node.target not in (ir.transfer, ir.total):
         for source in sources:

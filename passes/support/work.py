@@ -50,7 +50,7 @@ def _measure(node: fx.Node) -> Work:
     )
     traffic = "matmul_bytes" if name in _MATMULS else "bytes" if np.sum(touched) > _CACHED else "cached_bytes"
     work[:, _COLUMN[traffic]] = touched
-    for kind, amount in (_product(node, name) or _elementwise(node, name)).items():
+    for kind, amount in (_matmul_work(node, name) or _elementwise(node, name)).items():
         work[int(ir.runs_per_microbatch(node)), _COLUMN[kind]] += amount
     return work
 
@@ -60,7 +60,7 @@ def _count(value: object) -> int:
     return math.prod(map(ir.known_size, tensors[0].shape)) if tensors else 0
 
 
-def _product(node: fx.Node, name: str) -> dict[str, float]:
+def _matmul_work(node: fx.Node, name: str) -> dict[str, float]:
     tensors = ir.tensors_of(node)
     is_half = bool(tensors) and tensors[0].dtype in (torch.float16, torch.bfloat16)
     if name in _MATMULS:

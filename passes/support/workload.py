@@ -10,18 +10,18 @@ from fxplace.core import ir, torch_compat
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.work import work_of
 from fxplace.planning.footprint import Footprint
-from fxplace.planning.placement.workload import Block, Part, Weight, Workload
+from fxplace.planning.placement.workload import Block, LayerPhase, Weight, Workload
 
 _FOLLOWERS = (operator.getitem, ir.accumulate, ir.total, ir.store, ir.update, ir.cut)
 
 
-def part_of(node: fx.Node) -> Part:
-    return node.meta["anchor"], node.meta["phase"]
+def layer_phase_of(node: fx.Node) -> LayerPhase:
+    return node.meta["layer"], node.meta["phase"]
 
 
 def is_planned(node: fx.Node) -> bool:
     """Whether the planner chooses its device. Other nodes follow the data that they read."""
-    is_follower = node.target in _FOLLOWERS or ir.is_remade(node) or node.meta["phase"] == "update"
+    is_follower = node.target in _FOLLOWERS or ir.is_inlined(node) or node.meta["phase"] == "update"
     return node.op == "call_function" and not is_follower
 
 
@@ -48,8 +48,8 @@ def summarise(graph: fx.Graph, context: Context, footprints: Mapping[int, Footpr
                 block_of[node] = block_of[sources[0]]
                 blocks[block_of[node]].work += work_of(node)
             continue
-        shape = (part_of(node), node.meta["pin"], ir.runs_per_microbatch(node))
-        if not blocks or shape != (blocks[-1].part, blocks[-1].pin, blocks[-1].is_split):
+        shape = (layer_phase_of(node), node.meta["pin"], ir.runs_per_microbatch(node))
+        if not blocks or shape != (blocks[-1].layer_phase, blocks[-1].pin, blocks[-1].is_split):
             blocks.append(Block(*shape))
         block, position = blocks[-1], len(blocks) - 1
         block_of[node] = position
@@ -61,7 +61,7 @@ def summarise(graph: fx.Graph, context: Context, footprints: Mapping[int, Footpr
             if slot is not None and slot in footprints and source.op == "placeholder":
                 block.weights.add(slot)
                 home = context.required_homes.get(slot)
-                weights.setdefault(slot, footprints[slot].as_weight(block.part, home.device if home else None))
+                weights.setdefault(slot, footprints[slot].as_weight(block.layer_phase, home.device if home else None))
             elif block_of.get(source, position) != position and (source, position) not in counted:
                 block.needs[block_of[source]] = block.needs.get(block_of[source], 0) + ir.nbytes(source)
                 is_saved = source.meta["phase"] == "forward" and node.meta["phase"] != "forward"

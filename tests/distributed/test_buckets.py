@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import fx
 
-from fxplace.distributed.buckets import Parcel
+from fxplace.distributed.buckets import Bucket
 
 HOST = torch.device("cpu")
 
@@ -34,11 +34,11 @@ def round_trip(traced, sent):
     nodes = [graph.placeholder(f"value_{number}") for number in range(len(traced))]
     for node, value in zip(nodes, traced, strict=True):
         node.meta["val"] = value
-    parcel = Parcel([nodes[:2], nodes[2:]], rows=1, batch=1)
-    buffers = parcel.blank(HOST)
-    for buffer, packed in zip(buffers, parcel.pack([tuple(sent[:2]), tuple(sent[2:])], HOST), strict=True):
+    bucket = Bucket([nodes[:2], nodes[2:]], rows=1, batch=1)
+    buffers = bucket.blank(HOST)
+    for buffer, packed in zip(buffers, bucket.pack([tuple(sent[:2]), tuple(sent[2:])], HOST), strict=True):
         buffer.view(torch.uint8).copy_(packed.view(torch.uint8))
-    return [value for bundle in parcel.unpack(buffers, HOST) for value in bundle]
+    return [value for bundle in bucket.unpack(buffers, HOST) for value in bundle]
 
 
 @pytest.mark.parametrize("rearrange", [lambda value: value, torch.Tensor.contiguous], ids=["as-traced", "otherwise"])

@@ -12,7 +12,7 @@ from tests.support import harness, strict
 from tests.support.harness import (
     SCHEDULES,
     assert_same,
-    blueprint_of,
+    compiled_plan_of,
     devices_used,
     mlp,
     on_host,
@@ -74,7 +74,7 @@ def test_ranks_with_several_workers():
     a, b, c, d = devices = [f"rank:{rank}/cpu:{index}" for rank in range(2) for index in range(2)]
     for placement in ({"*": d, "0-1": a, "2-3": c, "4-5": b}, {"*": devices}, {"*": [d, a, c], "0": b}):
         placed = against_eager(deep, devices=devices, placement=placement, microbatches=4)
-        assert len(blueprint_of(placed.step).busy_devices) == 4
+        assert len(compiled_plan_of(placed.step).busy_devices) == 4
 
 
 @on_ranks(2)

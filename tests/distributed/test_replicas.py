@@ -9,7 +9,7 @@ import fxplace
 from fxplace.core import ir
 from fxplace.planning.schedule.instructions import COMMUNICATION
 from tests.support import harness
-from tests.support.harness import blueprint_of, mlp, random_batches, regression
+from tests.support.harness import compiled_plan_of, mlp, random_batches, regression
 from tests.support.ranks.launch import launch, on_ranks
 from tests.support.ranks.parity import (
     R0,
@@ -24,7 +24,7 @@ from tests.support.ranks.parity import (
     train_both,
     twins,
 )
-from tests.support.ranks.taps import tap_backends
+from tests.support.ranks.taps import tap_groups
 
 
 def modest_hosts(**changed_rates):
@@ -42,7 +42,7 @@ def test_replicas_sum_gradients_in_buckets_while_backward_runs(size):
 
 def _train_replicated():
     verbs = set()
-    tap_backends(lambda verb, *_: verbs.add(verb))
+    tap_groups(lambda verb, *_: verbs.add(verb))
     size = dist.get_world_size()
     placed = against_eager(
         lambda: harness.training(mlp(*[256] * 9), regression),
@@ -51,16 +51,30 @@ def _train_replicated():
         microbatches=size,
         cost_model=modest_hosts(),
     )
-    blueprint = blueprint_of(placed.step)
-    own = [action for action in blueprint.simulation.actions[0] if action.device == RANKS[dist.get_rank()]]
-    roles = [blueprint.tasks.tasks[action.run.task].role if action.verb == "run" else None for action in own]
+    compiled_plan = compiled_plan_of(placed.step)
+    own = [
+        instruction
+        for instruction in compiled_plan.simulation.instructions[0]
+        if instruction.device == RANKS[dist.get_rank()]
+    ]
+    roles = [
+        compiled_plan.tasks.tasks[instruction.instance.task].role if instruction.verb == "run" else None
+        for instruction in own
+    ]
     last_backward = max(position for position, role in enumerate(roles) if role in ("input_grad", "weight_grad"))
-    sums = [action.verb in COMMUNICATION and blueprint.tasks.tasks[action.run.task].kind == "reduce" for action in own]
+    sums = [
+        instruction.verb in COMMUNICATION and compiled_plan.tasks.tasks[instruction.instance.task].kind == "reduce"
+        for instruction in own
+    ]
     assert sum(sums[:last_backward]) >= 2
     assert sum(sums) < len(list(placed.model.parameters()))
     if dist.get_rank():  # It starts on the first layers while the weights of the last are on their way.
         last_forward = max(position for position, role in enumerate(roles[:last_backward]) if role == "forward")
-        ahead = [action.verb for action in own[: last_forward + 1] if action.verb == "land" or action.run.microbatch]
+        ahead = [
+            instruction.verb
+            for instruction in own[: last_forward + 1]
+            if instruction.verb == "land" or instruction.instance.microbatch
+        ]
         assert "land" in ahead[ahead.index("run") :]
     return verbs
 
@@ -70,7 +84,7 @@ def test_replicas_hide_their_copies_only_where_that_repays_the_messages(calls, i
     costs = modest_hosts(calls=calls)
     world = harness.training(mlp(*[256] * 9), regression)
     step = fxplace.compile(world.step, devices=[R0, R1], placement={"*": [R0, R1]}, microbatches=2, cost_model=costs)
-    tasks = step.plan(*random_batches((1024, 256), (1024, 256))[0])._blueprint.tasks.tasks
+    tasks = step.plan(*random_batches((1024, 256), (1024, 256))[0])._compiled_plan.tasks.tasks
     buckets = sum(task.kind == "reduce" for task in tasks) - 1  # One sums the loss.
     assert (buckets > 1) == is_hidden
 
@@ -111,10 +125,10 @@ def test_each_replica_works_out_for_itself_what_follows_from_the_batch():
 
     batches = random_batches((9, 6), (4, (9,)))
     placed = against_eager(lambda: harness.training(mlp(6, 10, 4), masked), batches, placement={"*": [R0, R1]})
-    blueprint = blueprint_of(placed.step)
-    graph = blueprint.graph
-    from_weights = {node.name for node in ir.depending_on_weights(graph, blueprint.script.slots)}
-    assert {transfer.value for transfer in blueprint.transfers} <= from_weights
+    compiled_plan = compiled_plan_of(placed.step)
+    graph = compiled_plan.graph
+    from_weights = {node.name for node in ir.depending_on_weights(graph, compiled_plan.script.slots)}
+    assert {transfer.value for transfer in compiled_plan.transfers} <= from_weights
 
 
 @pytest.mark.parametrize(
@@ -125,4 +139,4 @@ def test_each_replica_works_out_for_itself_what_follows_from_the_batch():
 @on_ranks(4)
 def test_replicas_mix_with_pipelining(placement):
     placed = against_eager(lambda: small(clip=0.1), placement=placement, microbatches=4)
-    assert blueprint_of(placed.step).busy_devices == RANKS
+    assert compiled_plan_of(placed.step).busy_devices == RANKS

@@ -41,7 +41,7 @@ def test_no_example_is_left_out():
 def test_a_small_example_uses_two_devices_and_equals_eager(run, name):
     scope, text = run(name)
     assert "The compiled step equals eager." in text
-    assert len(scope["step"].plans[0]._blueprint.busy_devices) == 2
+    assert len(scope["step"].plans[0]._compiled_plan.busy_devices) == 2
 
 
 def test_quickstart(run, tmp_path):
@@ -79,8 +79,8 @@ def test_whole_data_set_on_a_host_worker_recomputes(run):
 
 
 def test_two_hosts_under_torchrun():
-    meeting = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", *meeting, EXAMPLES / "two_hosts.py"]
+    rendezvous = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *rendezvous, EXAMPLES / "two_hosts.py"]
     losses = losses_in(subprocess.run(command, capture_output=True, text=True, check=True, timeout=200).stdout)
     assert len(losses) == 20
     assert losses[-1] < losses[0]

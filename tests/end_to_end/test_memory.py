@@ -1,4 +1,4 @@
-"""Budgets hold, predictions are close, and shedding changes no result."""
+"""Budgets hold, predictions are close, and evicting changes no result."""
 
 import gc
 import re
@@ -162,13 +162,13 @@ def test_recomputation_keeps_the_mask_and_counts_statistics_once(how):
 
 @pytest.mark.parametrize("name", ["gpt2", "unet"])
 @pytest.mark.parametrize("how", [{"recompute": True}, {"offload": True}, {"recompute": True, "offload": True}], ids=str)
-def test_shedding_changes_no_result(name, how):
+def test_evicting_changes_no_result(name, how):
     def outcome(**settings):
         torch.manual_seed(0)
         model, loss, batch = zoo.NEVER_JOIN[name]()
         step = compiled(training(model, loss).step, devices=[A, B], placement={"*": [A, B]}, microbatches=3, **settings)
         return on_host([step(*batch), model]), step.plans[0].peak_memory[B]
 
-    (shed, lower), (kept, higher) = outcome(**how), outcome()
-    assert_same(shed, kept)
+    (evicted, lower), (kept, higher) = outcome(**how), outcome()
+    assert_same(evicted, kept)
     assert lower < higher

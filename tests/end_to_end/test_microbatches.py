@@ -15,9 +15,9 @@ from tests.support.harness import (
     C,
     D,
     against_eager,
-    blueprint_of,
     classification,
     compiled,
+    compiled_plan_of,
     mlp,
     random_batches,
     regression,
@@ -40,7 +40,7 @@ def test_ignored_labels_weigh_each_token_alike(valid_in_first_half, schedule):
     x, y = random_batches((20, 4), (4, (20,)))[0]
     y[valid_in_first_half:11] = -100
     world = run(classification, [(x, y)] * 2, schedule)
-    assert blueprint_of(world.step).joins == []
+    assert compiled_plan_of(world.step).joins == []
     assert world.model[0].weight.isfinite().all()
 
 
@@ -66,7 +66,7 @@ COUPLED_LOSSES = {
 def test_losses_that_need_no_join(name, schedule):
     batches = random_batches((10, 4), (4, (10,)), count=2)
     world = run(lambda model, x, y: SPLIT_LOSSES[name](model(x), y), batches, schedule, microbatches=4)
-    assert blueprint_of(world.step).joins == []
+    assert compiled_plan_of(world.step).joins == []
 
 
 @may_join
@@ -148,7 +148,7 @@ def test_writes_through_views_and_global_pooling_do_not_stop_the_split():
         layers = [nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Conv2d(4, 4, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
         return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
-    with warnings.catch_warnings(action="error", category=UserWarning):
+    with warnings.catch_warnings(instruction="error", category=UserWarning):
         world = run(regression, random_batches((6, 4, 4, 4), (6, 4)), "1f1b", model, microbatches=3)
     assert world.step.plans[0].microbatches == 3
 
@@ -206,7 +206,7 @@ def test_forward_does_not_run_ahead_of_a_backward_elsewhere():
 def test_the_graph_and_its_tasks_do_not_grow_with_the_count():
     def sizes(count):
         step = compiled(training(mlp(4, 8, 4), regression).step, placement=HALVES, microbatches=count, schedule="1f1b")
-        blueprint = step.plan(*random_batches((64, 4), (64, 4))[0])._blueprint
-        return len(blueprint.graph.nodes), len(blueprint.tasks.tasks)
+        compiled_plan = step.plan(*random_batches((64, 4), (64, 4))[0])._compiled_plan
+        return len(compiled_plan.graph.nodes), len(compiled_plan.tasks.tasks)
 
     assert sizes(4) == sizes(64)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import zoo
-from tests.support.harness import A, B, against_eager, blueprint_of, compiled, devices_used, training
+from tests.support.harness import A, B, against_eager, compiled, compiled_plan_of, devices_used, training
 
 ALL = zoo.NEVER_JOIN | zoo.OTHERS
 
@@ -42,5 +42,5 @@ def test_model_splits_without_a_join_with_dropout_on(name):
     model, loss, batch = ALL[name]()
     step = compiled(training(model.train(), loss).step, devices=["cpu"], microbatches=4, batch_dim=batch_dim(name))
     assert torch.isfinite(step(*batch)[0])
-    assert blueprint_of(step).joins == []
-    assert blueprint_of(step).split_share > 0.8
+    assert compiled_plan_of(step).joins == []
+    assert compiled_plan_of(step).split_share > 0.8

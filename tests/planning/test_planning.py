@@ -28,11 +28,11 @@ def plan_for(widths, rows, **settings):
 
 
 def work_by_device(plan):
-    seconds, tasks = dict.fromkeys(plan._blueprint.options.devices, 0.0), plan._blueprint.tasks
-    for span in plan._blueprint.simulation.spans:
-        if span.run and span.run.kind == "compute" and span.resource in seconds:
-            flops = tasks.tasks[span.run.task].work[:, KINDS.index("matmul")].sum()
-            seconds[span.resource] += flops * tasks.share(span.run.microbatch)
+    seconds, tasks = dict.fromkeys(plan._compiled_plan.options.devices, 0.0), plan._compiled_plan.tasks
+    for span in plan._compiled_plan.simulation.spans:
+        if span.instance and span.instance.kind == "compute" and span.resource in seconds:
+            flops = tasks.tasks[span.instance.task].work[:, KINDS.index("matmul")].sum()
+            seconds[span.resource] += flops * tasks.share(span.instance.microbatch)
     return {device: amount / sum(seconds.values()) for device, amount in seconds.items()}
 
 
@@ -63,7 +63,7 @@ def test_a_model_that_fits_no_device_is_pipelined():
 def test_fewer_devices_are_used_when_more_would_be_slower():
     links = {name: dataclasses.replace(link, latency=0.01) for name, link in CostModel.preset("t4-pcie").links.items()}
     plan = plan_for([256] * 5, 64, cost_model=CostModel("slow", CostModel.preset("t4-pcie").devices, links))
-    assert (plan._blueprint.busy_devices, plan.microbatches) == (GPUS[:1], 1)
+    assert (plan._compiled_plan.busy_devices, plan.microbatches) == (GPUS[:1], 1)
 
 
 def test_a_faster_device_gets_more_work():
@@ -136,8 +136,8 @@ def test_each_probe_is_relieved_of_the_other_work_that_it_does():
 
 def test_replicas_share_the_optimizer_state_unless_a_rule_lists_them():
     chosen, listed = (plan_for([512] * 9, 2**18, placement=placement) for placement in (None, {"*": GPUS}))
-    assert Counter(chosen._blueprint.homes.values()) == dict.fromkeys(GPUS, 4)
-    assert set(listed._blueprint.homes.values()) == {GPUS[0]}
+    assert Counter(chosen._compiled_plan.homes.values()) == dict.fromkeys(GPUS, 4)
+    assert set(listed._compiled_plan.homes.values()) == {GPUS[0]}
 
 
 @pytest.mark.parametrize(

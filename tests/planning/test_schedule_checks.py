@@ -3,8 +3,8 @@
 import pytest
 
 import fxplace
-from fxplace.planning.schedule.instructions import Action, Ticket
-from fxplace.planning.schedule.unroll import Buffer, Run
+from fxplace.planning.schedule.instructions import Instruction, Ticket
+from fxplace.planning.schedule.unroll import Buffer, TaskInstance
 from fxplace.planning.schedule.verify import ScheduleError, verify_schedule
 from tests.support import harness
 
@@ -13,16 +13,16 @@ A, B, C = (f"rank:{rank}/cpu" for rank in range(3))
 
 def message(number, source, target):
     """Its send and its receive."""
-    run = Run("copy", number, None, target, [Buffer(number, None, source)], [Buffer(number, None, target)])
-    return Action("send", source, run), Action("receive", target, run)
+    run = TaskInstance("copy", number, None, target, [Buffer(number, None, source)], [Buffer(number, None, target)])
+    return Instruction("send", source, run), Instruction("receive", target, run)
 
 
 def task(number, device, reads=(), writes=()):
-    return Action("run", device, Run("compute", number, None, device), list(reads), list(writes))
+    return Instruction("run", device, TaskInstance("compute", number, None, device), list(reads), list(writes))
 
 
-def verify(*actions):
-    verify_schedule([[]], [actions])
+def verify(*instructions):
+    verify_schedule([[]], [instructions])
 
 
 def test_a_crossed_message_order():
@@ -40,7 +40,7 @@ def test_two_ranks_that_both_send_first():
 
 def test_a_ring_deadlocks_although_every_pair_agrees():
     ring = [message(1, A, B), message(2, B, C), message(3, C, A)]
-    verify(*(action for pair in ring for action in pair))
+    verify(*(instruction for pair in ring for instruction in pair))
     with pytest.raises(ScheduleError, match=f"deadlocks: .*{A} at send of task 1"):
         verify(*(send for send, _ in ring), *(receive for _, receive in ring))
 
@@ -88,15 +88,15 @@ def test_a_real_schedule_passes_until_two_receives_change_places(schedule):
         schedule=schedule,
         cost_model=harness.COSTS,
     )
-    simulation = step.plan(*harness.random_batches((12, 6), (12, 3))[0])._blueprint.simulation
-    verify_schedule(simulation.loads, simulation.actions)
-    actions = simulation.actions[0]
+    simulation = step.plan(*harness.random_batches((12, 6), (12, 3))[0])._compiled_plan.simulation
+    verify_schedule(simulation.loads, simulation.instructions)
+    instructions = simulation.instructions[0]
     route = ("receive", devices[0], devices[3])
     first, second, *_ = (
         position
-        for position, action in enumerate(actions)
-        if action.run.is_copy and (action.verb, action.run.source, action.device) == route
+        for position, instruction in enumerate(instructions)
+        if instruction.instance.is_copy and (instruction.verb, instruction.instance.source, instruction.device) == route
     )
-    actions[first], actions[second] = actions[second], actions[first]
+    instructions[first], instructions[second] = instructions[second], instructions[first]
     with pytest.raises(ScheduleError):
-        verify_schedule(simulation.loads, simulation.actions)
+        verify_schedule(simulation.loads, simulation.instructions)

@@ -63,7 +63,7 @@ def peaks(jobs, timeline):
     return {device: peak(held.values()) for device, held in spans.items()}
 
 
-def lead(jobs, timeline, producer_role, consumer_role):
+def owner(jobs, timeline, producer_role, consumer_role):
     """The most micro-batches between the start of one job and the start of another."""
     starts = {(job.role, job.microbatch): start for job, start in zip(jobs, timeline.start, strict=True)}
     return peak((start, starts[consumer_role, i]) for (role, i), start in starts.items() if role == producer_role)
@@ -193,31 +193,31 @@ def test_a_forward_only_device_stays_just_ahead(policy, backward_devices):
     tasks = {"f": ("a", 1, F, ""), "sent": (links, 0.5, COPY, "f"), "b": (backward_devices, 4, B, "sent")}
     jobs = unroll(tasks, 16)
     timeline = schedule(jobs, policy)
-    assert lead(jobs, timeline, F, B) <= len(backward_devices) + 1
+    assert owner(jobs, timeline, F, B) <= len(backward_devices) + 1
     assert timeline.makespan == schedule(jobs, "gpipe").makespan
-    assert lead(jobs, schedule(jobs, policy, 1), F, B) == 1
+    assert owner(jobs, schedule(jobs, policy, 1), F, B) == 1
 
 
 @pytest.mark.parametrize("policy", CAPPED)
 def test_weight_gradients_on_another_device_do_not_pile_up(policy):
     jobs = unroll({"f": ("a", 1, F, ""), "b": ("a", 1, B, "f"), "w": ("b", 5, W, "f b")}, 16)
     timeline = schedule(jobs, policy)
-    assert lead(jobs, timeline, F, W) == 2
+    assert owner(jobs, timeline, F, W) == 2
     assert timeline.makespan <= 4 + 16 * 5
 
 
 @pytest.mark.parametrize("policy", CAPPED)
 @pytest.mark.parametrize("in_flight", [None, 3])
-@pytest.mark.parametrize("duties", ["slices", "parks", "collects", "slices parks collects"])
+@pytest.mark.parametrize("duties", ["slices", "offloads", "collects", "slices offloads collects"])
 def test_a_host_neither_limits_nor_inflates_the_depth(policy, in_flight, duties):
     tasks = {"rows": ("host", 0.01, F, "")} if "slices" in duties else {}
     for name, (device, duration, role, needs) in chain("abc").items():
         if "slices" in duties and name in ("f0", "f2", "b0"):
             needs += " rows"
-        if "parks" in duties and role == B:
+        if "offloads" in duties and role == B:
             tasks[f"out_{name}"] = (f"{device}>host", 0.01, COPY, f"f{name[1]}")
-            tasks[f"park_{name}"] = ("host", 0.01, F, f"out_{name}")
-            tasks[f"back_{name}"] = (f"host>{device}", 0.01, COPY, f"park_{name}")
+            tasks[f"offload_{name}"] = ("host", 0.01, F, f"out_{name}")
+            tasks[f"back_{name}"] = (f"host>{device}", 0.01, COPY, f"offload_{name}")
             needs += f" back_{name}"
         tasks[name] = device, duration, role, needs
     if "collects" in duties:

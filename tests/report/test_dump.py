@@ -37,7 +37,7 @@ def replicated_plan():
 def test_it_makes_the_folder_and_a_listing_for_each_pass(tmp_path):
     plan = pipeline_plan()
     folder = plan.dump(str(tmp_path / "new" / "plan"))
-    listings = [f"{number:02}-{name}.txt" for number, (name, _) in enumerate(plan._blueprint.replay_passes())]
+    listings = [f"{number:02}-{name}.txt" for number, (name, _) in enumerate(plan._compiled_plan.replay_passes())]
     assert set(contents(folder)) == FILES | set(listings)
     assert "cuda" not in (folder / "00-capture.txt").read_text()
     last = (folder / listings[-1]).read_text()
@@ -130,7 +130,7 @@ def offloading_plan():
 @pytest.mark.parametrize("build", [pipeline_plan, joined_plan, replicated_plan, offloading_plan])
 def test_the_edges_carry_every_transferred_byte(build):
     plan = build()
-    edges = _edges(plan._blueprint, _boxes(plan._blueprint))
+    edges = _edges(plan._compiled_plan, _boxes(plan._compiled_plan))
     assert sum(edges.values()) == sum(transfer.nbytes for transfer in plan.transfers)
 
 

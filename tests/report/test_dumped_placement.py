@@ -16,12 +16,12 @@ A, B, C, D = GPUS
 
 
 def placed(plan):
-    blueprint = plan._blueprint
+    compiled_plan = plan._compiled_plan
     ops = Counter(
         (node.meta["module"], node.meta["phase"], str(node.target), node.meta["device"])
-        for node in kernels(blueprint.graph)
+        for node in kernels(compiled_plan.graph)
     )
-    return ops, {blueprint.script.slots[index].name: home for index, home in blueprint.homes.items()}
+    return ops, {compiled_plan.script.slots[index].name: home for index, home in compiled_plan.homes.items()}
 
 
 def rules_in(folder):
@@ -34,7 +34,7 @@ def round_trip(folder, build, *shapes, **settings):
     first = plan_of(build(), *shapes, **settings)
     first.dump(folder)
     settings |= {"placement": folder / "placement.toml", "microbatches": first.microbatches}
-    second = plan_of(build(), *shapes, **settings | {"schedule": first._blueprint.strategy.schedule})
+    second = plan_of(build(), *shapes, **settings | {"schedule": first._compiled_plan.strategy.schedule})
     (ops, homes), (ops_again, homes_again) = placed(first), placed(second)
     assert (ops - ops_again, ops_again - ops) == ({}, {})
     # A rule also gives a home to a buffer that the step never reads.
@@ -66,14 +66,14 @@ def test_rules_come_back(tmp_path, placement, clip):
     assert len(rules_in(tmp_path)) <= 8
 
 
-@pytest.mark.parametrize(("rows", "memory"), [(2**15, None), (256, "500MiB")], ids=["compute-bound", "memory-bound"])
+@pytest.mark.parametrize(("rows", "memory"), [(2**15, None), (256, "500MiB")], ids=["compute-bound", "budgeted"])
 def test_the_planners_choice_comes_back(tmp_path, rows, memory):
     def build():
         with torch.device("meta"):
             return mlp(16, *[4096] * 5, 4)
 
     plan = round_trip(tmp_path, build, (rows, 16), (rows, 4), memory=memory)
-    assert len(plan._blueprint.busy_devices) > 1
+    assert len(plan._compiled_plan.busy_devices) > 1
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_gpt2_comes_back_with_its_tied_embedding(tmp_path, settings):
         return model(input_ids=tokens, labels=tokens).loss
 
     plan = round_trip(tmp_path, build, (512, (8, 64)), loss=loss, **settings)
-    assert len(plan._blueprint.busy_devices) > 1
+    assert len(plan._compiled_plan.busy_devices) > 1
     assert len(rules_in(tmp_path)) < 30
 
 
@@ -149,7 +149,7 @@ def test_no_range_covers_a_shared_module_by_its_other_name(tmp_path):
         return nn.Sequential(layers[0], activation, layers[1], activation, layers[2], activation, layers[3])
 
     plan = round_trip(tmp_path, build, (256, 16), (256, 4), memory="400MiB")
-    assert len({node.meta["device"] for node in kernels(plan._blueprint.graph) if node.meta["module"] == "1"}) > 1
+    assert len({node.meta["device"] for node in kernels(plan._compiled_plan.graph) if node.meta["module"] == "1"}) > 1
 
 
 def test_a_tied_weight_and_its_neighbour_keep_their_homes(tmp_path):

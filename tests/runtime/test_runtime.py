@@ -320,7 +320,7 @@ def test_tasks_appear_by_name_in_the_profiler():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize(("microbatches", "backend"), [(1, "aten"), (3, "aten"), (2, "inductor")])
-def test_onednn_products_equal_the_default(monkeypatch, microbatches, backend):
+def test_onednn_matmuls_equal_the_default(monkeypatch, microbatches, backend):
     chosen = []
     monkeypatch.setattr(matmul, "prefers_onednn", lambda *shape: chosen.append(shape) or True)
     settings = {"devices": ["cpu"], "microbatches": microbatches, "backend": backend}

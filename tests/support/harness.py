@@ -130,8 +130,8 @@ def random_batches(*shapes, count=3, dtype=torch.float32):
     return [tuple(map(draw, shapes)) for _ in range(count)]
 
 
-def blueprint_of(step):
-    return step.plans[-1]._blueprint
+def compiled_plan_of(step):
+    return step.plans[-1]._compiled_plan
 
 
 def devices_used(step, phase=None, module=None):

@@ -10,7 +10,7 @@ from functorch.compile import aot_function  # type: ignore[import-untyped]
 from torch import Tensor, fx
 from torch.fx import traceback as fx_traceback
 
-from fxplace.capture.graph.split_at_commits import Cut, cut_trace
+from fxplace.capture.graph.split_at_commits import Subtrace, split_at_commits
 from fxplace.capture.recorder import Piece, Recorder
 from fxplace.capture.tensors.dispatch_mode import Tag
 from fxplace.core import ir, torch_compat
@@ -35,24 +35,26 @@ class JointGraph:
         """Slot -> the number of commits after which its content last changed."""
         self._effects: list[fx.Node] = []
         carried: dict[fx.Node, fx.Node] = {}
-        for position, cut in enumerate(cut_trace(raw.graph, recorder)):
-            carried = self._add_piece(position, cut, recorder.pieces[position], carried)
+        for position, subtrace in enumerate(split_at_commits(raw.graph, recorder)):
+            carried = self._add_piece(position, subtrace, recorder.pieces[position], carried)
         self.graph.output(self._effects)
 
     def _add_piece(
-        self, position: int, cut: Cut, piece: Piece, carried: dict[fx.Node, fx.Node]
+        self, position: int, subtrace: Subtrace, piece: Piece, carried: dict[fx.Node, fx.Node]
     ) -> dict[fx.Node, fx.Node]:
         inputs = {
             node: carried[node] if read is None else self._read(read, node.meta["val"])
-            for node, read in cut.inputs.items()
+            for node, read in subtrace.inputs.items()
         }
-        outputs, mutated = self._inline(cut, inputs) if cut.nodes else ([inputs[node] for node in _results(cut)], {})
+        outputs, mutated = (
+            self._inline(subtrace, inputs) if subtrace.nodes else ([inputs[node] for node in _results(subtrace)], {})
+        )
         stores = {
             store.key: self._store(value, store.key, store.slot, position, store.source)
             for store, value in zip(piece.stores, outputs, strict=False)
         }
         for node, value in mutated.items():
-            if (read := cut.inputs[node]) is not None:
+            if (read := subtrace.inputs[node]) is not None:
                 key = self._recorder.reserve_key(node)
                 stores[key] = self._store(value, key, read.index, position, piece.source)
                 if read.kind == "grad":
@@ -61,11 +63,11 @@ class JointGraph:
                     piece.commit.data[read.index] = key
                     self._written[read.index] = position + 1
         self._add_updates(position, piece, stores)
-        return dict(zip(cut.carried, outputs[len(cut.stored) :], strict=True))
+        return dict(zip(subtrace.carried, outputs[len(subtrace.stored) :], strict=True))
 
     def _read(self, read: Read, value: Tensor) -> fx.Node:
-        twin = self._recorder.twins.all[read.index] if read.kind == "tensor" else None
-        if twin and read.index in self._recorder.arguments and not twin.is_optimized:
+        fake_input = self._recorder.fakes.all[read.index] if read.kind == "tensor" else None
+        if fake_input and read.index in self._recorder.arguments and not fake_input.is_optimized:
             # No optimizer can reach an argument, so work on it need not wait for a commit.
             read = read._replace(commit=self._written.get(read.index, 0))
         if read not in self._placeholders:
@@ -87,17 +89,19 @@ class JointGraph:
         with_grad = set(piece.grads.values())
         for slot in call.slots:
             if slot in with_grad:
-                twin = self._recorder.twins.all[slot]
+                fake_input = self._recorder.fakes.all[slot]
                 key = piece.commit.grads.get(slot, piece.commit.grad_data.get(slot))
-                grad = self._read(Read("grad", slot, position), twin.fake) if key is None else stores[key]
-                parameter = self._read(Read("tensor", slot, position), twin.fake)
+                grad = self._read(Read("grad", slot, position), fake_input.fake) if key is None else stores[key]
+                parameter = self._read(Read("tensor", slot, position), fake_input.fake)
                 node = self.graph.call_function(ir.update, (parameter, grad))
                 node.meta = {"val": parameter.meta["val"], "slot": slot, "commit": position, "source": piece.source}
                 self._effects.append(node)
 
-    def _inline(self, cut: Cut, inputs: dict[fx.Node, fx.Node]) -> tuple[list[fx.Node], dict[fx.Node, fx.Node]]:
+    def _inline(
+        self, subtrace: Subtrace, inputs: dict[fx.Node, fx.Node]
+    ) -> tuple[list[fx.Node], dict[fx.Node, fx.Node]]:
         """Copy the piece's functional form into the joint graph. Returns its results and its mutated inputs."""
-        module = self._functionalize(cut, [value.meta["val"] for value in inputs.values()])
+        module = self._functionalize(subtrace, [value.meta["val"] for value in inputs.values()])
         _drop_effect_tokens(module.graph, len(inputs))
         placeholders = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         copies = {node: inputs[raw] for node, raw in placeholders.items()}
@@ -119,9 +123,9 @@ class JointGraph:
                     copy.target = f"constant_{len(self.constants)}"
                     self.constants[copy.target] = getattr(module, str(node.target))
         results: Any = module.graph.output_node().args[0]
-        return [copies[node] for node in results[: len(_results(cut))]], mutated
+        return [copies[node] for node in results[: len(_results(subtrace))]], mutated
 
-    def _functionalize(self, cut: Cut, examples: list[Any]) -> fx.GraphModule:
+    def _functionalize(self, subtrace: Subtrace, examples: list[Any]) -> fx.GraphModule:
         if not all(isinstance(example, Tensor) for example in examples):
             raise CaptureError(
                 "a size that depends on the data is used on both sides of `optimizer.step()`. "
@@ -129,11 +133,11 @@ class JointGraph:
             )
 
         def run(*inputs: Any) -> list[Any]:
-            values = dict(zip(cut.inputs, inputs, strict=True))
-            for node in cut.nodes:
+            values = dict(zip(subtrace.inputs, inputs, strict=True))
+            for node in subtrace.nodes:
                 with fx_traceback.annotate({"fxplace": node.meta.get("tag", Tag())}):
                     values[node] = self._run_node(node, values)
-            return [values[node] for node in _results(cut)]
+            return [values[node] for node in _results(subtrace)]
 
         def take(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
             raise _Functionalized(module)
@@ -200,8 +204,8 @@ def _drop_effect_tokens(graph: fx.Graph, input_count: int) -> None:
         graph.erase_node(token)
 
 
-def _results(cut: Cut) -> list[fx.Node]:
-    return [*cut.stored, *cut.carried]
+def _results(subtrace: Subtrace) -> list[fx.Node]:
+    return [*subtrace.stored, *subtrace.carried]
 
 
 def _bernoulli(like: Tensor, p: float = 0.5, *, generator: None = None) -> Any:

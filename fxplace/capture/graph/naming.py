@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from fxplace.capture.tensors.fake_inputs import Twin
+from fxplace.capture.tensors.fake_inputs import FakeInput
 from fxplace.core.script import Slot, SlotKind
 
 
@@ -45,7 +45,7 @@ def _has_weights(module: nn.Module) -> bool:
 
 
 def describe_slots(
-    twins: list[Twin], names: Mapping[nn.Module, list[str]], argument_of: Mapping[int, str]
+    fakes: list[FakeInput], names: Mapping[nn.Module, list[str]], argument_of: Mapping[int, str]
 ) -> list[Slot]:
     tensor_names: dict[int, list[str]] = {}
     for module, module_names in names.items():
@@ -56,13 +56,13 @@ def describe_slots(
         for key, tensor in members:
             tensor_names.setdefault(id(tensor), []).extend(f"{name}.{key}".lstrip(".") for name in module_names)
     slots = []
-    for index, twin in enumerate(twins):
-        real, own_names = twin.real, tuple(tensor_names.get(id(twin.real), ()))
+    for index, fake_input in enumerate(fakes):
+        real, own_names = fake_input.real, tuple(tensor_names.get(id(fake_input.real), ()))
         kind: SlotKind = "buffer" if own_names else "argument" if index in argument_of else "other"
         slots.append(
             Slot(
-                name=own_names[0] if own_names else twin.name,
-                kind="parameter" if isinstance(real, nn.Parameter) or twin.is_optimized else kind,
+                name=own_names[0] if own_names else fake_input.name,
+                kind="parameter" if isinstance(real, nn.Parameter) or fake_input.is_optimized else kind,
                 device=real.device,
                 nbytes=real.numel() * real.element_size(),
                 names=own_names,

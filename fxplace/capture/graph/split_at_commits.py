@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 
 @dataclass
-class Cut:
+class Subtrace:
     """One piece as a function of raw nodes."""
 
     inputs: dict[fx.Node, Read | None] = field(default_factory=dict)
@@ -30,20 +30,20 @@ class Cut:
     carried: list[fx.Node] = field(default_factory=list)
 
 
-def cut_trace(graph: fx.Graph, recorder: Recorder) -> list[Cut]:
+def split_at_commits(graph: fx.Graph, recorder: Recorder) -> list[Subtrace]:
     pieces = recorder.pieces[:-1]
     bodies = _bodies(graph, pieces)
     _check_data_assignments(graph, recorder)
     same = _name_tensors_once(graph)
-    cuts: list[Cut] = []
+    subtraces: list[Subtrace] = []
     needed: list[fx.Node] = []
     for position in reversed(range(len(pieces))):
         grads = {same.get(node, node): slot for node, slot in pieces[position - 1].grads.items()} if position else {}
         stored = [same.get(store.node, store.node) for store in pieces[position].stores]
-        cut = _cut(bodies[position], stored, needed, recorder.twins.reads, grads, position)
-        needed = [node for node, read in cut.inputs.items() if read is None]
-        cuts.append(cut)
-    return cuts[::-1]
+        subtrace = _subtrace(bodies[position], stored, needed, recorder.fakes.reads, grads, position)
+        needed = [node for node, read in subtrace.inputs.items() if read is None]
+        subtraces.append(subtrace)
+    return subtraces[::-1]
 
 
 def _bodies(graph: fx.Graph, pieces: list[Piece]) -> list[list[fx.Node]]:
@@ -53,15 +53,15 @@ def _bodies(graph: fx.Graph, pieces: list[Piece]) -> list[list[fx.Node]]:
     return [nodes[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def _cut(
+def _subtrace(
     body: list[fx.Node],
     stored: list[fx.Node],
     carried: list[fx.Node],
     reads: dict[fx.Node, Read],
     grads: dict[fx.Node, int],
     position: int,
-) -> Cut:
-    cut = Cut(stored=stored, carried=carried)
+) -> Subtrace:
+    subtrace = Subtrace(stored=stored, carried=carried)
     own = {node for node in body if node.op != "placeholder"}
     found = set(body)
     available: set[fx.Node] = set()
@@ -72,26 +72,26 @@ def _cut(
         available.add(node)
         read = reads.get(node)
         if node in grads:
-            cut.inputs[node] = Read("grad", grads[node], position)
+            subtrace.inputs[node] = Read("grad", grads[node], position)
         elif read and read.kind == "number":
-            cut.inputs[node] = read
+            subtrace.inputs[node] = read
         elif read and (read.kind == "tensor" or node in found):
-            cut.inputs[node] = read._replace(commit=position)
+            subtrace.inputs[node] = read._replace(commit=position)
         elif node.op == "get_attr" or _is_view(node):
             for source in node.all_input_nodes:
                 provide(source)
-            cut.nodes.append(node)
+            subtrace.nodes.append(node)
         else:
-            cut.inputs[node] = None
+            subtrace.inputs[node] = None
 
     for node in body:
         if node in own:
             for source in node.all_input_nodes:
                 provide(source)
-            cut.nodes.append(node)
+            subtrace.nodes.append(node)
     for node in (*stored, *carried):
         provide(node)
-    return cut
+    return subtrace
 
 
 def _is_view(node: fx.Node) -> bool:

@@ -22,8 +22,8 @@ from torch import nn
 from fxplace.capture.guards import NUMBERS, is_traceable
 from fxplace.capture.python import cells, scalars
 from fxplace.capture.python.authorship import Author, author_of_file, author_of_module
-from fxplace.capture.python.patches import Spies
-from fxplace.capture.python.state_tracker import Survey
+from fxplace.capture.python.patches import Patches
+from fxplace.capture.python.state_tracker import StateTracker
 from fxplace.core import torch_compat
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
@@ -47,39 +47,39 @@ class _Namespace:
 
 
 class Discovery:
-    def __init__(self, survey: Survey, spies: Spies, step_package: str) -> None:
+    def __init__(self, tracker: StateTracker, patches: Patches, step_package: str) -> None:
         self.modules: dict[nn.Module, str] = {}
         self.tracked: dict[int, Tracked] = {}
         self.executed: list[types.CodeType] = []
         """The user's code that has run."""
-        self.stand_in: Callable[[Any, str], Any] = lambda owner, name: None
+        self.proxy: Callable[[Any, str], Any] = lambda owner, name: None
         """What the step gets in place of an attribute of an optimizer, scheduler or scaler, or None."""
-        self._survey = survey
-        self._spies = spies
+        self._tracker = tracker
+        self._patches = patches
         self._step_package = step_package
         self._adopted: dict[int, Any] = {}
         self._functions: dict[types.CodeType, list[types.FunctionType]] = {}
         self._has_run: set[tuple[types.CodeType, int]] = set()
         self._namespaces: list[_Namespace] = []
         self._names: dict[str, None] = {}
-        survey.on_object = self.adopt
+        tracker.on_object = self.adopt
 
     def adopt(self, value: Any, name: str) -> Any:
         """Start to watch an object. Returns what the step should see in its place."""
-        if id(value) in scalars.STAND_INS:
-            return scalars.STAND_INS[id(value)]
+        if id(value) in scalars.PROXIES:
+            return scalars.PROXIES[id(value)]
         if isinstance(value, types.MethodType):
             self.adopt(value.__self__, name)
             self.adopt(value.__func__, name)
-            return self.stand_in(value.__self__, value.__name__) or value
+            return self.proxy(value.__self__, value.__name__) or value
         if isinstance(value, functools.partial):
-            parts = self._survey.watch_value(name, lambda: (value.func, value.args, value.keywords))
+            parts = self._tracker.watch_value(name, lambda: (value.func, value.args, value.keywords))
             return value if parts[1] is value.args else functools.partial(parts[0], *parts[1], **parts[2])
         if id(value) not in self._adopted:
             self._adopted[id(value)] = value
             self._adopt_new(value, name)
         if hasattr(type(value), "cache_info") and self._is_users(value.__module__):
-            return self._spies.uncached(value)
+            return self._patches.uncached(value)
         return value
 
     def _adopt_new(self, value: Any, name: str) -> None:
@@ -93,12 +93,12 @@ class Discovery:
             if author_of_module(value.__name__) in (Author.USER, Author.LIBRARY):
                 self._add_namespace(_Namespace(value, self._is_users(value.__name__)))
         elif isinstance(value, np.ndarray | set | bytearray):
-            self._spies.guard_content(value, name)
+            self._patches.guard_content(value, name)
         elif isinstance(value, _GENERATORS):
-            self._survey.recorder.refuse(f"the step uses the random generator `{name}`", _DRAW_OUTSIDE)
+            self._tracker.recorder.refuse(f"the step uses the random generator `{name}`", _DRAW_OUTSIDE)
         elif isinstance(value, Iterator) and not hasattr(value, "write"):
             way_out = "Take the next item outside the step, and pass it as an argument."
-            self._survey.recorder.refuse(f"the step uses the iterator `{name}`", way_out)
+            self._tracker.recorder.refuse(f"the step uses the iterator `{name}`", way_out)
         elif self._is_trackable(value):
             self._track(value, name)
         elif hasattr(type(value), "__call__") and hasattr(value, "__wrapped__"):  # noqa: B004
@@ -109,7 +109,7 @@ class Discovery:
 
     def _is_trackable(self, value: object) -> bool:
         kind = type(value)
-        if isinstance(value, (*Spies.ALWAYS_WATCHED, argparse.Namespace)):
+        if isinstance(value, (*Patches.ALWAYS_WATCHED, argparse.Namespace)):
             return True
         if isinstance(value, enum.Enum | torch.Tensor) or not kind.__flags__ & _HEAP_TYPE or value is cells.MISSING:
             return False
@@ -125,7 +125,7 @@ class Discovery:
         self._functions.setdefault(function.__code__, []).append(function)
         for attribute in ("__defaults__", "__kwdefaults__"):
             if getattr(function, attribute):
-                self._survey.watch(cells.attribute_cell(f"{function.__name__}.{attribute}", function, attribute))
+                self._tracker.watch(cells.attribute_cell(f"{function.__name__}.{attribute}", function, attribute))
         if vars(function):
             self._add_namespace(_Namespace(function, is_users=True))
         if function.__code__ in self.executed:
@@ -144,42 +144,42 @@ class Discovery:
     def _track(self, owner: Any, name: str) -> Tracked:
         attributes = getattr(owner, "__dict__", {})
         tracked = self.tracked[id(owner)] = Tracked(owner, name, set(attributes))
-        self._spies.watch_class(type(owner))
+        self._patches.watch_class(type(owner))
         self.adopt(type(owner), name)
         if isinstance(owner, nn.Module):
             self._track_module(owner, name)
-        elif not isinstance(owner, Spies.ALWAYS_WATCHED) and self._spies.has_own_lookup(type(owner)):
+        elif not isinstance(owner, Patches.ALWAYS_WATCHED) and self._patches.has_own_lookup(type(owner)):
             self._touch_all(tracked)
         return tracked
 
     def _track_module(self, module: nn.Module, name: str) -> None:
         self.modules[module] = name
-        self._survey.guards.modules.append((name, vars(module)))
+        self._tracker.guards.modules.append((name, vars(module)))
         for table_name in (*torch_compat.MODULE_TABLES, *torch_compat.MODULE_HOOKS):
             table = vars(module)[table_name]
-            self._survey.watch_table(f"{name}.{table_name}", table, may_change=table_name == "_buffers")
+            self._tracker.watch_table(f"{name}.{table_name}", table, may_change=table_name == "_buffers")
             for key in list(table):
-                self._survey.watch(cells.item_cell(f"{name}.{key}", table, key))
+                self._tracker.watch(cells.item_cell(f"{name}.{key}", table, key))
 
     def on_attribute(self, owner: Any, attribute: str) -> Any:
-        """The step is about to read or write `owner.attribute`. Returns a stand-in for it, or None."""
+        """The step is about to read or write `owner.attribute`. Returns a proxy for it, or None."""
         tracked = self.tracked.get(id(owner))
         if tracked is None:
-            if id(owner) in self._adopted or not isinstance(owner, Spies.ALWAYS_WATCHED):
+            if id(owner) in self._adopted or not isinstance(owner, Patches.ALWAYS_WATCHED):
                 return None
             self._adopted[id(owner)] = owner
             if not vars(owner):  # Still being constructed, so it belongs to this call.
-                return self._spies.on_construction(owner)
+                return self._patches.on_construction(owner)
             tracked = self._track(owner, type(owner).__name__)
-        stand_in = self.stand_in(owner, attribute)
-        if stand_in is None and attribute not in tracked.touched:
+        proxy = self.proxy(owner, attribute)
+        if proxy is None and attribute not in tracked.touched:
             self._touch(tracked, attribute)
-        return stand_in
+        return proxy
 
     def _touch(self, tracked: Tracked, attribute: str) -> None:
         owner, name = tracked.owner, f"{tracked.name}.{attribute}"
         if attribute == "__dict__":
-            if not self._spies.is_module_lookup():
+            if not self._patches.is_module_lookup():
                 self._touch_all(tracked)
             return
         tracked.touched.add(attribute)
@@ -187,20 +187,20 @@ class Discovery:
             return
         definer = next((base for base in type(owner).__mro__ if attribute in vars(base)), None)
         if definer and isinstance(vars(definer)[attribute], types.MemberDescriptorType):
-            self._survey.watch(cells.attribute_cell(name, owner, attribute))
+            self._tracker.watch(cells.attribute_cell(name, owner, attribute))
             return
         if hasattr(owner, "__dict__"):
             is_new = attribute not in tracked.keys and attribute in vars(owner)
-            self._survey.watch(cells.item_cell(name, vars(owner), attribute), is_new=is_new)
+            self._tracker.watch(cells.item_cell(name, vars(owner), attribute), is_new=is_new)
         if definer and self._is_users(definer.__module__):
-            self._survey.watch(cells.class_cell(definer, attribute))
+            self._tracker.watch(cells.class_cell(definer, attribute))
 
     def _touch_all(self, tracked: Tracked) -> None:
         attributes = vars(tracked.owner)
         tracked.touched.add("__dict__")
-        self._survey.watch_table(tracked.name, attributes, may_change=True)
+        self._tracker.watch_table(tracked.name, attributes, may_change=True)
         for attribute in list(attributes):
-            if attribute not in tracked.touched and self.stand_in(tracked.owner, attribute) is None:
+            if attribute not in tracked.touched and self.proxy(tracked.owner, attribute) is None:
                 self._touch(tracked, attribute)
 
     def on_code(self, code: types.CodeType, scope: dict[str, Any]) -> None:
@@ -214,7 +214,7 @@ class Discovery:
             if is_users:
                 self._watch_global(use, scope)
             elif _is_setting(scope.get(use.argval)):
-                self._survey.watch(cells.item_cell(use.argval, scope, use.argval))
+                self._tracker.watch(cells.item_cell(use.argval, scope, use.argval))
         if not is_users:
             return
         self.executed.append(code)
@@ -228,13 +228,13 @@ class Discovery:
 
     def _watch_global(self, use: dis.Instruction, scope: dict[str, Any]) -> None:
         cell = cells.item_cell(use.argval, scope, use.argval)
-        self._survey.watch(cell)
+        self._tracker.watch(cell)
         if use.argval in ("float", "int"):
-            self._spies.shadow_conversion(self._survey.cells[cell.identity], is_call=bool((use.arg or 0) & 1))
+            self._patches.shadow_conversion(self._tracker.cells[cell.identity], is_call=bool((use.arg or 0) & 1))
 
     def _watch_closure(self, function: types.FunctionType) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            self._survey.watch(cells.closure_cell(name, cell))
+            self._tracker.watch(cells.closure_cell(name, cell))
 
     def _add_namespace(self, namespace: _Namespace) -> None:
         self._namespaces.append(namespace)
@@ -247,9 +247,9 @@ class Discovery:
         for name in names:
             if name in members and not name.startswith("__") and (namespace.is_users or _is_setting(members[name])):
                 if isinstance(owner, type):
-                    self._survey.watch(cells.class_cell(owner, name))
+                    self._tracker.watch(cells.class_cell(owner, name))
                 elif members[name] is not sys.modules.get(owner.__name__):
-                    self._survey.watch(cells.item_cell(f"{owner.__name__}.{name}", members, name))
+                    self._tracker.watch(cells.item_cell(f"{owner.__name__}.{name}", members, name))
 
 
 _DRAW_OUTSIDE = "Draw outside the step and pass the result in, or use torch's default generator."

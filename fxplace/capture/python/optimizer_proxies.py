@@ -1,6 +1,6 @@
-"""Stand-ins for optimizers, schedulers and scalers.
+"""Proxies for optimizers, schedulers and scalers.
 
-Tracing an optimizer would bake in its learning rate and step count. So a stand-in notes the call as a commit
+Tracing an optimizer would bake in its learning rate and step count. So a proxy notes the call as a commit
 point, and the runtime makes the real call there.
 """
 
@@ -15,24 +15,24 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fxplace.capture.python.cells import MISSING, Cell, computed_cell
-from fxplace.capture.python.patches import Spies
-from fxplace.capture.python.state_tracker import Survey
+from fxplace.capture.python.patches import Patches
+from fxplace.capture.python.state_tracker import StateTracker
 from fxplace.capture.python.writes import Committer
 from fxplace.core import torch_compat
 from fxplace.core.script import Call
 
 
-class StandIns:
-    def __init__(self, survey: Survey, committer: Committer, spies: Spies) -> None:
-        self._survey = survey
-        self._recorder = survey.recorder
+class OptimizerProxies:
+    def __init__(self, tracker: StateTracker, committer: Committer, patches: Patches) -> None:
+        self._tracker = tracker
+        self._recorder = tracker.recorder
         self._committer = committer
-        self._spies = spies
+        self._patches = patches
         self._parameters: dict[Optimizer, tuple[tuple[Tensor, ...], ...]] = {}
         self._groups: dict[Optimizer, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
         """For each group that the step has looked at: the dict it was shown, and a copy as of the last commit."""
         self._called: set[int] = set()
-        spies.patch(nn.Module, "zero_grad", self._zero_module_grad)
+        patches.patch(nn.Module, "zero_grad", self._zero_module_grad)
 
     def lookup(self, owner: Any, name: str) -> Any:
         """What the step gets for `owner.name`, or None if it gets the real thing."""
@@ -61,7 +61,7 @@ class StandIns:
             return functools.partial(self._zero_optimizer_grad, optimizer)
         if name == "param_groups":
             if optimizer not in self._groups:
-                self._groups[optimizer] = [({}, {}) for _ in self._twins(optimizer)]
+                self._groups[optimizer] = [({}, {}) for _ in self._fake_parameters(optimizer)]
                 self._refresh_groups(optimizer)
             return [shown for shown, _ in self._groups[optimizer]]
         if name == "state":
@@ -79,7 +79,7 @@ class StandIns:
         def rate(group: int) -> float:
             return float(scheduler.get_last_lr()[group])
 
-        with self._spies.paused():
+        with self._patches.paused():
             groups = range(len(scheduler.get_last_lr()))
         return [self._sample(scheduler, f"lr {group}", functools.partial(rate, group)) for group in groups]
 
@@ -113,42 +113,42 @@ class StandIns:
         self._call(optimizer, "step", optimizer, **kwargs)
 
     def _call(self, owner: Any, method: str, optimizer: Optimizer | None, /, *args: Any, **kwargs: Any) -> None:
-        with self._spies.paused():
-            twins, slots = self._recorder.twins, []
-            for parameter in [] if optimizer is None else self._flat_twins(optimizer):
-                slot = twins.slot_of(parameter)
+        with self._patches.paused():
+            fakes, slots = self._recorder.fakes, []
+            for parameter in [] if optimizer is None else self._flat_parameters(optimizer):
+                slot = fakes.slot_of(parameter)
                 if slot is None:
                     self._recorder.refuse_hidden(parameter)
-                twins.all[slot].note_grad_read()
+                fakes.all[slot].note_grad_read()
                 slots.append(slot)
             self._called |= {id(owner), id(optimizer)}
             self.commit(Call(owner, method, self._committer.express((args, kwargs)), optimizer, tuple(slots)))
 
     def _sample(self, owner: object, name: str, read: Callable[[], Any]) -> Any:
-        with self._spies.paused():
+        with self._patches.paused():
             return self._recorder.sample(f"{id(owner)} {name}", read)
 
-    def _twins(self, optimizer: Optimizer) -> tuple[tuple[Tensor, ...], ...]:
+    def _fake_parameters(self, optimizer: Optimizer) -> tuple[tuple[Tensor, ...], ...]:
         if optimizer not in self._parameters:
             # `load_state_dict` replaces the groups, so they are looked up again on every call.
-            self._parameters[optimizer] = self._survey.watch_value(
+            self._parameters[optimizer] = self._tracker.watch_value(
                 f"the parameters of {type(optimizer).__name__}",
                 lambda: tuple(tuple(group["params"]) for group in optimizer.param_groups),
             )
-            for parameter in self._flat_twins(optimizer):
-                if twin := self._recorder.twins.find(parameter):
-                    twin.is_optimized = True
+            for parameter in self._flat_parameters(optimizer):
+                if fake_input := self._recorder.fakes.find(parameter):
+                    fake_input.is_optimized = True
         return self._parameters[optimizer]
 
-    def _flat_twins(self, optimizer: Optimizer) -> list[Tensor]:
-        return [parameter for group in self._twins(optimizer) for parameter in group]
+    def _flat_parameters(self, optimizer: Optimizer) -> list[Tensor]:
+        return [parameter for group in self._fake_parameters(optimizer) for parameter in group]
 
     def _refresh_groups(self, optimizer: Optimizer) -> None:
         for position, (shown, committed) in enumerate(self._groups[optimizer]):
             for key in list(optimizer.param_groups[position]):
                 cell = _group_cell(optimizer, position, key)
                 if key == "params":
-                    shown.setdefault(key, list(self._twins(optimizer)[position]))
+                    shown.setdefault(key, list(self._fake_parameters(optimizer)[position]))
                 elif isinstance(cell.get(), float):
                     shown[key] = self._sample(optimizer, cell.name, cell.get)
                 elif key == "betas" and all(isinstance(beta, float) for beta in cell.get()):
@@ -157,12 +157,12 @@ class StandIns:
                         self._sample(optimizer, f"{cell.name}{at}", read) for at, read in enumerate(reads)
                     )
                 elif key not in shown:
-                    shown[key] = self._survey.watch_value(cell.name, cell.get)
+                    shown[key] = self._tracker.watch_value(cell.name, cell.get)
             committed.update(shown)
 
     def _zero_optimizer_grad(self, optimizer: Optimizer, set_to_none: bool = True) -> None:
-        with self._spies.paused():
-            parameters = self._flat_twins(optimizer)
+        with self._patches.paused():
+            parameters = self._flat_parameters(optimizer)
         _zero_grads(parameters, set_to_none)
 
     def _zero_module_grad(self, _: object, module: nn.Module, set_to_none: bool = True) -> None:

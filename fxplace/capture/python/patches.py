@@ -24,7 +24,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from fxplace.capture.python import scalars
 from fxplace.capture.python.authorship import Author, author_of_file, line_of, step_frames
 from fxplace.capture.python.cells import MISSING, class_cell
-from fxplace.capture.python.state_tracker import Survey, WatchedCell
+from fxplace.capture.python.state_tracker import StateTracker, WatchedCell
 from fxplace.core import torch_compat
 
 _OUTSIDE = "Move it outside the step, and pass in or return the values it needs."
@@ -42,18 +42,18 @@ _MUTATING = ("append", "appendleft", "extend", "insert", "add", "update", *_SHRI
 _CONVERSIONS = {"float": scalars.deferring(float), "int": scalars.deferring(int)}
 
 
-class Spies:
+class Patches:
     ALWAYS_WATCHED = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, tracker: StateTracker) -> None:
         self.on_attribute: Callable[[Any, str], Any] = lambda owner, name: None
         self.on_code: Callable[[types.CodeType, dict[str, Any]], None] = lambda code, scope: None
         self.mutations: dict[int, str] = {}
         """By `id`: the last line that called a mutating method of a container."""
         self.shrunk: set[int] = set()
         self.draws = 0
-        self._survey = survey
-        self._refuse = survey.recorder.refuse
+        self._tracker = tracker
+        self._refuse = tracker.recorder.refuse
         self._thread = threading.get_ident()
         self._is_paused = True
         self._patched: set[type] = set()
@@ -81,7 +81,7 @@ class Spies:
     def listening(self) -> contextlib.AbstractContextManager[None]:
         for kind in self.ALWAYS_WATCHED:
             self.watch_class(kind)
-        self._survey.undo.callback(np.random.set_state, self._numpy_state)
+        self._tracker.undo.callback(np.random.set_state, self._numpy_state)
         return self._listening(True)
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
@@ -97,9 +97,9 @@ class Spies:
 
         if isinstance(owner, type):
             cell = class_cell(owner, name)
-            self._survey.undo.callback(cell.put, cell.get())
+            self._tracker.undo.callback(cell.put, cell.get())
         else:
-            self._survey.undo.callback(setattr, owner, name, original)
+            self._tracker.undo.callback(setattr, owner, name, original)
         setattr(owner, name, patched)
 
     def watch_class(self, kind: type) -> None:
@@ -122,8 +122,8 @@ class Spies:
 
     def _read(self, original: Any, owner: Any, name: str) -> Any:
         with self.paused():
-            stand_in = self.on_attribute(owner, name)
-        return original(owner, name) if stand_in is None else stand_in
+            proxy = self.on_attribute(owner, name)
+        return original(owner, name) if proxy is None else proxy
 
     def _write(self, original: Any, owner: Any, name: str, *value: Any) -> None:
         with self.paused():
@@ -169,7 +169,7 @@ class Spies:
             self.shrunk.add(id(owner))
 
     def shadow_conversion(self, watched: WatchedCell, is_call: bool) -> None:
-        """Let `float(loss)` give a live number, unless the module also uses the name as a type."""
+        """Let `float(loss)` give a symbolic number, unless the module also uses the name as a type."""
         cell, deferring = watched.cell, _CONVERSIONS[watched.cell.name]
         if not is_call:
             self._unshadowed.add(cell.identity)
@@ -178,7 +178,7 @@ class Spies:
             cell.put(watched.committed)
 
     def uncached(self, cached: Any) -> Callable[..., Any]:
-        """A stand-in for a `functools.cache` function, which would otherwise keep fake tensors."""
+        """A proxy for a `functools.cache` function, which would otherwise keep fake tensors."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             draws = self.draws
@@ -192,9 +192,9 @@ class Spies:
     def guard_content(self, value: Any, name: str) -> None:
         """For arrays and sets, whose content is baked into the graph."""
         before = value.copy()
-        self._survey.guards.equal.append((name, lambda: _content(value), _content(before)))
+        self._tracker.guards.equal.append((name, lambda: _content(value), _content(before)))
         self._contents.append((value, before, name))
-        self._survey.undo.callback(_put_back, value, before)
+        self._tracker.undo.callback(_put_back, value, before)
 
     def refuse_late_effects(self, executed: Iterable[types.CodeType]) -> None:
         """Refuse the effects that show only once the step has run."""

@@ -1,6 +1,6 @@
 """Python numbers whose value changes from call to call, such as `loss.item()` or a warm-up weight.
 
-While the step is traced, a `Live` stands in for such a number and records the arithmetic done on it. Where
+While the step is traced, a `SymbolicScalar` stands in for such a number and records the arithmetic done on it. Where
 Python or an op needs the number itself, the recorder turns its present value into a condition of the plan.
 """
 
@@ -18,12 +18,12 @@ from fxplace.core.torch_compat import tree_leaves, tree_map
 
 
 class NumberRecorder(Protocol):
-    def decide(self, number: "Live") -> Any: ...
+    def decide(self, number: "SymbolicScalar") -> Any: ...
     def number_input(self, expression: Expression, dtype: torch.dtype) -> Tensor: ...
     def deferred_text(self, expression: Expression) -> str: ...
 
 
-class Live:
+class SymbolicScalar:
     __slots__ = ("expression", "from_tensors", "kind", "recorder")
     __array_ufunc__ = None
 
@@ -88,14 +88,16 @@ class Live:
         return call_with_numbers(function, args, kwargs or {})
 
 
-def is_live(value: object) -> bool:
-    return type(value) is Live
+def is_symbolic(value: object) -> bool:
+    return type(value) is SymbolicScalar
 
 
-def from_tensor(recorder: NumberRecorder, key: int, scalar: Tensor) -> Live:
+def from_tensor(recorder: NumberRecorder, key: int, scalar: Tensor) -> SymbolicScalar:
     """The result of `scalar.item()`, where the graph stores `scalar` under `key`."""
     kind = float if scalar.is_floating_point() else bool if scalar.dtype is torch.bool else int
-    return Live(recorder, Apply(Tensor.item, (Stored(key),)), kind, lambda: scalar.reshape(()).to(_WIDEST[kind]))
+    return SymbolicScalar(
+        recorder, Apply(Tensor.item, (Stored(key),)), kind, lambda: scalar.reshape(()).to(_WIDEST[kind])
+    )
 
 
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -103,19 +105,19 @@ _AS_TENSOR_OP: dict[Any, Callable[..., Tensor]] = {float: Tensor.double, int: Te
 
 
 def apply(function: Callable[..., Any], *operands: Any) -> Any:
-    """`function(*operands)`, put off until the call if any operand is live."""
-    live = [operand for operand in operands if is_live(operand)]
-    if not live:
+    """`function(*operands)`, put off until the call if any operand is symbolic."""
+    symbolic = [operand for operand in operands if is_symbolic(operand)]
+    if not symbolic:
         return function(*operands)
     try:
-        kind = type(function(*[operand.kind(1) if is_live(operand) else operand for operand in operands]))
+        kind = type(function(*[operand.kind(1) if is_symbolic(operand) else operand for operand in operands]))
     except (ArithmeticError, ValueError):
         kind = float
-    expression = Apply(function, tuple(each.expression if is_live(each) else Constant(each) for each in operands))
+    expression = Apply(function, tuple(each.expression if is_symbolic(each) else Constant(each) for each in operands))
 
     def from_tensors() -> Tensor:
         tensors = [
-            each.as_tensor(_WIDEST.get(each.kind, torch.float64)) if is_live(each) else each for each in operands
+            each.as_tensor(_WIDEST.get(each.kind, torch.float64)) if is_symbolic(each) else each for each in operands
         ]
         if function is operator.truediv:
             tensors = [each.double() if isinstance(each, Tensor) else each for each in tensors]
@@ -125,31 +127,33 @@ def apply(function: Callable[..., Any], *operands: Any) -> Any:
         result: Tensor = tensor_op(*tensors)
         return result
 
-    return Live(live[0].recorder, expression, kind, from_tensors if any(each.from_tensors for each in live) else None)
+    return SymbolicScalar(
+        symbolic[0].recorder, expression, kind, from_tensors if any(each.from_tensors for each in symbolic) else None
+    )
 
 
 def _add_operators() -> None:
-    def binary(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Live, Any], Any]:
-        def method(self: Live, other: Any) -> Any:
+    def binary(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[[SymbolicScalar, Any], Any]:
+        def method(self: SymbolicScalar, other: Any) -> Any:
             if not isinstance(other, int | float):
                 return NotImplemented if isinstance(other, Tensor) else _settled(function, self, other, reflected)
             return apply(function, other, self) if reflected else apply(function, self, other)
 
         return method
 
-    def unary(function: Callable[[Any], Any]) -> Callable[[Live], Any]:
+    def unary(function: Callable[[Any], Any]) -> Callable[[SymbolicScalar], Any]:
         return lambda self: apply(function, self)
 
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
-        setattr(Live, f"__{name}__", binary(getattr(operator, f"__{name}__"), reflected=False))
-        setattr(Live, f"__r{name}__", binary(getattr(operator, f"__{name}__"), reflected=True))
+        setattr(SymbolicScalar, f"__{name}__", binary(getattr(operator, f"__{name}__"), reflected=False))
+        setattr(SymbolicScalar, f"__r{name}__", binary(getattr(operator, f"__{name}__"), reflected=True))
     for name in ("lt", "le", "gt", "ge", "eq", "ne"):
-        setattr(Live, f"__{name}__", binary(getattr(operator, name), reflected=False))
+        setattr(SymbolicScalar, f"__{name}__", binary(getattr(operator, name), reflected=False))
     for name in ("neg", "pos", "abs"):
-        setattr(Live, f"__{name}__", unary(getattr(operator, name)))
+        setattr(SymbolicScalar, f"__{name}__", unary(getattr(operator, name)))
 
 
-def _settled(function: Callable[[Any, Any], Any], number: Live, other: Any, reflected: bool) -> Any:
+def _settled(function: Callable[[Any, Any], Any], number: SymbolicScalar, other: Any, reflected: bool) -> Any:
     if other is None or isinstance(other, str):
         return NotImplemented if function in (operator.eq, operator.ne) else function(number.settle(), other)
     return function(other, number.settle()) if reflected else function(number.settle(), other)
@@ -159,7 +163,7 @@ _add_operators()
 
 
 def deferring(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A version of `float`, `int` or a `math` function that keeps a live number, or a tensor's value, live."""
+    """A version of `float`, `int` or a `math` function that keeps a symbolic number, or a tensor's value, symbolic."""
 
     def deferred(*operands: Any, **keywords: Any) -> Any:
         if keywords:
@@ -170,10 +174,10 @@ def deferring(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _DEFERRED_MATH = ("exp", "log", "log2", "log10", "sqrt", "cos", "sin", "tanh", "pow", "isfinite", "isnan", "isinf")
-STAND_INS: dict[int, Any] = {id(getattr(math, name)): deferring(getattr(math, name)) for name in _DEFERRED_MATH}
+PROXIES: dict[int, Any] = {id(getattr(math, name)): deferring(getattr(math, name)) for name in _DEFERRED_MATH}
 """By `id`: what the user's code sees in place of `math` and its functions."""
-STAND_INS[id(math)] = types.SimpleNamespace(
-    **{name: STAND_INS.get(id(member), member) for name, member in vars(math).items()}
+PROXIES[id(math)] = types.SimpleNamespace(
+    **{name: PROXIES.get(id(member), member) for name, member in vars(math).items()}
 )
 
 # Ops that give the same result for a number as for a tensor that holds it.
@@ -183,21 +187,21 @@ _TAKES_TENSORS = {prefix + name for name in _ARITHMETIC for prefix in ("", "r", 
 
 
 def call_with_numbers(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call a torch function that was given live numbers: as tensors where the op allows, else as constants."""
+    """Call a torch function that was given symbolic numbers: as tensors where the op allows, else as constants."""
     full_name = getattr(function, "__name__", "")
     name = full_name.strip("_")
-    if name in ("tensor", "as_tensor") and args and is_live(args[0]):
+    if name in ("tensor", "as_tensor") and args and is_symbolic(args[0]):
         dtype = kwargs.get("dtype") or torch.result_type(args[0].kind(1), args[0].kind(1))
         return args[0].as_tensor(dtype).clone().requires_grad_(kwargs.get("requires_grad", False))
-    if name in ("add", "sub", "iadd", "isub") and is_live(kwargs.get("alpha")) and len(args) == 2:
+    if name in ("add", "sub", "iadd", "isub") and is_symbolic(kwargs.get("alpha")) and len(args) == 2:
         rest = {key: value for key, value in kwargs.items() if key != "alpha"}
         return function(args[0], args[1] * kwargs["alpha"], **rest)
     tensors = [each for each in args if isinstance(each, Tensor)]
     if (
         name in _TAKES_TENSORS
         and tensors
-        and is_live(args[-1])
-        and not any(map(is_live, (*args[:-1], *kwargs.values())))
+        and is_symbolic(args[-1])
+        and not any(map(is_symbolic, (*args[:-1], *kwargs.values())))
     ):
         dtype = torch.result_type(tensors[0], args[-1].kind(1))
         if dtype not in (torch.float16, torch.bfloat16):
@@ -213,8 +217,8 @@ def call_with_numbers(function: Any, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 def _constant(value: Any) -> Any:
-    return value.settle() if is_live(value) else value
+    return value.settle() if is_symbolic(value) else value
 
 
-def has_live(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return any(map(is_live, tree_leaves((args, kwargs))))
+def has_symbolic(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(map(is_symbolic, tree_leaves((args, kwargs))))

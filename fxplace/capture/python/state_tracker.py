@@ -1,4 +1,4 @@
-"""Swaps twins into the cells that the step touches, guards what they held, and puts everything back."""
+"""Swaps fake inputs into the cells that the step touches, guards what they held, and puts everything back."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
@@ -9,7 +9,7 @@ from torch import Size, Tensor
 
 from fxplace.capture.guards import NUMBERS, Guards, Held, Inventory
 from fxplace.capture.python.cells import MISSING, Cell, computed_cell
-from fxplace.capture.python.scalars import Live
+from fxplace.capture.python.scalars import SymbolicScalar
 from fxplace.capture.recorder import Recorder
 from fxplace.capture.tensors.fake_inputs import hooks_of
 from fxplace.core import containers
@@ -40,7 +40,7 @@ class WatchedTable:
     may_change: bool
 
 
-class Survey:
+class StateTracker:
     def __init__(
         self,
         recorder: Recorder,
@@ -49,7 +49,7 @@ class Survey:
         changing: Collection[str],
         undo: contextlib.ExitStack,
     ) -> None:
-        """The numbers named in `changing` become live. `undo` collects what restores the user's objects."""
+        """The numbers named in `changing` become symbolic. `undo` collects what restores the user's objects."""
         self.recorder = recorder
         self.guards = guards
         self.undo = undo
@@ -71,9 +71,9 @@ class Survey:
         swapped = {}
         with self._adopting_last():
             for name, value in arguments.items():
-                first = len(self.recorder.twins.all)
+                first = len(self.recorder.fakes.all)
                 swapped[name] = self._swap(value, name)
-                self.argument_of |= dict.fromkeys(range(first, len(self.recorder.twins.all)), name)
+                self.argument_of |= dict.fromkeys(range(first, len(self.recorder.fakes.all)), name)
         return swapped
 
     def watch(self, cell: Cell, *, is_new: bool = False) -> None:
@@ -162,14 +162,14 @@ class Survey:
     def _swap_number(self, value: Any, name: str) -> Any:
         position, self._number_count = self._number_count, self._number_count + 1
         if name in self._changing:
-            return Live(self.recorder, Bound("numbers", position), float if isinstance(value, float) else int)
+            return SymbolicScalar(self.recorder, Bound("numbers", position), float if isinstance(value, float) else int)
         self.guards.numbers[position] = (name, value)
         return value
 
     def _swap_tensor(self, tensor: Tensor, slot: int, name: str) -> Tensor:
-        twins = self.recorder.twins
-        if slot == len(twins.all):
-            twins.add(tensor, name)
+        fakes = self.recorder.fakes
+        if slot == len(fakes.all):
+            fakes.add(tensor, name)
             for hook in hooks_of(tensor):
                 self.on_object(hook, f"a hook of {name}")
-        return twins.all[slot].fake
+        return fakes.all[slot].fake

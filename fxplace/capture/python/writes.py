@@ -9,19 +9,19 @@ from torch import Tensor, nn
 from fxplace.capture.python.authorship import Author, author_of_module
 from fxplace.capture.python.cells import MISSING, Cell, item_cell
 from fxplace.capture.python.discovery import Discovery
-from fxplace.capture.python.patches import Spies, first_mention
-from fxplace.capture.python.scalars import is_live
-from fxplace.capture.python.state_tracker import Survey, WatchedContainer
+from fxplace.capture.python.patches import Patches, first_mention
+from fxplace.capture.python.scalars import is_symbolic
+from fxplace.capture.python.state_tracker import StateTracker, WatchedContainer
 from fxplace.capture.tensors.fake_inputs import hooks_of
 from fxplace.core import containers, torch_compat
 from fxplace.core.script import (
     Assignment,
+    Bindings,
     Bound,
     Call,
     Commit,
     Constant,
     Expression,
-    Frame,
     Stored,
     container_of,
     stored_keys,
@@ -31,11 +31,11 @@ _ONCE_OUTSIDE = "Do that once, outside the step."
 
 
 class Committer:
-    def __init__(self, survey: Survey, discovery: Discovery, spies: Spies) -> None:
-        self._survey = survey
-        self._recorder = survey.recorder
+    def __init__(self, tracker: StateTracker, discovery: Discovery, patches: Patches) -> None:
+        self._tracker = tracker
+        self._recorder = tracker.recorder
         self._discovery = discovery
-        self._spies = spies
+        self._patches = patches
         self.has_expressed_history = False
         """Whether the last value expressed held a tensor with a `grad_fn`."""
 
@@ -48,7 +48,7 @@ class Committer:
         self._commit_tensors()
         self._commit_tables()
         self._commit_cells()
-        for position, watched in enumerate(self._survey.containers):
+        for position, watched in enumerate(self._tracker.containers):
             self._commit_container(position, watched)
         self.pending.call = call
         self._recorder.close_piece()
@@ -56,34 +56,34 @@ class Committer:
     def record_print(self, values: tuple[Any, ...], options: dict[str, Any]) -> None:
         # A tensor may change in place before the commit.
         frozen = torch_compat.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), values)
-        with self._spies.paused():
+        with self._patches.paused():
             self.pending.prints.append(self.express((frozen, options)))
 
     def express(self, value: Any, *, detach: bool = True, slot: int | None = None) -> Expression:
         """The expression that gives, on every call, what `value` stands for.
 
-        Without `detach`, a twin stands for the user's very tensor. Other tensors are due on the device of `slot`.
+        Without `detach`, a fake input stands for the user's very tensor. Other tensors are due on the device of `slot`.
         """
         made: dict[int, Expression] = {}
         self.has_expressed_history = False
 
         def visit(value: Any) -> Expression:
-            if is_live(value):
+            if is_symbolic(value):
                 return value.expression  # type: ignore[no-any-return]
             if isinstance(value, str):
                 return self._recorder.text(value)
             if isinstance(value, Tensor):
                 self.has_expressed_history |= value.grad_fn is not None
-                own = None if detach else self._recorder.twins.slot_of(value)
+                own = None if detach else self._recorder.fakes.slot_of(value)
                 if id(value) not in made:
                     made[id(value)] = (
                         Stored(self._recorder.store(value, slot)) if own is None else Bound("tensors", own)
                     )
                 return made[id(value)]
-            if id(value) in self._survey.inventory.index:
-                return Bound("containers", self._survey.inventory.index[id(value)])
-            if id(value) in self._survey.originals:
-                return Constant(self._survey.originals[id(value)][1])
+            if id(value) in self._tracker.inventory.index:
+                return Bound("containers", self._tracker.inventory.index[id(value)])
+            if id(value) in self._tracker.originals:
+                return Constant(self._tracker.originals[id(value)][1])
             if id(value) in self._discovery.tracked or not self._is_made_by_step(value):
                 return Constant(value)
             items = [(key, visit(child)) for key, child in containers.children(value)]
@@ -103,39 +103,41 @@ class Committer:
         return containers.has_attributes(value) and not is_plain and value is not MISSING
 
     def _commit_tensors(self) -> None:
-        for slot, twin in enumerate(self._recorder.twins.all):
+        for slot, fake_input in enumerate(self._recorder.fakes.all):
             with torch_compat.outside_trace():
-                fake, real = twin.fake, twin.real
+                fake, real = fake_input.fake, fake_input.real
                 grad, requires_grad = fake.grad if fake.is_leaf else None, fake.requires_grad and fake.is_leaf
                 is_reshaped = (fake.shape, fake.stride()) != (real.shape, real.stride())
             if is_reshaped:
-                self._refuse(f"the step reshapes `{twin.name}` in place", "Use the out-of-place op.", twin.name)
-            if len(hooks_of(fake)) > len(hooks_of(real)) + 1 and slot not in self._survey.argument_of:
-                self._refuse(f"the step leaves a new hook on `{twin.name}`", _ONCE_OUTSIDE, "register_hook")
-            if grad is not twin.grad or twin.is_grad_assigned:
+                self._refuse(
+                    f"the step reshapes `{fake_input.name}` in place", "Use the out-of-place op.", fake_input.name
+                )
+            if len(hooks_of(fake)) > len(hooks_of(real)) + 1 and slot not in self._tracker.argument_of:
+                self._refuse(f"the step leaves a new hook on `{fake_input.name}`", _ONCE_OUTSIDE, "register_hook")
+            if grad is not fake_input.grad or fake_input.is_grad_assigned:
                 self.pending.grads[slot] = None if grad is None else self._recorder.store(grad, slot)
-                twin.grad, twin.is_grad_assigned = grad, False
-            if requires_grad != twin.requires_grad:
-                twin.requires_grad = requires_grad
+                fake_input.grad, fake_input.is_grad_assigned = grad, False
+            if requires_grad != fake_input.requires_grad:
+                fake_input.requires_grad = requires_grad
                 self.pending.assignments.append(_requires_grad_assignment(slot, requires_grad))
 
     def _commit_tables(self) -> None:
-        for watched in self._survey.tables:
+        for watched in self._tracker.tables:
             added = [key for key in watched.table if key not in watched.keys]
             if added and not watched.may_change:
                 self._refuse(f"the step adds to `{watched.name}`", _ONCE_OUTSIDE, str(added[0]))
             for key in added:
-                self._survey.watch(item_cell(f"{watched.name}.{key}", watched.table, key), is_new=True)
+                self._tracker.watch(item_cell(f"{watched.name}.{key}", watched.table, key), is_new=True)
 
     def _commit_cells(self) -> None:
-        for watched in list(self._survey.cells.values()):
+        for watched in list(self._tracker.cells.values()):
             cell, value = watched.cell, watched.cell.get()
-            # An RNN rebuilds its list of weights on seeing the twins, and the real one stays right.
+            # An RNN rebuilds its list of weights on seeing the fake inputs, and the real one stays right.
             if value is watched.committed or cell.name.endswith(torch_compat.RNN_WEIGHT_CACHES):
                 continue
-            if isinstance(value, nn.Parameter) and self._recorder.twins.find(value) is None:
+            if isinstance(value, nn.Parameter) and self._recorder.fakes.find(value) is None:
                 self._refuse(f"the step creates the parameter `{cell.name}`", _ONCE_OUTSIDE, cell.name)
-            expression = self.express(value, detach=False, slot=self._recorder.twins.slot_of(watched.committed))
+            expression = self.express(value, detach=False, slot=self._recorder.fakes.slot_of(watched.committed))
             self.assign(cell, expression)
             # A tensor may yet change in place, so it is written again at each later commit.
             if not stored_keys(expression):
@@ -149,11 +151,11 @@ class Committer:
         if containers.same_children(items, watched.committed) or watched.name.endswith(torch_compat.RNN_WEIGHT_CACHES):
             return
         is_sequence = not isinstance(container, dict) and hasattr(container, "append")
-        if is_sequence and len(items) > len(watched.committed) and id(container) not in self._spies.shrunk:
+        if is_sequence and len(items) > len(watched.committed) and id(container) not in self._patches.shrunk:
             self._recorder.refuse(
                 f"the step makes `{watched.name}` longer, so no two calls would be alike",
                 "Return the value, and append it outside the step.",
-                self._spies.mutations.get(id(container)) or first_mention(self._discovery.executed, watched.name),
+                self._patches.mutations.get(id(container)) or first_mention(self._discovery.executed, watched.name),
             )
         content = container_of(list, [(key, self.express(child, detach=False)) for key, child in items])
         self.pending.assignments.append(_content_assignment(position, content))
@@ -165,14 +167,14 @@ class Committer:
 
 
 def _requires_grad_assignment(slot: int, value: bool) -> Assignment:
-    def put(frame: Frame, requires_grad: bool) -> None:
-        frame.tensors[slot].requires_grad_(requires_grad)
+    def put(bindings: Bindings, requires_grad: bool) -> None:
+        bindings.tensors[slot].requires_grad_(requires_grad)
 
-    return Assignment(lambda frame: frame.tensors[slot].requires_grad, put, Constant(value))
+    return Assignment(lambda bindings: bindings.tensors[slot].requires_grad, put, Constant(value))
 
 
 def _content_assignment(position: int, content: Expression) -> Assignment:
-    def put(frame: Frame, items: containers.Children) -> None:
-        containers.refill(frame.containers[position], items)
+    def put(bindings: Bindings, items: containers.Children) -> None:
+        containers.refill(bindings.containers[position], items)
 
-    return Assignment(lambda frame: containers.children(frame.containers[position]), put, content)
+    return Assignment(lambda bindings: containers.children(bindings.containers[position]), put, content)

@@ -15,7 +15,7 @@ from fxplace.core import ir, torch_compat
 _HOST = torch.device("cpu")
 
 
-class Oracle:
+class BranchEvaluator:
     def __init__(self, tracer: Any, device: torch.device, real_input: Callable[[fx.Node], Tensor]) -> None:
         self._tracer = tracer
         self._device = device

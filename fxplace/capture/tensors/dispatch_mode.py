@@ -1,4 +1,4 @@
-"""Tags each traced op with the module, line and autograd node that it came from."""
+"""The `TorchDispatchMode` of a trace. It tags each op with the module, line and autograd node that it came from."""
 
 import bisect
 import contextlib
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fxplace.capture.python.authorship import Author, author_of_file, current_line, line_of, step_frames
-from fxplace.capture.python.patches import Spies
+from fxplace.capture.python.patches import Patches
 from fxplace.capture.recorder import Recorder
 from fxplace.config import limits
 from fxplace.config.devices import Devices
@@ -42,11 +42,11 @@ class Tag:
     """The modules around `module`, the innermost first."""
 
 
-class Tagger(torch_compat.TorchDispatchMode):
-    def __init__(self, recorder: Recorder, spies: Spies, devices: Devices) -> None:
+class DispatchMode(torch_compat.TorchDispatchMode):
+    def __init__(self, recorder: Recorder, patches: Patches, devices: Devices) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
-        self._spies = spies
+        self._patches = patches
         self._devices = devices
         self._pins: list[Devices] = []
         self._last_forward = Tag()
@@ -55,8 +55,8 @@ class Tagger(torch_compat.TorchDispatchMode):
         self._sequences: list[int] = []
         self._tags: list[Tag] = []
         self._draw = 0
-        spies.patch(torch, "get_rng_state", lambda _: self._draw)
-        spies.patch(torch, "set_rng_state", self._rewind_draws)
+        patches.patch(torch, "get_rng_state", lambda _: self._draw)
+        patches.patch(torch, "set_rng_state", self._rewind_draws)
 
     @contextlib.contextmanager
     def pinned(self, device: object) -> Iterator[None]:
@@ -81,10 +81,10 @@ class Tagger(torch_compat.TorchDispatchMode):
         if op.namespace == "profiler":
             with torch_compat.outside_trace():
                 return op(*args, **kwargs)
-        with self._spies.paused():
+        with self._patches.paused():
             self._check(op, args, kwargs)
             if kwargs.get("device") is not None and kwargs["device"].type != "meta":
-                kwargs = {**kwargs, "device": self._recorder.twins.device}
+                kwargs = {**kwargs, "device": self._recorder.fakes.device}
             tag = self._tag(op, args, kwargs)
             try:
                 return self._run(op, args, kwargs)
@@ -189,12 +189,12 @@ class Tagger(torch_compat.TorchDispatchMode):
         names = [argument.name for argument in torch_compat.schema_of(op).arguments]
         if "dropout_p" in names and not (dict(zip(names, args, strict=False)) | kwargs).get("dropout_p"):
             return None
-        if self._draw < self._spies.draws and not tag.is_backward:
+        if self._draw < self._patches.draws and not tag.is_backward:
             self._recorder.refuse(
                 "the step rewinds the random generator and draws again", "Keep the first draw instead."
             )
         self._draw += 1
-        self._spies.draws = max(self._spies.draws, self._draw)
+        self._patches.draws = max(self._patches.draws, self._draw)
         self._recorder.has_drawn = True
         return self._draw - 1
 

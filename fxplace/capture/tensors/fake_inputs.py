@@ -1,4 +1,4 @@
-"""Fake twins, which stand in for the user's tensors while the step is traced."""
+"""Fake inputs, which stand in for the user's tensors while the step is traced."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from fxplace.core.script import Read
 
 
 @dataclass
-class Twin:
+class FakeInput:
     real: Tensor
     fake: Tensor
     name: str
@@ -35,21 +35,21 @@ class Twin:
         self.is_grad_assigned = self.is_first_grad_gone = True
 
 
-class Twins:
-    """One twin for each slot, made when the step first comes near its tensor."""
+class FakeInputs:
+    """One fake input for each slot, made when the step first comes near its tensor."""
 
     def __init__(self, tracer: Any, fake_mode: torch_compat.FakeTensorMode, device: torch.device) -> None:
         self._tracer = tracer
         self._fake_mode = fake_mode
         self.device = device
-        self.all: list[Twin] = []
+        self.all: list[FakeInput] = []
         self.reads: dict[fx.Node, Read] = {}
         self._slots: dict[int, int] = {}
 
     def slot_of(self, fake: object) -> int | None:
         return self._slots.get(id(fake))
 
-    def find(self, fake: object) -> Twin | None:
+    def find(self, fake: object) -> FakeInput | None:
         slot = self.slot_of(fake)
         return None if slot is None else self.all[slot]
 
@@ -63,11 +63,11 @@ class Twins:
             vars(fake).update({key: value for key, value in vars(real).items() if key != HOME_ATTRIBUTE})
             grad = self._fake_like(real.grad) if real.is_leaf and is_traceable(real.grad) else None
             fake.grad = grad
-            twin = Twin(real, fake, name, grad, real.requires_grad)
+            fake_input = FakeInput(real, fake, name, grad, real.requires_grad)
             if real.requires_grad:
                 _copy_hooks(real, fake)
-                fake.register_post_accumulate_grad_hook(twin.note_grad_read)
-        self.all.append(twin)
+                fake.register_post_accumulate_grad_hook(fake_input.note_grad_read)
+        self.all.append(fake_input)
         self._slots[id(fake)] = slot
         self._trace(fake, Read("tensor", slot, 0))
         if grad is not None:

@@ -1,4 +1,4 @@
-"""Steers torch's Python functions while a step is traced: onto one device, and away from fake tensors' values."""
+"""The `TorchFunctionMode` of a trace. It keeps ops on one device, and intercepts reads of a tensor's value."""
 
 import functools
 from typing import Any
@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxplace.capture.python import scalars
 from fxplace.capture.python.authorship import Author, author_of_file, current_line, step_frames
-from fxplace.capture.python.patches import Spies
+from fxplace.capture.python.patches import Patches
 from fxplace.capture.recorder import Recorder
 from fxplace.core import torch_compat
 from fxplace.core.script import Apply, Constant, Stored
@@ -21,12 +21,12 @@ _DEVICE_MOVES = (Tensor.cpu, Tensor.cuda, Tensor.xpu, Tensor.pin_memory)
 _FUSED_RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
-class Steering(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, spies: Spies) -> None:
+class FunctionMode(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, patches: Patches) -> None:
         super().__init__()
         self._recorder = recorder
-        self._spies = spies
-        self._device = recorder.twins.device
+        self._patches = patches
+        self._device = recorder.fakes.device
         self._handlers: dict[Any, Any] = {
             Tensor.to: self._to,
             Tensor.item: self._item,
@@ -44,20 +44,20 @@ class Steering(TorchFunctionMode):
             self._handlers[pool] = functools.partial(_adaptive_pool, pool, rank)
         self._handlers |= dict.fromkeys(_DEVICE_MOVES, lambda tensor, *_, **__: tensor)
         self._handlers |= dict.fromkeys((torch.allclose, Tensor.allclose), _allclose)
-        spies.patch(torch.autocast, "__init__", self._make_autocast)
-        spies.patch(nn.RNNBase, "flatten_parameters", lambda *_: None)
-        spies.patch(torch.SymBool, "__bool__", self._branch_on_size)
-        spies.patch(nn.Module, "_apply", self._convert_module)
+        patches.patch(torch.autocast, "__init__", self._make_autocast)
+        patches.patch(nn.RNNBase, "flatten_parameters", lambda *_: None)
+        patches.patch(torch.SymBool, "__bool__", self._branch_on_size)
+        patches.patch(nn.Module, "_apply", self._convert_module)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self._spies.is_listening:
+        if not self._patches.is_listening:
             return function(*args, **kwargs)
         if function in self._handlers:
             return self._handlers[function](*args, **kwargs)
         if (function in torch_compat.factory_functions() or "device" in kwargs) and str(kwargs.get("device")) != "meta":
             kwargs = {**kwargs, "device": self._device}
-        if scalars.has_live(args, kwargs):
+        if scalars.has_symbolic(args, kwargs):
             return scalars.call_with_numbers(function, args, kwargs)
         if getattr(function, "__name__", "") in _FUSED_RNNS:
             # cuDNN's fused RNN needs the addresses of the weights.
@@ -88,15 +88,15 @@ class Steering(TorchFunctionMode):
         )
 
     def _get_grad(self, tensor: Tensor) -> Tensor | None:
-        if twin := self._recorder.twins.find(tensor):
-            twin.note_grad_read()
+        if fake_input := self._recorder.fakes.find(tensor):
+            fake_input.note_grad_read()
         elif not isinstance(tensor, torch_compat.FakeTensor):
             self._recorder.refuse_hidden(tensor)
         return tensor.grad
 
     def _set_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
-        if twin := self._recorder.twins.find(tensor):
-            twin.note_grad_assigned()
+        if fake_input := self._recorder.fakes.find(tensor):
+            fake_input.note_grad_assigned()
         elif not isinstance(tensor, torch_compat.FakeTensor):
             self._recorder.refuse_hidden(tensor)
         tensor.grad = grad
@@ -126,7 +126,7 @@ class Steering(TorchFunctionMode):
             return bool(original(condition))
         except torch_compat.GuardOnDataDependentSymNode:
             outcome = bool(torch.full((), torch.sym_ite(condition, 1, 0), dtype=torch.int64))
-        with self._spies.paused():
+        with self._patches.paused():
             torch_compat.assume(condition if outcome else torch.sym_not(condition))
         return outcome
 

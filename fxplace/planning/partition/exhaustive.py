@@ -28,7 +28,7 @@ class ExhaustiveSearch:
         self._hosts: list[tuple[int, ...]] = [()] * len(problem.nets)
         self._used = [0.0] * problem.machine_count
         self._population = [0] * problem.machine_count
-        self._twins = _earlier_twins(problem)
+        self._identical = _earlier_identical(problem)
         # Deciding the hardest vertices first makes a doomed branch fail early.
         burden = problem.sizes if incumbent is None else problem.times.min(axis=1)
         pinned = np.isfinite(problem.times).sum(axis=1) == 1
@@ -56,10 +56,10 @@ class ExhaustiveSearch:
         for finish, machine in sorted((load + times[index], index) for index, load in enumerate(loads)):
             if finish == math.inf or finish > self._bound[0]:
                 break
-            used, twin = self._used[machine], self._twins[machine]
+            used, same = self._used[machine], self._identical[machine]
             if used + self._sizes[vertex] > self._capacities[machine]:
                 continue
-            if twin is not None and not self._population[twin]:
+            if same is not None and not self._population[same]:
                 continue
             new_loads, new_traffic = loads.copy(), traffic
             new_loads[machine] = finish
@@ -82,11 +82,11 @@ class ExhaustiveSearch:
             hosts[net] = present
 
 
-def _earlier_twins(problem: Hypergraph) -> list[int | None]:
-    """For each machine, the last identical one before it. Filling twins in order skips mirror images."""
+def _earlier_identical(problem: Hypergraph) -> list[int | None]:
+    """For each machine, the last identical one before it. Filling identical machines in order skips mirror images."""
     latest: dict[int, int] = {}
-    twins = []
+    identical = []
     for machine, kind in enumerate(problem.machine_kinds):
-        twins.append(latest.get(kind))
+        identical.append(latest.get(kind))
         latest[kind] = machine
-    return twins
+    return identical

@@ -41,7 +41,7 @@ def improve(problem: Hypergraph, starts: Sequence[Indices], effort: float) -> In
     """The best assignment found, which is no worse than any of `starts`. Like them, it may be over capacity."""
     budget = effort * min(max(20 * problem.vertex_count**2 * problem.machine_count, _LEAST_WORK), _MOST_WORK)
     pool = [_Candidate(problem.score(start), start) for start in starts]
-    search = _Search(problem, min(candidate.score for candidate in pool))
+    search = _Annealing(problem, min(candidate.score for candidate in pool))
     while search.work < budget * _FRESH_SHARE:
         pool.append(search.anneal(None))
     for share, survivors in _ROUNDS:
@@ -56,7 +56,7 @@ def _score(candidate: _Candidate) -> Score:
     return candidate.score
 
 
-class _Search:
+class _Annealing:
     """What successive annealing runs share: random numbers, the work done, and what they learn about scale."""
 
     def __init__(self, problem: Hypergraph, best: Score) -> None:

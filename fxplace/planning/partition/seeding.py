@@ -69,10 +69,10 @@ def _flow_order(graph: nx.DiGraph[Any]) -> list[Hashable]:
 
     # What does not feed the deepest node has come last. Move it beside the nearest node that does.
     reached = order[: order.index(deepest_first[0]) + 1]
-    anchors = {node: position for position, node in enumerate(reached)}
+    attached_at = {node: position for position, node in enumerate(reached)}
     for node in reached:
         for neighbour in nx.all_neighbors(graph, node):
-            if neighbour not in anchors:
-                anchors[neighbour] = anchors[node]
+            if neighbour not in attached_at:
+                attached_at[neighbour] = attached_at[node]
                 reached.append(neighbour)
-    return sorted(order, key=lambda node: anchors.get(node, len(order)))
+    return sorted(order, key=lambda node: attached_at.get(node, len(order)))

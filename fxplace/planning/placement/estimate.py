@@ -7,10 +7,10 @@ import numpy as np
 
 from fxplace.config.devices import Devices
 from fxplace.planning.costs import Costs
-from fxplace.planning.placement.owners import deal_leads, lead_among
-from fxplace.planning.placement.workload import Assignment, Block, Part, Workload
+from fxplace.planning.placement.owners import deal_owners, owner_among
+from fxplace.planning.placement.workload import Assignment, Block, LayerPhase, Workload
 
-_SHEDDING_SLOWDOWN = 4 / 3
+_EVICTION_SLOWDOWN = 4 / 3
 _DOES_NOT_FIT = 1e6
 
 
@@ -29,19 +29,19 @@ class Estimate:
             self._times[position] = max((block.work @ costs.unit_seconds(device) for device in set(devices)), key=sum)
         self._stages = list(dict.fromkeys(self._devices))
         self._resident: dict[str, float] = defaultdict(float)
-        self.leads = deal_leads(workload, assignment)
+        self.owners = deal_owners(workload, assignment)
         self._once = self._price_weights(workload)
 
     def _price_weights(self, workload: Workload) -> float:
         readers: dict[int, set[str]] = defaultdict(set)
-        lead: dict[Part, str] = {}
+        owner: dict[LayerPhase, str] = {}
         for block, devices in zip(self._blocks, self._devices, strict=True):
-            lead.setdefault(block.part, lead_among(devices, block.part[0], self.leads))
+            owner.setdefault(block.layer_phase, owner_among(devices, block.layer_phase[0], self.owners))
             for slot in block.weights:
                 readers[slot].update(devices)
         busy: dict[str, float] = defaultdict(float)
         for slot, weight in workload.weights.items():
-            home = weight.home or lead[weight.first_use]
+            home = weight.home or owner[weight.first_use]
             self._resident[home] += weight.resident
             busy[home] += self._costs.seconds(weight.update, home)
             trips = 1 + weight.is_trained
@@ -53,7 +53,7 @@ class Estimate:
                 busy[home] += trips * len(others).bit_length() * weight.nbytes / bandwidth
         return max(busy.values(), default=0.0)
 
-    def seconds(self, count: int, may_shed: bool) -> float:
+    def seconds(self, count: int, may_evict: bool) -> float:
         share = -(-self._batch // count) / self._batch
         times = (self._times[:, 0] + share * self._times[:, 1]).tolist()
         finish: list[float] = []
@@ -73,9 +73,9 @@ class Estimate:
             if block.is_split:
                 loads[devices] += seconds * (-(-count // len(devices)) - 1)
         total = max(finish, default=0.0) + max(loads.values(), default=0.0) + self._once
-        return total * self._memory_penalty(count, share, may_shed)
+        return total * self._memory_penalty(count, share, may_evict)
 
-    def _memory_penalty(self, count: int, share: float, may_shed: bool) -> float:
+    def _memory_penalty(self, count: int, share: float, may_evict: bool) -> float:
         held: dict[str, float] = defaultdict(float)
         for block, devices in zip(self._blocks, self._devices, strict=True):
             in_flight = min(-(-count // len(devices)), len(self._stages))
@@ -86,10 +86,10 @@ class Estimate:
             if room <= 0:
                 return _DOES_NOT_FIT * self._resident[device] / budget
             if held[device] > room:
-                penalty = max(penalty, (_SHEDDING_SLOWDOWN if may_shed else 4) * (held[device] / room) ** 0.25)
+                penalty = max(penalty, (_EVICTION_SLOWDOWN if may_evict else 4) * (held[device] / room) ** 0.25)
         return penalty
 
 
 def devices_for(block: Block, assignment: Assignment) -> Devices:
-    devices = block.pin or assignment[block.part]
+    devices = block.pin or assignment[block.layer_phase]
     return devices if block.is_split else devices[:1]

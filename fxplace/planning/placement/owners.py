@@ -7,12 +7,12 @@ from fxplace.config.devices import Devices, shares_memory
 from fxplace.planning.placement.workload import Assignment, Workload
 
 
-def lead_among(devices: Devices, anchor: int, leads: Mapping[int, int]) -> str:
-    return devices[leads.get(anchor, 0) % len(devices)]
+def owner_among(devices: Devices, layer: int, owners: Mapping[int, int]) -> str:
+    return devices[owners.get(layer, 0) % len(devices)]
 
 
-def deal_leads(workload: Workload, assignment: Assignment) -> dict[int, int]:
-    """Each replica gets a run of anchors of about equal weight, which keeps the messages few.
+def deal_owners(workload: Workload, assignment: Assignment) -> dict[int, int]:
+    """Each replica gets a run of layers of about equal weight, which keeps the messages few.
 
     The user's own lists are left alone: they promise everything but the micro-batches to their first device.
     """
@@ -22,11 +22,11 @@ def deal_leads(workload: Workload, assignment: Assignment) -> dict[int, int]:
     stages: dict[Devices, dict[int, int]] = defaultdict(lambda: defaultdict(int))
     for weight in updated:
         stages[assignment[weight.first_use]][weight.first_use[0]] += weight.resident
-    leads = {}
+    owners = {}
     for devices, sizes in stages.items():
         if len(devices) > 1 and not shares_memory(devices[0], devices[-1]):
             before, total = 0, sum(sizes.values()) + 1
-            for anchor, size in sizes.items():
-                leads[anchor] = int((before + size / 2) / total * len(devices))
+            for layer, size in sizes.items():
+                owners[layer] = int((before + size / 2) / total * len(devices))
                 before += size
-    return leads
+    return owners

@@ -14,7 +14,7 @@ from fxplace.config.devices import Devices, device_of, shares_memory
 from fxplace.planning.costs import Costs, Work
 from fxplace.planning.partition.solver import Infeasible, Machine, balance
 from fxplace.planning.placement.estimate import Estimate
-from fxplace.planning.placement.workload import Assignment, Part, Strategy, Workload
+from fxplace.planning.placement.workload import Assignment, LayerPhase, Strategy, Workload
 
 _MOST_AUTOMATIC_MICROBATCHES = 256
 _SEARCH_EFFORT = 0.25
@@ -35,11 +35,11 @@ class Planner:
     costs: Costs
     budgets: Mapping[str, float]
     microbatches: int | None
-    may_shed: bool
+    may_evict: bool
 
     def __post_init__(self) -> None:
         blocks = [block for workload in (self.whole, self.split) if workload for block in workload.blocks]
-        self._parts = list(dict.fromkeys(block.part for block in blocks))
+        self._layer_phases = list(dict.fromkeys(block.layer_phase for block in blocks))
         self._is_pinned = any(block.pin for block in blocks)
         self._is_free = not all(block.pin for block in blocks)
         work = sum(block.work for block in self.whole.blocks)
@@ -86,21 +86,21 @@ class Planner:
 
     def _price(self, assignment: Assignment) -> Iterator[tuple[float, Strategy]]:
         is_replicated = self.split is not None and any(
-            len(block.pin or assignment[block.part]) > 1 for block in self.split.blocks
+            len(block.pin or assignment[block.layer_phase]) > 1 for block in self.split.blocks
         )
         if self.split is None or (self.microbatches is None and not is_replicated):
-            seconds = Estimate(self.whole, assignment, self.costs, self.budgets).seconds(1, self.may_shed)
+            seconds = Estimate(self.whole, assignment, self.costs, self.budgets).seconds(1, self.may_evict)
             yield seconds, Strategy(assignment)
         if self.split is not None:
             estimate = Estimate(self.split, assignment, self.costs, self.budgets)
             most = min(self.split.batch, _MOST_AUTOMATIC_MICROBATCHES)
             automatic = {min(most, estimate.replicas << power) for power in range(most.bit_length() + 1)} - {1}
             for count in [self.microbatches] if self.microbatches else sorted(automatic):
-                yield estimate.seconds(count, self.may_shed), Strategy(assignment, count, estimate.leads)
+                yield estimate.seconds(count, self.may_evict), Strategy(assignment, count, estimate.owners)
 
     def _is_barred(self, assignment: Assignment) -> bool:
         return self._is_free and any(
-            not block.pin and block.barred.intersection(assignment[block.part]) for block in self.whole.blocks
+            not block.pin and block.barred.intersection(assignment[block.layer_phase]) for block in self.whole.blocks
         )
 
     def _assignments(self) -> Iterator[tuple[str, Assignment]]:
@@ -108,16 +108,19 @@ class Planner:
         if not self._is_free or len(self.devices) == 1:
             return
         # The solver balances loads. This shortens the path instead, as few micro-batches need.
-        yield "weight gradients aside", {part: (self._ranked[part[1] == "weight_grad"],) for part in self._parts}
+        yield (
+            "weight gradients aside",
+            {layer_phase: (self._ranked[layer_phase[1] == "weight_grad"],) for layer_phase in self._layer_phases},
+        )
         most_replicas = (self.microbatches or self.split.batch) if self.split and not self._is_pinned else 1
-        anchors = len({anchor for anchor, _ in self._parts})
+        layers = len({layer for layer, _ in self._layer_phases})
         total = len(self._ranked)
         sizes = {total, *(size for size in (2, 3, 4, 8, 16, 32, 64, 128) if total / 8 <= size < total)}
         shapes = [
             ("contiguous", size // replicas, replicas)
             for size in sorted(sizes)
             for replicas in range(1, min(size, most_replicas) + 1)
-            if size % replicas == 0 and size // replicas <= anchors
+            if size % replicas == 0 and size // replicas <= layers
         ]
         widths = [width for width in range(1, most_replicas + 1) if total % width == 0 and total // width <= 16]
         for width in widths[:1]:
@@ -133,13 +136,13 @@ class Planner:
         workload = self.split or self.whole
         for block in workload.blocks:
             homes = [workload.weights[slot].home for slot in sorted(block.weights)]
-            lead = block.pin or next(((home,) for home in homes if home and self._is_worth_following(home)), None)
-            if lead and block.part[1] == "forward":
-                forward.setdefault(block.part[0], lead)
+            first = block.pin or next(((home,) for home in homes if home and self._is_worth_following(home)), None)
+            if first and block.layer_phase[1] == "forward":
+                forward.setdefault(block.layer_phase[0], first)
         last = next(iter(forward.values()), self._ranked[:1])
-        for anchor, _ in self._parts:
-            last = forward.setdefault(anchor, last)
-        return {part: forward[part[0]] for part in self._parts}
+        for layer, _ in self._layer_phases:
+            last = forward.setdefault(layer, last)
+        return {layer_phase: forward[layer_phase[0]] for layer_phase in self._layer_phases}
 
     def _is_worth_following(self, home: str) -> bool:
         return not device_of(home).is_host or device_of(self._ranked[0]).is_host
@@ -152,7 +155,9 @@ class Planner:
         ]
         solution = balance(graph, machines, effort=_SEARCH_EFFORT, contiguous=family == "contiguous")
         blocks = (self.split or self.whole).blocks
-        solved = {block.part: stages[solution[position]] for position, block in enumerate(blocks) if not block.pin}
+        solved = {
+            block.layer_phase: stages[solution[position]] for position, block in enumerate(blocks) if not block.pin
+        }
         return {**self._following(), **solved}
 
     def _solver_graph(self, stages: list[Devices], is_parted: bool, by_size: bool) -> "nx.DiGraph[Any]":
@@ -162,8 +167,10 @@ class Planner:
         hops = [self.costs.link(one[0], other[0]) for one, other in itertools.pairwise(stages)]
         bandwidth = min((hop.bandwidth for hop in hops), default=math.inf)
         latency = max((hop.latency for hop in hops), default=0.0)
-        pinned_anchors = {
-            block.part[0]: block.pin for block in workload.blocks if block.pin and block.part[1] == "forward"
+        pinned_layers = {
+            block.layer_phase[0]: block.pin
+            for block in workload.blocks
+            if block.pin and block.layer_phase[1] == "forward"
         }
         graph: nx.DiGraph[Any] = nx.DiGraph()
 
@@ -172,8 +179,8 @@ class Planner:
         def seconds_by_stage(work: Work) -> list[float]:
             return list((unit_seconds * work.sum(0)).sum(1).tolist())
 
-        def group(part: Part, pin: Devices | None = None) -> object:
-            return (part if is_parted else part[0]), pin
+        def group(layer_phase: LayerPhase, pin: Devices | None = None) -> object:
+            return (layer_phase if is_parted else layer_phase[0]), pin
 
         def only_on(stage_of: str | None, times: list[float]) -> list[float]:
             allowed = [stage_of is None or stage_of in stage for stage in stages]
@@ -192,14 +199,16 @@ class Planner:
                 else total / min(runs, len(block.pin or stage))
                 for stage, total in zip(stages, totals, strict=True)
             ]  # fmt: skip
-            pin = block.pin or (None if is_parted else pinned_anchors.get(block.part[0]))
-            graph.add_node(position, time=only_on(pin[0] if pin else None, times), group=group(block.part, block.pin))
+            pin = block.pin or (None if is_parted else pinned_layers.get(block.layer_phase[0]))
+            graph.add_node(
+                position, time=only_on(pin[0] if pin else None, times), group=group(block.layer_phase, block.pin)
+            )
             for need, nbytes in block.needs.items():
                 graph.add_edge(need, position, cost=0 if by_size else (nbytes / bandwidth + latency) / len(stages[0]))
         for slot, weight in workload.weights.items():
             times = [float(weight.resident)] * len(stages) if by_size else seconds_by_stage(weight.update)
             pin = (
-                next((block.pin for block in workload.blocks if block.part == weight.first_use), None)
+                next((block.pin for block in workload.blocks if block.layer_phase == weight.first_use), None)
                 if self._is_pinned
                 else None
             )

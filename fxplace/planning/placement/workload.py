@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from fxplace.config.devices import Devices
 from fxplace.planning.costs import Work, no_work
 
-Part = tuple[int, str]
-"""What the planner places: an anchor, which is a layer with the weightless ops that follow it, and a phase."""
-Assignment = Mapping[Part, Devices]
+LayerPhase = tuple[int, str]
+"""What the planner places: one phase of one layer. A layer is a module with weights and the weightless ops after it."""
+Assignment = Mapping[LayerPhase, Devices]
 
 
 @dataclass
 class Block:
     """Consecutive nodes of one part."""
 
-    part: Part
+    layer_phase: LayerPhase
     pin: Devices | None
     is_split: bool
     work: Work = field(default_factory=no_work)
@@ -33,7 +33,7 @@ class Weight:
     nbytes: int
     resident: int
     """With its gradient and optimizer state."""
-    first_use: Part
+    first_use: LayerPhase
     home: str | None
     """Set by a rule or by an earlier plan."""
     is_trained: bool
@@ -55,14 +55,14 @@ class Strategy:
 
     assignment: Assignment = field(default_factory=dict)
     microbatches: int = 1
-    leads: Mapping[int, int] = field(default_factory=dict)
-    """For an anchor, which of its replicas is home to its weights. By default, the first."""
+    owners: Mapping[int, int] = field(default_factory=dict)
+    """For a layer, which of its replicas is home to its weights. By default, the first."""
     schedule: str = "1f1b"
     has_all_cores: bool = False
     """Whether it uses one host worker, which then need not share the cores."""
     prefetches: bool = True
     """Whether copies start one task ahead of their reader, which hides them and costs memory."""
-    hides_copies: bool = True
+    overlaps_comm: bool = True
     """Whether tasks are cut into pieces, so that copies go on beside them. Each piece costs a hand-over."""
-    shed: Mapping[str, float] = field(default_factory=dict)
+    evicted: Mapping[str, float] = field(default_factory=dict)
     """For each device, the share of its saved activations to recompute or offload. From 1 to 2, it does both."""

@@ -1,4 +1,4 @@
-"""The jobs of one step, and the pipeline that their graph implies: its phases, its stages and their depths."""
+"""The jobs of one step, and the pipeline that their graph implies: its stretches, its stages and their depths."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -30,10 +30,10 @@ class Visit:
 
 @dataclass
 class Stage:
-    """One device's share of one phase. Caps apply to stages, so a join never waits on a cap."""
+    """One device's share of one stretch. Caps apply to stages, so a join never waits on a cap."""
 
     device: str
-    phase: int
+    stretch: int
     visits: list[Visit]  # By micro-batch.
     trains: bool  # Whether it does backward work.
     depth: int = 1  # Micro-batches it must hold to keep busy the devices that it waits for.
@@ -49,7 +49,7 @@ class _Path(NamedTuple):
 
 
 class JobGraph:
-    """A job list with its consumers, and its phases: the stretches between joins."""
+    """A job list with its consumers, and its stretches, which joins divide."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.jobs = jobs
@@ -74,69 +74,69 @@ class JobGraph:
         self.backward: list[bool] = []
         for job, sources in zip(jobs, self._sources, strict=True):
             self.backward.append(job.role not in ("forward", "copy") or any(self.backward[i] for i in sources))
-        self.phase = self._number_phases()
+        self.stretch = self._number_stretches()
 
     def stages(self) -> list[Stage]:
-        """Group the micro-batches' jobs, copies aside, by device and phase, and measure each group's depth."""
+        """Group the micro-batches' jobs, copies aside, by device and stretch, and measure each group's depth."""
         jobs = self.jobs
         visits: dict[tuple[str, int], dict[int, Visit]] = defaultdict(dict)
         passes: dict[tuple[int, int], list[int]] = defaultdict(list)
         for index, job in enumerate(jobs):
             if job.microbatch is None:
                 continue
-            passes[self.phase[index], job.microbatch].append(index)
+            passes[self.stretch[index], job.microbatch].append(index)
             if job.role != "copy":
-                by_microbatch = visits[job.resource, self.phase[index]]
+                by_microbatch = visits[job.resource, self.stretch[index]]
                 if job.microbatch not in by_microbatch:
                     by_microbatch[job.microbatch] = Visit(job.microbatch)
                 by_microbatch[job.microbatch].jobs.append(index)
 
-        hosts = self._find_hosts()
-        last_phase = dict(sorted(visits))
+        depots = self._find_depots()
+        last_stretch = dict(sorted(visits))
         stages = []
-        for (device, phase), by_microbatch in visits.items():
+        for (device, stretch), by_microbatch in visits.items():
             ordered = [by_microbatch[microbatch] for microbatch in sorted(by_microbatch)]
-            trains = device not in hosts and any(jobs[i].role != "forward" for visit in ordered for i in visit.jobs)
-            stages.append(Stage(device, phase, ordered, trains))
+            trains = device not in depots and any(jobs[i].role != "forward" for visit in ordered for i in visit.jobs)
+            stages.append(Stage(device, stretch, ordered, trains))
             # A device that holds every micro-batch until after the join gains nothing by waiting for its readers.
-            if trains or phase == last_phase[device]:
+            if trains or stretch == last_stretch[device]:
                 for visit in ordered:
                     visit.awaited = self._awaited_readers(visit, trains)
-        self._measure_depths(stages, passes, hosts)
+        self._measure_depths(stages, passes, depots)
         return stages
 
-    def _number_phases(self) -> list[int]:
+    def _number_stretches(self) -> list[int]:
         jobs = self.jobs
-        phase = [0] * len(jobs)
+        stretch = [0] * len(jobs)
         once = (job for job, closing in zip(jobs, self.closing, strict=True) if job.microbatch is None and not closing)
         if not any(jobs[need].microbatch is not None for job in once for need in job.needs):
-            return phase
+            return stretch
 
         def crosses_join(producer: int, consumer: int) -> bool:
             return jobs[producer].microbatch is not None and jobs[consumer].microbatch is None
 
         for index, job in enumerate(jobs):
-            phase[index] = max((phase[need] + crosses_join(need, index) for need in job.needs), default=0)
+            stretch[index] = max((stretch[need] + crosses_join(need, index) for need in job.needs), default=0)
         # Forward work that the join does not need can wait for it, and so stay under the cap.
         for index in reversed(range(len(jobs))):
             if jobs[index].role in ("forward", "copy"):
-                deadlines = (phase[c] - crosses_join(index, c) for c in self.consumers[index] if not self.closing[c])
-                phase[index] = min(deadlines, default=phase[index])
-        return phase
+                deadlines = (stretch[c] - crosses_join(index, c) for c in self.consumers[index] if not self.closing[c])
+                stretch[index] = min(deadlines, default=stretch[index])
+        return stretch
 
-    def _find_hosts(self) -> set[str]:
-        """Devices that lengthen no round trip: they only supply inputs, park activations or collect outputs."""
+    def _find_depots(self) -> set[str]:
+        """Devices that lengthen no round trip: they only supply inputs, offload activations or collect outputs."""
         jobs = self.jobs
         work = [job for job in jobs if job.microbatch is not None and job.role != "copy"]
         backward = {job.resource for job in work if job.role != "forward"}
-        hosts = {job.resource for job in work} - (backward & {job.resource for job in work if job.duration > 0})
-        if not hosts:
-            return hosts
+        depots = {job.resource for job in work} - (backward & {job.resource for job in work if job.duration > 0})
+        if not depots:
+            return depots
         # For a job on a candidate, the other devices whose results reach it directly or through local jobs.
         suppliers: dict[int, set[str]] = {}
         relays: set[str] = set()
         for index, job in enumerate(jobs):
-            if job.microbatch is None or job.role == "copy" or job.resource not in hosts:
+            if job.microbatch is None or job.role == "copy" or job.resource not in depots:
                 continue
             suppliers[index] = set()
             for producer in self._producers(index):
@@ -150,7 +150,7 @@ class JobGraph:
                 # With no backward, the end of the line is a stage and not a collector.
                 if passes_on or not backward:
                     relays.add(job.resource)
-        return hosts - relays
+        return depots - relays
 
     def _producers(self, index: int) -> set[int]:
         """The jobs of its micro-batch that a job reads, directly or through copies."""
@@ -180,10 +180,10 @@ class JobGraph:
     def _awaited_readers(self, visit: Visit, trains: bool) -> list[int]:
         """The readers that a device could outrun without limit, since nothing of theirs comes back to it."""
         awaited, taken_over = [], set()
-        phase = self.phase[visit.jobs[0]]
+        stretch = self.stretch[visit.jobs[0]]
         for reader in self._remote_readers(*visit.jobs):
             job = self.jobs[reader]
-            if self.phase[reader] != phase or job.resource in taken_over:
+            if self.stretch[reader] != stretch or job.resource in taken_over:
                 continue
             if not trains or job.role == "weight_grad":
                 awaited.append(reader)
@@ -192,23 +192,23 @@ class JobGraph:
                 taken_over.add(job.resource)
         return awaited
 
-    def _measure_depths(self, stages: list[Stage], passes: dict[tuple[int, int], list[int]], hosts: set[str]) -> None:
+    def _measure_depths(self, stages: list[Stage], passes: dict[tuple[int, int], list[int]], depots: set[str]) -> None:
         # A device that sees every k-th micro-batch is one of k replicas, which take k micro-batches to fill.
-        microbatches = Counter(phase for phase, _ in passes)
+        microbatches = Counter(stretch for stretch, _ in passes)
         replicas: dict[int, dict[str, int]] = defaultdict(dict)
         for stage in stages:
-            if stage.device not in hosts:
-                replicas[stage.phase][stage.device] = _replica_count(stage, microbatches[stage.phase])
+            if stage.device not in depots:
+                replicas[stage.stretch][stage.device] = _replica_count(stage, microbatches[stage.stretch])
 
         lengths: dict[tuple[int, int], int] = {}
         for stage in stages:
             if len(stage.visits) == 1:
                 continue
-            visit, widths = stage.visits[0], replicas[stage.phase]
-            sample = stage.phase, visit.microbatch
+            visit, widths = stage.visits[0], replicas[stage.stretch]
+            sample = stage.stretch, visit.microbatch
             if sample not in lengths:
                 lengths[sample] = max(path.length for path in self._longest_paths(passes[sample], widths).values())
-            own = _replica_count(stage, microbatches[stage.phase])
+            own = _replica_count(stage, microbatches[stage.stretch])
             if stage.trains:
                 ends = visit.jobs + visit.awaited
                 first, last = visit.jobs[0], max(ends)
@@ -218,7 +218,7 @@ class JobGraph:
                 stage.revisited = longest.counted_twice != 0
             else:
                 # Its readers may sit anywhere down the line. At least two, so that it works during a copy.
-                stage.depth = max(2, _divide_up(lengths[sample], own) + (stage.device in hosts))
+                stage.depth = max(2, _divide_up(lengths[sample], own) + (stage.device in depots))
             stage.pipeline_depth = max(stage.depth, _divide_up(lengths[sample], own))
 
     def _longest_paths(self, indices: list[int], widths: dict[str, int], origin: str | None = None) -> dict[int, _Path]:

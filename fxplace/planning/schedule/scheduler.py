@@ -44,7 +44,7 @@ def schedule(jobs: Sequence[Job], policy: str, in_flight: int | None = None) -> 
     ranking = _rank(graph, policy)
     caps = [in_flight or _default_cap(stage, policy) for stage in stages]
     candidates = _candidate_turns(graph, stages, caps, policy)
-    timelines = (_Simulation(graph, ranking, stages, caps, turns).run() for turns in candidates)
+    timelines = (_ListScheduler(graph, ranking, stages, caps, turns).run() for turns in candidates)
     return min(timelines, key=lambda timeline: timeline.makespan)
 
 
@@ -84,14 +84,14 @@ def _rank(graph: JobGraph, policy: str) -> list[int]:
         job = graph.jobs[index]
         if job.microbatch is None:
             return (3 if graph.closing[index] else 0), 0, 0, job.role == "update"
-        return (2 if job.role in deferred else 1), graph.phase[index], job.microbatch, job.role == "weight_grad"
+        return (2 if job.role in deferred else 1), graph.stretch[index], job.microbatch, job.role == "weight_grad"
 
     return sorted(range(len(graph.jobs)), key=urgency)
 
 
 def _is_linear(stages: list[Stage]) -> bool:
     """Whether depths fall from stage to stage. Between equals, a full warm-up would wait on the neighbour's cap."""
-    depths = [(stage.phase, stage.depth) for stage in stages if stage.trains and stage.depth > 1]
+    depths = [(stage.stretch, stage.depth) for stage in stages if stage.trains and stage.depth > 1]
     return len(set(depths)) == len(depths) and not any(stage.revisited for stage in stages)
 
 
@@ -179,7 +179,7 @@ class _Admissions:
         return released
 
 
-class _Simulation:
+class _ListScheduler:
     """Steps through time, giving each idle resource its most urgent ready job."""
 
     def __init__(
@@ -246,7 +246,7 @@ class _Simulation:
                 self._can_start[job.resource] = None
         elif index not in self._held:
             self._held.add(index)
-            heappush(self._held_by_age, (self._graph.phase[index], job.microbatch or 0, index))
+            heappush(self._held_by_age, (self._graph.stretch[index], job.microbatch or 0, index))
 
     def _release(self, indices: list[int]) -> None:
         for index in indices:

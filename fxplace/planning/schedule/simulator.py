@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 from fxplace.config.devices import shares_memory
 from fxplace.planning.costs import Costs, Work
-from fxplace.planning.schedule.instructions import Action, Key, Sequencer
+from fxplace.planning.schedule.instructions import Instruction, Key, Sequencer
 from fxplace.planning.schedule.scheduler import Job, Timeline, schedule
 from fxplace.planning.schedule.tasks import TaskGraph
-from fxplace.planning.schedule.unroll import CALLS_A_MESSAGE, Buffer, Run, Unrolling, jobs_for
+from fxplace.planning.schedule.unroll import CALLS_A_MESSAGE, Buffer, TaskInstance, Unrolling, jobs_for
 
 _CALLS_TO_GUARD_A_SLOT = 8
 
 
 class Span(NamedTuple):
-    """A run on the simulated timeline. The optimizer's spans have no run."""
+    """A task instance on the simulated timeline. The optimizer's spans have none."""
 
     resource: str
     start: float
     end: float
-    run: Run | None
+    instance: TaskInstance | None
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Setting:
     policy: str
     commits: Sequence[CommitCost]
     resident: Mapping[str, float]
-    fenced: Collection[str]
+    budgeted: Collection[str]
     priced_as: Mapping[str, str]
     prefetches: bool
     processes: Sequence[str]
@@ -53,49 +53,49 @@ class Setting:
 @dataclass
 class Simulation:
     setting: Setting
-    loads: list[list[Run]]
-    actions: list[list[Action]]
+    loads: list[list[TaskInstance]]
+    instructions: list[list[Instruction]]
     """For each segment, in the global order."""
     spans: list[Span]
     step_time: float
     peak_memory: dict[str, int]
     memory_curve: dict[str, list[tuple[float, float]]]
-    """For each device, (seconds, bytes) at each of its actions."""
+    """For each device, (seconds, bytes) at each of its instructions."""
 
 
 def simulate(graph: TaskGraph, setting: Setting, costs: Costs) -> Simulation:
-    by_segment: dict[int, list[Run]] = defaultdict(list)
-    for run in Unrolling(graph).runs:
-        by_segment[graph.tasks[run.task].segment].append(run)
-    sequencer = Sequencer(setting.fenced, setting.prefetches)
-    loads, actions, spans = [], [], []
-    meeting = _meeting_seconds(setting.processes, costs)
-    now = costs.python_seconds(_CALLS_TO_GUARD_A_SLOT * setting.slots, setting.processes[0]) + meeting
+    by_segment: dict[int, list[TaskInstance]] = defaultdict(list)
+    for instance in Unrolling(graph).instances:
+        by_segment[graph.tasks[instance.task].segment].append(instance)
+    sequencer = Sequencer(setting.budgeted, setting.prefetches)
+    loads, instructions, spans = [], [], []
+    barrier = _barrier_seconds(setting.processes, costs)
+    now = costs.python_seconds(_CALLS_TO_GUARD_A_SLOT * setting.slots, setting.processes[0]) + barrier
     for segment, commit in enumerate(setting.commits):
-        loads.append([run for run in by_segment[segment] if run.kind == "load"])
-        runs = [run for run in by_segment[segment] if run.kind != "load"]
-        jobs = jobs_for(runs, graph, costs, setting.priced_as)
+        loads.append([instance for instance in by_segment[segment] if instance.kind == "load"])
+        instances = [instance for instance in by_segment[segment] if instance.kind != "load"]
+        jobs = jobs_for(instances, graph, costs, setting.priced_as)
         timeline = schedule(jobs, setting.policy)
-        actions.append(sequencer.sequence([runs[job] for job in _issue_order(jobs, timeline)]))
+        instructions.append(sequencer.sequence([instances[job] for job in _issue_order(jobs, timeline)]))
         spans += [
-            Span(jobs[job].resource, now + timeline.start[job], now + timeline.end[job], runs[job])
+            Span(jobs[job].resource, now + timeline.start[job], now + timeline.end[job], instances[job])
             for job in timeline.order
         ]
-        now += timeline.makespan + (meeting if runs else 0.0)
+        now += timeline.makespan + (barrier if instances else 0.0)
         updates = [Span(device, now, now + costs.seconds(work, device), None) for device, work in commit.work.items()]
         spans += updates
         now = max((span.end for span in updates), default=now)
-    now += meeting if any(commit.work for commit in setting.commits) else 0.0
-    ledger = _Ledger(graph, setting.resident, actions, {id(span.run): span for span in spans})
-    for segment_actions, commit in zip(actions, setting.commits, strict=True):
-        for action in segment_actions:
-            ledger.take(action)
+    now += barrier if any(commit.work for commit in setting.commits) else 0.0
+    ledger = _Ledger(graph, setting.resident, instructions, {id(span.instance): span for span in spans})
+    for segment_instructions, commit in zip(instructions, setting.commits, strict=True):
+        for instruction in segment_instructions:
+            ledger.take(instruction)
         ledger.commit(commit)
     peaks = {name: round(peak) for name, peak in ledger.peak.items()}
-    return Simulation(setting, loads, actions, spans, now, peaks, ledger.curve)
+    return Simulation(setting, loads, instructions, spans, now, peaks, ledger.curve)
 
 
-def _meeting_seconds(processes: Sequence[str], costs: Costs) -> float:
+def _barrier_seconds(processes: Sequence[str], costs: Costs) -> float:
     """Processes meet before a step, after each segment, and after the optimizer, in rounds that double their reach."""
     first, last = processes[0], processes[-1]
     each_round = costs.link(first, last).latency + costs.python_seconds(2 * CALLS_A_MESSAGE, first)
@@ -125,14 +125,18 @@ class _Ledger:
     """Follows the global order, and counts the bytes on each device."""
 
     def __init__(
-        self, graph: TaskGraph, resident: Mapping[str, float], actions: list[list[Action]], spans: dict[int, Span]
+        self,
+        graph: TaskGraph,
+        resident: Mapping[str, float],
+        instructions: list[list[Instruction]],
+        spans: dict[int, Span],
     ) -> None:
         self.used: dict[str, float] = defaultdict(float, resident)
         self.peak: dict[str, float] = defaultdict(float, resident)
         self.curve: dict[str, list[tuple[float, float]]] = defaultdict(list)
         self._graph = graph
         self._spans = spans
-        self._readers = Counter(key for segment in actions for action in segment for key in action.reads)
+        self._readers = Counter(key for segment in instructions for instruction in segment for key in instruction.reads)
         self._held: dict[Key, list[Key]] = {}
         """A ticket keeps alive the buffers that its copy reads."""
         self._sizes: dict[Key, float] = {}
@@ -140,20 +144,22 @@ class _Ledger:
         self._rises: dict[tuple[int, float, frozenset[int], bool], float] = {}
         self._now: dict[str, float] = defaultdict(float)
 
-    def take(self, action: Action) -> None:
-        run = action.run
-        if action.verb in ("depart", "send", "reduce"):
-            self._held[action.writes[0]] = action.reads
+    def take(self, instruction: Instruction) -> None:
+        instance = instruction.instance
+        if instruction.verb in ("depart", "send", "reduce"):
+            self._held[instruction.writes[0]] = instruction.reads
             return
-        if action.verb == "run" and run.kind == "compute":
-            self._compute(action)
-        elif action.verb in ("fetch", "receive"):
-            is_alias = shares_memory(run.source, run.device) and not any(key in self._sizes for key in run.reads)
-            self._allocate(run.writes, is_free=is_alias)
-            self._note(run.device, self.used[run.device], self._spans[id(run)].start)
-        elif run.kind in ("add", "collective") and action.writes:
-            self._allocate(run.writes)
-        self._release(action.reads)
+        if instruction.verb == "run" and instance.kind == "compute":
+            self._compute(instruction)
+        elif instruction.verb in ("fetch", "receive"):
+            is_alias = shares_memory(instance.source, instance.device) and not any(
+                key in self._sizes for key in instance.reads
+            )
+            self._allocate(instance.writes, is_free=is_alias)
+            self._note(instance.device, self.used[instance.device], self._spans[id(instance)].start)
+        elif instance.kind in ("add", "collective") and instruction.writes:
+            self._allocate(instance.writes)
+        self._release(instruction.reads)
 
     def commit(self, commit: CommitCost) -> None:
         if not commit.is_commit:
@@ -164,28 +170,28 @@ class _Ledger:
             self.used[device] -= nbytes
         self._kept.clear()
 
-    def _compute(self, action: Action) -> None:
-        run, bundles = action.run, self._graph.bundles
-        task, share = self._graph.tasks[run.task], self._graph.share(run.microbatch)
+    def _compute(self, instruction: Instruction) -> None:
+        instance, bundles = instruction.instance, self._graph.bundles
+        task, share = self._graph.tasks[instance.task], self._graph.share(instance.microbatch)
         dying = frozenset(
             buffer.bundle
-            for buffer in run.reads
+            for buffer in instance.reads
             if self._readers[buffer] == 1 and buffer in self._sizes and not bundles[buffer.bundle].is_kept
         )
-        case = (run.task, share, dying, run.is_first)
+        case = (instance.task, share, dying, instance.is_first)
         if case not in self._rises:
             level = highest = 0.0
             for step in task.memory:
-                if (step.bundle is None or step.bundle in dying) and (run.is_first or not step.starts_sum):
+                if (step.bundle is None or step.bundle in dying) and (instance.is_first or not step.starts_sum):
                     level += step.size.at(share)
                     highest = max(highest, level)
             self._rises[case] = highest
-        span = self._spans[id(run)]
-        self._note(run.device, self.used[run.device], span.start)
-        self._note(run.device, self.used[run.device] + self._rises[case], span.end)
-        self._allocate(run.writes)
-        self.used[run.device] += task.kept
-        self._kept[run.device] += task.kept
+        span = self._spans[id(instance)]
+        self._note(instance.device, self.used[instance.device], span.start)
+        self._note(instance.device, self.used[instance.device] + self._rises[case], span.end)
+        self._allocate(instance.writes)
+        self.used[instance.device] += task.kept
+        self._kept[instance.device] += task.kept
 
     def _allocate(self, buffers: Sequence[Buffer], is_free: bool = False) -> None:
         for buffer in () if is_free else buffers:

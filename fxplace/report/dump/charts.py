@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from html import escape
 
 from fxplace.config.units import format_bytes, format_seconds
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.schedule.simulator import Span
 from fxplace.report.dump.palette import device_colours
 from fxplace.report.summary import peak_against_budget
@@ -27,11 +27,11 @@ _FAR_BUDGET = 8
 """A budget this many times the peak is left off the scale, or it would flatten the curve."""
 
 
-def timeline(blueprint: Blueprint) -> str:
-    devices = [lane for lane in device_lanes(blueprint) if lane.busy or lane.name in blueprint.options.devices]
-    links = _with_quiet_links_folded(link_lanes(blueprint))
+def timeline(plan: CompiledPlan) -> str:
+    devices = [lane for lane in device_lanes(plan) if lane.busy or lane.name in plan.options.devices]
+    links = _with_quiet_links_folded(link_lanes(plan))
     left = round(_LETTER_WIDTH * max(len(lane.name) for lane in devices + links)) + 12
-    step_time = blueprint.simulation.step_time or 1.0
+    step_time = plan.simulation.step_time or 1.0
     scale = (_WIDTH - left - _RIGHT_MARGIN) / step_time
     parts, top = [], _AXIS_HEIGHT
     for lanes, height in ((devices, _DEVICE_HEIGHT), (links, _LINK_HEIGHT)):
@@ -39,19 +39,19 @@ def timeline(blueprint: Blueprint) -> str:
             middle = height // 2 + 3
             parts.append(
                 f'<g class="fx-lane" transform="translate({left} {top})">'
-                f'<text x="-8" y="{middle}" text-anchor="end">{escape(lane.name)}</text>'
+                f'<text x="-8" y="{middle}" text-layer="end">{escape(lane.name)}</text>'
                 f'<rect class="fx-idle" width="{scale * step_time:.0f}" height="{height - 3}"/>'
-                f"{''.join(_spans(lane, blueprint, scale, height - 3))}"
-                f'<text x="{_WIDTH - left - 2}" y="{middle}" text-anchor="end">{escape(percent(lane.busy))}</text></g>'
+                f"{''.join(_spans(lane, plan, scale, height - 3))}"
+                f'<text x="{_WIDTH - left - 2}" y="{middle}" text-layer="end">{escape(percent(lane.busy))}</text></g>'
             )
             top += height
         top += 6
     axis = "".join(
         f'<path class="fx-tick" d="M{left + seconds * scale:.1f} 15V{top - 6}"/>'
-        f'<text x="{left + seconds * scale:.1f}" y="11" text-anchor="middle">{label}</text>'
+        f'<text x="{left + seconds * scale:.1f}" y="11" text-layer="middle">{label}</text>'
         for seconds, label in _ticks(step_time)
     )
-    busy = f'<text x="{_WIDTH - 2}" y="11" text-anchor="end">busy</text>'
+    busy = f'<text x="{_WIDTH - 2}" y="11" text-layer="end">busy</text>'
     return (
         f'<svg class="fx-timeline" viewBox="0 0 {_WIDTH} {top}" role="img" aria-label="Timeline of one step">'
         f"{axis}{busy}{''.join(parts)}</svg>"
@@ -74,12 +74,12 @@ def _with_quiet_links_folded(links: list[Lane]) -> list[Lane]:
     ]
 
 
-def _spans(lane: Lane, blueprint: Blueprint, scale: float, height: int) -> Iterator[str]:
+def _spans(lane: Lane, plan: CompiledPlan, scale: float, height: int) -> Iterator[str]:
     slivers: dict[str, list[list[float]]] = defaultdict(list)
     for span in lane.spans:
-        start, end, kind = span.start * scale, span.end * scale, span_kind(span, blueprint)
+        start, end, kind = span.start * scale, span.end * scale, span_kind(span, plan)
         if end - start >= _NARROWEST_BOX:
-            yield _box(span, blueprint, start, end - start, height)
+            yield _box(span, plan, start, end - start, height)
         elif end > start or kind == "copy":
             stretches = slivers[kind]
             if stretches and start <= stretches[-1][1] + 0.2:
@@ -91,12 +91,12 @@ def _spans(lane: Lane, blueprint: Blueprint, scale: float, height: int) -> Itera
         yield f'<path class="fx-{kind}" d="{outline}"/>'
 
 
-def _box(span: Span, blueprint: Blueprint, start: float, width: float, height: int) -> str:
-    microbatch = "" if span.run is None or span.run.microbatch is None else str(span.run.microbatch)
-    details = [printable(span_name(span, blueprint)), microbatch and f"micro-batch {microbatch}"]
+def _box(span: Span, plan: CompiledPlan, start: float, width: float, height: int) -> str:
+    microbatch = "" if span.instance is None or span.instance.microbatch is None else str(span.instance.microbatch)
+    details = [printable(span_name(span, plan)), microbatch and f"micro-batch {microbatch}"]
     tooltip = ", ".join(filter(None, [*details, format_seconds(span.end - span.start)]))
     box = (
-        f'<rect class="fx-{span_kind(span, blueprint)}" x="{start:.1f}" width="{width - 0.6:.1f}" height="{height}">'
+        f'<rect class="fx-{span_kind(span, plan)}" x="{start:.1f}" width="{width - 0.6:.1f}" height="{height}">'
         f"<title>{escape(tooltip)}</title></rect>"
     )
     if microbatch and height > _LINK_HEIGHT and width > _LETTER_WIDTH * len(microbatch) + 1:
@@ -112,20 +112,20 @@ def _ticks(step_time: float) -> list[tuple[float, str]]:
     return [(gap * index, f"{gap * index / size:g} {unit}") for index in range(int(0.98 * step_time / gap) + 1)]
 
 
-def memory_curves(blueprint: Blueprint) -> str:
-    colours = device_colours(blueprint)
-    peaks = blueprint.simulation.peak_memory
+def memory_curves(plan: CompiledPlan) -> str:
+    colours = device_colours(plan)
+    peaks = plan.simulation.peak_memory
     # A host that holds little more than the inputs would only add an empty picture.
     names = [
         lane.name
-        for lane in device_lanes(blueprint)
-        if lane.name in blueprint.options.devices or peaks.get(lane.name, 0) > max(peaks.values(), default=0) / 20
+        for lane in device_lanes(plan)
+        if lane.name in plan.options.devices or peaks.get(lane.name, 0) > max(peaks.values(), default=0) / 20
     ]
-    return "".join(_memory_curve(blueprint, name, colours[name]) for name in names)
+    return "".join(_memory_curve(plan, name, colours[name]) for name in names)
 
 
-def _memory_curve(blueprint: Blueprint, device: str, colour: str) -> str:
-    peak, budget = blueprint.simulation.peak_memory.get(device, 0), blueprint.budgets.get(device, 0)
+def _memory_curve(plan: CompiledPlan, device: str, colour: str) -> str:
+    peak, budget = plan.simulation.peak_memory.get(device, 0), plan.budgets.get(device, 0)
     shows_budget = 0 < budget <= _FAR_BUDGET * peak
     ceiling = max(peak, budget if shows_budget else 0, 1)
 
@@ -133,13 +133,13 @@ def _memory_curve(blueprint: Blueprint, device: str, colour: str) -> str:
         return round(_CURVE_HEIGHT - (_CURVE_HEIGHT - 15) * nbytes / ceiling)
 
     outline, last = "", None
-    for column, level in enumerate(map(height_of, _column_peaks(blueprint, device))):
+    for column, level in enumerate(map(height_of, _column_peaks(plan, device))):
         if level != last:
             outline, last = f"{outline}H{column}V{level}", level
     mark = f"budget {format_bytes(budget)}" if shows_budget else f"peak {format_bytes(peak)}"
     remark = ", far below the budget" if budget and not shows_budget else ""
     return (
-        f"<figure><figcaption><b>{escape(device)}</b> {peak_against_budget(blueprint, device)}</figcaption>"
+        f"<figure><figcaption><b>{escape(device)}</b> {peak_against_budget(plan, device)}</figcaption>"
         f'<svg viewBox="0 0 {_CURVE_WIDTH} {_CURVE_HEIGHT}" role="img" aria-label="Memory on {escape(device)}">'
         f'<path fill="{colour}" d="M0 {_CURVE_HEIGHT}{outline}H{_CURVE_WIDTH}V{_CURVE_HEIGHT}"/>'
         f'<path class="{"fx-budget" if shows_budget else "fx-tick"}" d="M0 15H{_CURVE_WIDTH}"/>'
@@ -147,9 +147,9 @@ def _memory_curve(blueprint: Blueprint, device: str, colour: str) -> str:
     )
 
 
-def _column_peaks(blueprint: Blueprint, device: str) -> list[float]:
+def _column_peaks(plan: CompiledPlan, device: str) -> list[float]:
     """The most bytes held within each pixel's stretch of time. A point gives what was held since the one before."""
-    simulation = blueprint.simulation
+    simulation = plan.simulation
     curve = simulation.memory_curve.get(device) or [(0.0, simulation.peak_memory.get(device, 0))]
     peaks, since = [0.0] * _CURVE_WIDTH, 0
     for seconds, nbytes in [*curve, (simulation.step_time, curve[-1][1])]:

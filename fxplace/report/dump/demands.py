@@ -10,7 +10,7 @@ from torch import fx
 from fxplace.config.devices import Devices
 from fxplace.config.rules import BACKWARD, Rule, last_match
 from fxplace.core import ir
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.report.outline import kernels
 
 
@@ -36,14 +36,14 @@ class Demand(NamedTuple):
         return self.accepts(rule.devices if rule else self.on)
 
 
-def demands_of(blueprint: Blueprint) -> list[Demand]:
+def demands_of(plan: CompiledPlan) -> list[Demand]:
     groups: dict[tuple[tuple[str, ...], str], dict[Demand, None]] = defaultdict(dict)
-    for demand in _of_ops(blueprint):
+    for demand in _of_ops(plan):
         groups[demand.names, demand.phase][demand] = None
-    first_uses = _first_uses(blueprint.graph)
+    first_uses = _first_uses(plan.graph)
     moved: dict[tuple[str, ...], Demand] = {}
-    for index, home in sorted(blueprint.homes.items()):
-        names = tuple(dict.fromkeys(name.rpartition(".")[0] for name in blueprint.script.slots[index].names))
+    for index, home in sorted(plan.homes.items()):
+        names = tuple(dict.fromkeys(name.rpartition(".")[0] for name in plan.script.slots[index].names))
         demand = Demand(names or ("",), "update", (home,))
         groups[demand.names, "update"][demand] = None
         if first_uses.get(index, home) != home:
@@ -58,21 +58,21 @@ def demands_of(blueprint: Blueprint) -> list[Demand]:
     return demands
 
 
-def _of_ops(blueprint: Blueprint) -> Iterator[Demand]:
-    assignment = blueprint.strategy.assignment
-    parameters = [slot for slot in blueprint.script.slots if slot.kind == "parameter"]
+def _of_ops(plan: CompiledPlan) -> Iterator[Demand]:
+    assignment = plan.strategy.assignment
+    parameters = [slot for slot in plan.script.slots if slot.kind == "parameter"]
     weighted = {name.rpartition(".")[0] for slot in parameters for name in slot.names or [""]}
     # A norm's backward makes both halves' results. Rules that differ between the halves would part it.
-    results = blueprint.graph.find_nodes(op="call_function", target=operator.getitem)
-    halves = [node for node in results if node.meta["phase"] == "weight_grad" and not ir.is_remade(node)]
-    for node in (*kernels(blueprint.graph), *halves):
+    results = plan.graph.find_nodes(op="call_function", target=operator.getitem)
+    halves = [node for node in results if node.meta["phase"] == "weight_grad" and not ir.is_inlined(node)]
+    for node in (*kernels(plan.graph), *halves):
         module, phase, on = node.meta["module"], node.meta["phase"], node.meta.get("on")
         if node.meta.get("is_recomputed") or (on and phase not in BACKWARD):
             continue
-        anchor = node.meta["anchor"]
-        is_parted = phase in BACKWARD and assignment.get((anchor, phase)) != assignment.get((anchor, "forward"))
+        layer = node.meta["layer"]
+        is_parted = phase in BACKWARD and assignment.get((layer, phase)) != assignment.get((layer, "forward"))
         is_follower = not (node.meta["pin"] or module in weighted or is_parted)
-        names = blueprint.module_names.get(module, (module,))
+        names = plan.module_names.get(module, (module,))
         yield Demand(names, phase, ir.devices_of(node), ir.runs_per_microbatch(node), on, is_follower)
 
 

@@ -11,7 +11,7 @@ from fxplace.config.devices import Devices
 from fxplace.config.rules import BACKWARD
 from fxplace.config.units import format_bytes
 from fxplace.core import ir
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.report.dump.palette import device_colours
 from fxplace.report.outline import outline
 from fxplace.report.wording import module_label, printable
@@ -30,13 +30,13 @@ class _Box(NamedTuple):
     """Keeps ops with one label apart."""
 
 
-def as_dot(blueprint: Blueprint) -> str:
-    box_of = _boxes(blueprint)
+def as_dot(plan: CompiledPlan) -> str:
+    box_of = _boxes(plan)
     ids = {box: f"n{number}" for number, box in enumerate(dict.fromkeys(box_of.values()))}
     clusters: dict[str, list[_Box]] = defaultdict(list)
     for box in ids:
         clusters[box.cluster].append(box)
-    colours = device_colours(blueprint)
+    colours = device_colours(plan)
     lines = [
         "digraph plan {",
         '  graph [fontname="Helvetica", fontsize=11, style=rounded, color="#b8bfc9", labeljust=l, newrank=true]',
@@ -51,48 +51,48 @@ def as_dot(blueprint: Blueprint) -> str:
             label = _quoted(box.label, ", ".join(box.devices))
             lines.append(f'    {ids[box]} [label={label}, fillcolor="{fill}"{stripes}]')
         lines.append("  }")
-    for (source, target), nbytes in _edges(blueprint, box_of).items():
+    for (source, target), nbytes in _edges(plan, box_of).items():
         look = f' [label="{format_bytes(nbytes)}", color="#c2362b", fontcolor="#c2362b", penwidth=2]' if nbytes else ""
         lines.append(f"  {ids[source]} -> {ids[target]}{look}")
     return "\n".join([*lines, "}", ""])
 
 
-def _boxes(blueprint: Blueprint) -> dict[fx.Node, _Box]:
-    nodes = [node for node in ir.values(blueprint.graph) if not _is_folded(node)]
+def _boxes(plan: CompiledPlan) -> dict[fx.Node, _Box]:
+    nodes = [node for node in ir.values(plan.graph) if not _is_folded(node)]
     devices = {node: tuple(dict.fromkeys(ir.devices_of(node))) for node in nodes}
     if len(nodes) <= _MOST_OPS:
         return {
-            node: _Box(module_label(node.meta["module"]), _op_label(node, blueprint), devices[node], node.name)
+            node: _Box(module_label(node.meta["module"]), _op_label(node, plan), devices[node], node.name)
             for node in nodes
         }
-    groups = {module: row.label for row in outline(blueprint, _MOST_GROUPS, is_brief=True) for module in row.modules}
+    groups = {module: row.label for row in outline(plan, _MOST_GROUPS, is_brief=True) for module in row.modules}
     return {
         node: _Box(groups.get(node.meta["module"], module_label("")), _stage(node), devices[node]) for node in nodes
     }
 
 
 def _is_folded(node: fx.Node) -> bool:
-    return node.target in _FOLDED or ir.is_remade(node)
+    return node.target in _FOLDED or ir.is_inlined(node)
 
 
-def _op_label(node: fx.Node, blueprint: Blueprint) -> str:
+def _op_label(node: fx.Node, plan: CompiledPlan) -> str:
     if node.op != "placeholder":
         return f"{ir.op_name(node)} ({node.meta['phase']})"
     index = ir.slot_index(node)
-    return "number" if index is None else printable(blueprint.script.slots[index].name)
+    return "number" if index is None else printable(plan.script.slots[index].name)
 
 
 def _stage(node: fx.Node) -> str:
     phase: str = node.meta["phase"]
     if node.op == "placeholder":
         return "weights" if phase == "update" else "inputs"
-    return "offloaded" if node.target is ir.park else "backward" if phase in BACKWARD else phase
+    return "offloaded" if node.target is ir.offload else "backward" if phase in BACKWARD else phase
 
 
-def _edges(blueprint: Blueprint, box_of: dict[fx.Node, _Box]) -> dict[tuple[_Box, _Box], int]:
+def _edges(plan: CompiledPlan, box_of: dict[fx.Node, _Box]) -> dict[tuple[_Box, _Box], int]:
     """A value travels to a device once, so its bytes for the whole step go on the edge to its first reader there."""
     unclaimed: Counter[tuple[str, str]] = Counter()
-    for transfer in blueprint.transfers:
+    for transfer in plan.transfers:
         unclaimed[transfer.value, transfer.target] += transfer.nbytes
     edges: dict[tuple[_Box, _Box], int] = defaultdict(int)
     for reader, box in box_of.items():

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fxplace.errors import FxplaceError
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.report.dump.dot import as_dot
 from fxplace.report.dump.listing import PASS_HEADING, as_pass_listing, as_python
 from fxplace.report.dump.page import as_page
@@ -12,8 +12,8 @@ from fxplace.report.dump.rule_fitting import as_placement_file
 from fxplace.report.summary import as_text
 
 
-def write_files(blueprint: Blueprint, folder: Path) -> Path:
-    files = _contents(blueprint)
+def write_files(plan: CompiledPlan, folder: Path) -> Path:
+    files = _contents(plan)
     try:
         folder = folder.expanduser()
         folder.mkdir(parents=True, exist_ok=True)
@@ -30,18 +30,18 @@ def write_files(blueprint: Blueprint, folder: Path) -> Path:
     return folder
 
 
-def _contents(blueprint: Blueprint) -> dict[str, str]:
+def _contents(plan: CompiledPlan) -> dict[str, str]:
     listings = {
-        f"{number:02}-{name}.txt": as_pass_listing(name, graph, blueprint.script)
-        for number, (name, graph) in enumerate(blueprint.replay_passes())
+        f"{number:02}-{name}.txt": as_pass_listing(name, graph, plan.script)
+        for number, (name, graph) in enumerate(plan.replay_passes())
     }
     return listings | {
-        "summary.txt": as_text(blueprint) + "\n",
-        "placed.py": as_python(blueprint),
-        "graph.dot": as_dot(blueprint),
-        "trace.json": as_trace(blueprint),
-        "placement.toml": as_placement_file(blueprint),
-        "report.html": as_page(blueprint),
+        "summary.txt": as_text(plan) + "\n",
+        "placed.py": as_python(plan),
+        "graph.dot": as_dot(plan),
+        "trace.json": as_trace(plan),
+        "placement.toml": as_placement_file(plan),
+        "report.html": as_page(plan),
     }
 
 

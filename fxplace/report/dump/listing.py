@@ -13,7 +13,7 @@ from fxplace.config.units import format_bytes
 from fxplace.core import ir
 from fxplace.core.script import Script
 from fxplace.core.torch_compat import OpOverload
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.report.wording import module_label, printable
 
 PASS_HEADING = "# fxplace graph after "
@@ -43,11 +43,11 @@ def as_pass_listing(name: str, graph: fx.Graph, script: Script) -> str:
     return "\n".join([*lines, f"return {_literal(graph.output_node().args[0])}", ""])
 
 
-def as_python(blueprint: Blueprint) -> str:
-    graph = blueprint.graph
+def as_python(plan: CompiledPlan) -> str:
+    graph = plan.graph
     lines = [_PRELUDE, "def step("]
     for node in graph.find_nodes(op="placeholder"):
-        name = printable(_input_name(node, blueprint.script))
+        name = printable(_input_name(node, plan.script))
         lines.append(f"    {node.name}: {_type(node.meta.get('val'))!r},  # {name} on {_devices(node)}")
     lines += ["    constants=None,", "):"]
     heading = None
@@ -97,7 +97,7 @@ def _notes(node: fx.Node) -> str:
 def _task(node: fx.Node) -> str:
     """What the passes before and after placement decide."""
     facts = [f"pinned to {', '.join(node.meta['pin'])}"] if node.meta.get("pin") else []
-    return "; ".join(facts + [f"{key} {node.meta[key]}" for key in ("anchor", "task") if key in node.meta])
+    return "; ".join(facts + [f"{key} {node.meta[key]}" for key in ("layer", "task") if key in node.meta])
 
 
 def _type(value: Any) -> str:

@@ -9,7 +9,7 @@ from importlib import resources
 from fxplace.config.devices import Devices
 from fxplace.config.rules import PHASES
 from fxplace.config.units import format_bytes, format_seconds
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.report.bottleneck import bottleneck
 from fxplace.report.dump import charts
 from fxplace.report.dump.palette import device_colours
@@ -22,29 +22,29 @@ _MOST_TRANSFERS = 10
 _KINDS = ("forward", "backward", "input_grad", "weight_grad", "update", "copy")
 
 
-def as_page(blueprint: Blueprint) -> str:
+def as_page(plan: CompiledPlan) -> str:
     return (
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n<link rel="icon" href="data:,">\n'
-        f"<title>fxplace plan</title>\n</head>\n<body>\n{as_fragment(blueprint)}\n</body>\n</html>\n"
+        f"<title>fxplace plan</title>\n</head>\n<body>\n{as_fragment(plan)}\n</body>\n</html>\n"
     )
 
 
-def as_fragment(blueprint: Blueprint) -> str:
+def as_fragment(plan: CompiledPlan) -> str:
     """Every style applies only inside the report's own element, so that it can sit in a notebook."""
     style = resources.files("fxplace.report.dump").joinpath("page.css").read_text(encoding="utf-8")
     sections = {
-        "Placement": _placement_map(blueprint),
-        "Timeline": f'{_legend(blueprint)}<div class="fx-wide">{charts.timeline(blueprint)}</div>',
-        "Memory over one step": f'<div class="fx-curves">{charts.memory_curves(blueprint)}</div>',
-        "Largest transfers": _largest_transfers(blueprint),
-        "Joins": _joins(blueprint),
+        "Placement": _placement_map(plan),
+        "Timeline": f'{_legend(plan)}<div class="fx-wide">{charts.timeline(plan)}</div>',
+        "Memory over one step": f'<div class="fx-curves">{charts.memory_curves(plan)}</div>',
+        "Largest transfers": _largest_transfers(plan),
+        "Joins": _joins(plan),
     }
     parts = [
         f"<style>\n{style}</style>",
-        _figures(blueprint),
-        f'<p class="fx-bottleneck"><b>Bottleneck.</b> {_with_code(bottleneck(blueprint))}</p>',
-        f'<p class="fx-notes">{escape(" ".join(notes(blueprint)))}</p>',
+        _figures(plan),
+        f'<p class="fx-bottleneck"><b>Bottleneck.</b> {_with_code(bottleneck(plan))}</p>',
+        f'<p class="fx-notes">{escape(" ".join(notes(plan)))}</p>',
         *(f"<section><h2>{title}</h2>\n{body}</section>" for title, body in sections.items()),
     ]
     # The last two classes stop notebooks from typesetting names that hold dollar signs.
@@ -55,25 +55,25 @@ def _with_code(sentence: str) -> str:
     return re.sub(r"`([\w=-]+|\w+=&quot;[\w-]+&quot;)`", r"<code>\1</code>", escape(sentence))
 
 
-def _figures(blueprint: Blueprint) -> str:
-    strategy = blueprint.strategy
+def _figures(plan: CompiledPlan) -> str:
+    strategy = plan.strategy
     figures = {
-        "predicted step": format_seconds(blueprint.simulation.step_time),
-        "devices at work": f"{len(blueprint.busy_devices)} of {len(blueprint.options.devices)}",
+        "predicted step": format_seconds(plan.simulation.step_time),
+        "devices at work": f"{len(plan.busy_devices)} of {len(plan.options.devices)}",
         "micro-batches": str(strategy.microbatches),
         **({"schedule": strategy.schedule} if strategy.microbatches > 1 else {}),
-        "transferred": format_bytes(sum(transfer.nbytes for transfer in blueprint.transfers)),
+        "transferred": format_bytes(sum(transfer.nbytes for transfer in plan.transfers)),
     }
     cells = "".join(f"<div><b>{value}</b>{name}</div>" for name, value in figures.items())
     return f'<div class="fx-figures">{cells}</div>'
 
 
-def _placement_map(blueprint: Blueprint) -> str:
-    rows = outline(blueprint, most_rows=12 + 2 * len(blueprint.options.devices))
+def _placement_map(plan: CompiledPlan) -> str:
+    rows = outline(plan, most_rows=12 + 2 * len(plan.options.devices))
     phases = [phase for phase in PHASES if any(phase in row.places for row in rows)]
-    headings = [phase if phase != "update" or blueprint.is_training else "weights" for phase in phases]
-    colours = device_colours(blueprint)
-    order = {device: position for position, device in enumerate(blueprint.options.devices)}
+    headings = [phase if phase != "update" or plan.is_training else "weights" for phase in phases]
+    colours = device_colours(plan)
+    order = {device: position for position, device in enumerate(plan.options.devices)}
     cells = (
         [escape(row.label), *(_chips(row.places.get(phase, ()), order, colours) for phase in phases)] for row in rows
     )
@@ -91,24 +91,24 @@ def _chips(places: Iterable[Devices], order: Mapping[str, int], colours: Mapping
     return f'<div class="fx-chips">{"".join(chips)}</div>'
 
 
-def _legend(blueprint: Blueprint) -> str:
-    kinds = {span_kind(span, blueprint) for span in blueprint.simulation.spans}
+def _legend(plan: CompiledPlan) -> str:
+    kinds = {span_kind(span, plan) for span in plan.simulation.spans}
     keys = "".join(f'<span><i class="fx-{kind}"></i>{kind}</span>' for kind in _KINDS if kind in kinds)
-    numbers = "Numbers are micro-batches. " if blueprint.strategy.microbatches > 1 else ""
+    numbers = "Numbers are micro-batches. " if plan.strategy.microbatches > 1 else ""
     return f'<p class="fx-legend">{keys}<span>{numbers}Point at a box for its task.</span></p>'
 
 
-def _largest_transfers(blueprint: Blueprint) -> str:
-    if not blueprint.transfers:
+def _largest_transfers(plan: CompiledPlan) -> str:
+    if not plan.transfers:
         return "<p>Nothing crosses between devices.</p>"
     nbytes: Counter[tuple[str, ...]] = Counter()
     copies: Counter[tuple[str, ...]] = Counter()
     names = {
-        node.name: blueprint.script.slots[node.meta["read"].index].name
-        for node in blueprint.graph.find_nodes(op="placeholder")
+        node.name: plan.script.slots[node.meta["read"].index].name
+        for node in plan.graph.find_nodes(op="placeholder")
         if node.meta["read"].kind == "tensor"
     }
-    for each in blueprint.transfers:
+    for each in plan.transfers:
         value = module_label(names.get(each.value, each.value))
         key = (value, module_label(each.module), each.phase, f"{each.source} > {each.target}")
         nbytes[key] += each.nbytes
@@ -122,13 +122,13 @@ def _largest_transfers(blueprint: Blueprint) -> str:
     return table + (more if rest else "")
 
 
-def _joins(blueprint: Blueprint) -> str:
-    if blueprint.strategy.microbatches == 1:
+def _joins(plan: CompiledPlan) -> str:
+    if plan.strategy.microbatches == 1:
         return "<p>The step runs as one micro-batch, so there is nothing to join.</p>"
-    if not blueprint.joins:
+    if not plan.joins:
         return "<p>No op needs the whole batch at once.</p>"
     cells = []
-    for site in join_sites(blueprint):
+    for site in join_sites(plan):
         names = (site.op, module_label(site.module), site.source)
         cells.append([*map(escape, names), "yes" if site.stalls else "no", format_bytes(site.nbytes)])
     return _table(["op", "module", "source", "drains the pipeline", "bytes"], cells, "fx-joins")

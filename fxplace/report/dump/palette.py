@@ -3,15 +3,15 @@
 import colorsys
 from collections import defaultdict
 
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 
 _FIRST = ("#8ec1f0", "#f9bb7c", "#93d6a4", "#f2a0b4", "#c3aef0", "#ecdc78", "#82d8d8", "#d3b59c")
 _UNLISTED = "#d5d9df"
 _GOLDEN_TURN = 0.381966
 
 
-def device_colours(blueprint: Blueprint) -> dict[str, str]:
-    listed = {device: _colour(position) for position, device in enumerate(blueprint.options.devices)}
+def device_colours(plan: CompiledPlan) -> dict[str, str]:
+    listed = {device: _colour(position) for position, device in enumerate(plan.options.devices)}
     return defaultdict(lambda: _UNLISTED, listed)
 
 

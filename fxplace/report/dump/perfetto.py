@@ -4,37 +4,37 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from fxplace.planning.compiled_plan import Blueprint
-from fxplace.planning.schedule.unroll import run_bytes
+from fxplace.planning.compiled_plan import CompiledPlan
+from fxplace.planning.schedule.unroll import instance_bytes
 from fxplace.report.usage import device_lanes, is_link, link_lanes, span_kind, span_name
 from fxplace.report.wording import printable
 
 _DEVICES, _LINKS, _MEMORY = 1, 2, 3
 
 
-def as_trace(blueprint: Blueprint) -> str:
-    events = ",\n".join(json.dumps(event, separators=(",", ":")) for event in _events(blueprint))
+def as_trace(plan: CompiledPlan) -> str:
+    events = ",\n".join(json.dumps(event, separators=(",", ":")) for event in _events(plan))
     return f'{{"displayTimeUnit":"ms","traceEvents":[\n{events}\n]}}\n'
 
 
-def _events(blueprint: Blueprint) -> Iterator[dict[str, Any]]:
+def _events(plan: CompiledPlan) -> Iterator[dict[str, Any]]:
     for pid, name in ((_DEVICES, "devices"), (_LINKS, "links"), (_MEMORY, "memory")):
         yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
-    devices = device_lanes(blueprint)
-    lanes = [(_DEVICES, lane) for lane in devices] + [(_LINKS, lane) for lane in link_lanes(blueprint)]
+    devices = device_lanes(plan)
+    lanes = [(_DEVICES, lane) for lane in devices] + [(_LINKS, lane) for lane in link_lanes(plan)]
     # A thread with a process's id would be taken for that process's main thread.
     for tid, (pid, lane) in enumerate(lanes, start=_MEMORY + 1):
         track = {"pid": pid, "tid": tid}
         yield {"ph": "M", "name": "thread_name", **track, "args": {"name": lane.name}}
         for span in lane.spans:
             details = {}
-            if span.run and span.run.microbatch is not None:
-                details["microbatch"] = span.run.microbatch
-            if span.run and is_link(span):
-                details["bytes"] = round(run_bytes(span.run, blueprint.tasks))
+            if span.instance and span.instance.microbatch is not None:
+                details["microbatch"] = span.instance.microbatch
+            if span.instance and is_link(span):
+                details["bytes"] = round(instance_bytes(span.instance, plan.tasks))
             # Round the ends and not the length, or neighbours could overlap, which Perfetto rejects.
             start, end = _microseconds(span.start), _microseconds(span.end)
-            name, kind = printable(span_name(span, blueprint)), span_kind(span, blueprint)
+            name, kind = printable(span_name(span, plan)), span_kind(span, plan)
             yield {
                 "ph": "X",
                 "name": name,
@@ -47,7 +47,7 @@ def _events(blueprint: Blueprint) -> Iterator[dict[str, Any]]:
     for lane in devices:
         # Each point of the curve gives the bytes held since the point before it.
         since, last = 0.0, None
-        for seconds, nbytes in blueprint.simulation.memory_curve.get(lane.name, ()):
+        for seconds, nbytes in plan.simulation.memory_curve.get(lane.name, ()):
             if round(nbytes) != last:
                 last = round(nbytes)
                 yield {

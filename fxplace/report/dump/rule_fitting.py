@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fxplace.config.devices import Devices
 from fxplace.config.placement_file import format_rules
 from fxplace.config.rules import BACKWARD, PHASES, Rule, last_match
-from fxplace.planning.compiled_plan import Blueprint
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.report.dump.demands import Demand, demands_of
 from fxplace.report.module_tree import Branch, as_range, grow_tree, is_index
 from fxplace.report.wording import module_label
@@ -36,13 +36,13 @@ class _Fit(NamedTuple):
     """With paths from the branch that they were fitted to."""
 
 
-def as_placement_file(blueprint: Blueprint) -> str:
-    demands = demands_of(blueprint)
+def as_placement_file(plan: CompiledPlan) -> str:
+    demands = demands_of(plan)
     rules: list[Rule] = []
     for word, phases in _LAYERS.items():
         rules += _Layer(word, [demand for demand in demands if demand.phase in phases], rules).rules()
     rules = _with_shared_names_settled(rules, demands)
-    remarks = _remarks(blueprint, [each for each in demands if each.devices is None or _price(each, rules) == _MISS])
+    remarks = _remarks(plan, [each for each in demands if each.devices is None or _price(each, rules) == _MISS])
     comment = "".join(f"# {line}\n" for remark in remarks for line in textwrap.wrap(remark, 118))
     return comment + format_rules((rule.selector, rule.devices) for rule in rules)
 
@@ -156,8 +156,8 @@ def _is_selectable(module: str) -> bool:
     )
 
 
-def _remarks(blueprint: Blueprint, unexpressed: list[Demand]) -> list[str]:
-    strategy = blueprint.strategy
+def _remarks(plan: CompiledPlan, unexpressed: list[Demand]) -> list[str]:
+    strategy = plan.strategy
     settings = f'microbatches={strategy.microbatches}, schedule="{strategy.schedule}"'
     remarks = [
         f"Rules give devices only. For the same plan, keep your other settings and pass {settings}.",

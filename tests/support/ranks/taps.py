@@ -1,11 +1,11 @@
 """Listens in on what a rank sends and receives."""
 
-from fxplace.distributed.process_groups import Backends
+from fxplace.distributed.process_groups import ProcessGroups
 
 
-def tap_backends(before):
+def tap_groups(before):
     """Calls `before(verb, tensors, *rest)` ahead of every message and collective of this process's steps."""
-    among = Backends.among
+    among = ProcessGroups.among
 
     class Tapped:
         def __init__(self, backend):
@@ -14,4 +14,4 @@ def tap_backends(before):
         def __getattr__(self, verb):
             return lambda *args: (before(verb, *args), getattr(self._backend, verb)(*args))[1]
 
-    Backends.among = lambda *args: Tapped(among(*args))
+    ProcessGroups.among = lambda *args: Tapped(among(*args))

@@ -4,7 +4,9 @@ TORCH_VERSIONS ?= 2.11.0 2.16.0
 # Each test worker keeps a core busy, so more threads would only contend.
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-gpu lint wheel-test test-versions bench
+ON_NULL_GPU := .venv-cuda/bin/python -m tests.support.null_gpu
+
+.PHONY: demo test test-gpu test-cuda-host gpu-check lint wheel-test test-versions bench
 
 demo: .venv/installed
 	$(BIN)/python examples/quickstart.py
@@ -14,6 +16,16 @@ test: .venv/installed-dev
 
 test-gpu: .venv/installed-dev
 	FXPLACE_TEST_DEVICES=auto $(BIN)/python $(PYTEST)
+
+# The CUDA and NCCL tests, on the null GPU. torch's CUDA build takes 6 GB.
+test-cuda-host:
+	@if [ "$$(uname -sm)" != "Linux x86_64" ] || ! { command -v gcc && command -v nm; } > /dev/null; then \
+		echo "Skipped: the null GPU needs Linux on x86-64, gcc and nm."; \
+	else $(MAKE) .venv-cuda/installed && $(ON_NULL_GPU) $(PYTEST) tests/cuda; fi
+
+# It uses the Python that you name, as it is, and installs nothing.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -47,4 +59,10 @@ bench: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/python -m pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-cuda/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-cuda
+	grep -v '^torch==' constraints.txt > .venv-cuda/constraints.txt
+	.venv-cuda/bin/python -m pip install -q -c .venv-cuda/constraints.txt torch==2.14.1 -e '.[test]'
 	touch $@

@@ -89,7 +89,7 @@ def next_token(logits, targets):
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def _transformer(depth, width, *shape):
+def transformer(depth, width, *shape):
     model = nn.Sequential(*(Block(width) for _ in range(depth)))
     model[0] = nn.Sequential(nn.Embedding(256, width), model[0])
     model[-1] = nn.Sequential(model[-1], nn.LayerNorm(width), nn.Linear(width, 256))
@@ -101,11 +101,11 @@ def mlp():
 
 
 def gpt():
-    return _transformer(6, 256, 32, 128)
+    return transformer(6, 256, 32, 128)
 
 
 def small():
-    return _transformer(8, 64, 16, 16)
+    return transformer(8, 64, 16, 16)
 
 
 def wide():

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import fx
 
 from fxplace.config.devices import Devices, device_of
@@ -109,8 +108,8 @@ def _due_on(node: fx.Node, context: Context) -> Devices:
         default = source if source in context.options.devices else _beside_its_module(index, context)
         return (context.homes.setdefault(index, default),)
     if node.op == "placeholder":
-        return context.everywhere(slot.device if slot else torch.device("cpu"))
-    copies = context.everywhere(slot.device if slot else context.script.caller_device)
+        return context.everywhere(slot)
+    copies = context.everywhere(slot) if slot else context.result_devices
     of_rank = ([name for name in copies if device_of(name).rank == rank] for rank in context.ranks)
     return tuple(nearest(names, source or names[0]) for names in of_rank)
 

@@ -35,6 +35,8 @@ def simplify(graph: fx.Graph, context: Context) -> None:
                 node.replace_all_uses_with(_constant(node, context))
             elif name.startswith("_foreach_"):
                 _take_apart(node, context)
+            elif name in _WITHOUT_SAVED_STATE:
+                _WITHOUT_SAVED_STATE[name](node, context)
             elif ir.is_view(node):
                 _drop_if_idle(node)
     ir.remove_unused(graph)
@@ -52,6 +54,36 @@ def _constant(node: fx.Node, context: Context) -> fx.Node:
     if value.is_contiguous():
         return made
     return context.call(node, aten.permute.default, made, [order.index(dim) for dim in range(value.dim())])
+
+
+def _log_sigmoid_backward(node: fx.Node, context: Context) -> None:
+    grad, value, _ = node.args
+    slope = context.call(node, aten.sigmoid.default, context.call(node, aten.neg.default, value))
+    node.replace_all_uses_with(context.call(node, aten.mul.Tensor, grad, slope))
+
+
+def _batch_norm_backward(node: fx.Node, context: Context) -> None:
+    """In evaluation mode the running statistics are all that it needs."""
+    arguments = ir.arguments(node)
+    if not arguments["train"] and arguments["save_mean"] is not None:
+        saved = arguments["save_mean"].meta["val"]
+        nothing = context.call(node, aten.empty.memory_format, [0], dtype=saved.dtype, device=saved.device)
+        node.args = tuple((arguments | {"save_mean": nothing, "save_invstd": nothing}).values())
+
+
+def _cudnn_batch_norm_backward(node: fx.Node, context: Context) -> None:
+    """AOTAutograd makes the forward native, so the reserve that cuDNN's backward needs was never filled."""
+    value, grad, *statistics, epsilon, _ = node.args
+    node.target = aten.native_batch_norm_backward.default
+    node.args = (grad, value, *statistics, True, epsilon, [True, True, True])
+
+
+_WITHOUT_SAVED_STATE = {
+    "log_sigmoid_backward": _log_sigmoid_backward,
+    "native_batch_norm_backward": _batch_norm_backward,
+    "cudnn_batch_norm_backward": _cudnn_batch_norm_backward,
+}
+"""Backward ops that read scratch data of their forward, which differs by device and has no rows to split."""
 
 
 def _drop_if_idle(view: fx.Node) -> None:

@@ -1,14 +1,19 @@
 import os
+import signal
 import tempfile
 
 import pytest
 import torch
 
-from tests.support import strict
+from tests.support import null_gpu, strict
 from tests.support.hardware import REAL_DEVICES
+from tests.support.null_gpu import cudnn
 
 if not REAL_DEVICES:
     strict.install()
+if null_gpu.IS_LOADED:
+    cudnn.install()
+collect_ignore = [] if REAL_DEVICES and torch.cuda.is_available() else ["cuda"]
 # TF32 would round far more than the host, against which results are compared.
 torch.backends.cudnn.allow_tf32 = False
 # The models are tiny, and a pool of threads that spins on a busy machine makes them many times slower.
@@ -21,6 +26,16 @@ os.environ["FXPLACE_CACHE"] = _cache.name
 def pytest_runtest_setup(item):
     if REAL_DEVICES and item.get_closest_marker("simulated"):
         pytest.skip("needs the simulated devices")
+    if not null_gpu.IS_LOADED and item.get_closest_marker("null_gpu"):
+        pytest.skip("needs the null GPU")
+
+
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A shell starts a background job with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(autouse=True)

@@ -8,9 +8,9 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 
 from fxplace.calibration.probes import DeviceProbes
@@ -36,7 +36,7 @@ def measure_machine(
             progress(f"timing ops on {name}")
             device, threads = device_of(name).torch, host_threads(name, names, cores)
             workers = max(1, cores // threads)
-            subject = f"rates {_hardware(device)} {workers} x {threads}"
+            subject = f"rates {_hardware(device)} {workers} x {threads} {_precision(device)}"
             found = _measured(DeviceRates, subject, functools.partial(_rates, device, threads, workers))
             rates[name] = replace(found, memory=memory_info(device)[1])
         links["shared"] = _measured(Link, "hand-over", _hand_over)
@@ -54,8 +54,11 @@ def measure_machine(
 def memory_info(device: torch.device) -> tuple[int, int]:
     """Free and total bytes. What torch has cached but does not use counts as free."""
     if device.type == "cpu":
-        return _host_memory()
+        host = psutil.virtual_memory()
+        return host.available, host.total
     module = torch.get_device_module(device)
+    if device.type == "mps":
+        return module.recommended_max_memory() - module.current_allocated_memory(), module.recommended_max_memory()
     if not hasattr(module, "mem_get_info"):
         return _UNKNOWN_MEMORY, _UNKNOWN_MEMORY
     free, total = module.mem_get_info(device)
@@ -65,18 +68,15 @@ def memory_info(device: torch.device) -> tuple[int, int]:
     return int(free + cached), int(total)
 
 
-def _host_memory() -> tuple[int, int]:
-    try:
-        fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-        available, total = (int(fields[name].split()[0]) * 1024 for name in ("MemAvailable", "MemTotal"))
-    except (OSError, KeyError, ValueError):
-        return _UNKNOWN_MEMORY, _UNKNOWN_MEMORY
-    return available, total
-
-
 def _hardware(device: torch.device) -> str:
     module = torch.get_device_module(device)
     return f"{device.type} {module.get_device_name(device)}" if hasattr(module, "get_device_name") else device.type
+
+
+def _precision(device: torch.device) -> list[str]:
+    """TF32 makes fp32 matmuls and convolutions several times faster."""
+    libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
+    return [each.fp32_precision for each in libraries] if device.type == "cuda" else []
 
 
 def _measured(kind: type[Row], subject: str, measure: Callable[[], Row]) -> Row:
@@ -94,7 +94,6 @@ def _undisturbed() -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         torch_compat.without_autocast(),
-        torch_compat.without_jit_passes(),
     ):
         yield
 
@@ -115,9 +114,8 @@ def _at_once(recipe: Callable[[], Probe], pool: ThreadPoolExecutor, workers: int
     probe = recipe()
 
     def twice() -> None:
-        with torch_compat.without_jit_passes():
-            probe.work()
-            probe.work()
+        probe.work()
+        probe.work()
 
     def work() -> None:
         others = [pool.submit(twice) for _ in range(workers - 1)]

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fxplace.calibration.rates import Probe, Recipe, long_enough
+from fxplace.codegen.backends import aten_fuser
 from fxplace.codegen.host import matmul
-from fxplace.codegen.host.torchscript import NativeBackend
 from fxplace.core import ir, torch_compat
 
 aten = torch.ops.aten
@@ -52,8 +52,8 @@ class DeviceProbes:
         graph = _traced(function, tuple(each.shape for each in inputs))
         calls = [node for node in graph.nodes if node.op == "call_function"]
         count = sum(0.5 if ir.is_view(node) else 1 for node in calls if node.target is not operator.getitem)
-        if self._device.type == "cpu":
-            function = NativeBackend().fuse(calls, graph.find_nodes(op="placeholder"), calls[-1:])  # type: ignore[assignment]
+        if fuser := aten_fuser(self._device):
+            function = fuser.fuse(calls, graph.find_nodes(op="placeholder"), calls[-1:])  # type: ignore[assignment]
         return functools.partial(function, *inputs), count
 
     def _calls(self, count: int) -> Probe:

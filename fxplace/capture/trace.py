@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxplace.capture.graph import naming, phases
@@ -28,12 +28,12 @@ from fxplace.capture.tensors.dispatch_mode import DispatchMode
 from fxplace.capture.tensors.fake_inputs import FakeInputs
 from fxplace.capture.tensors.function_mode import FunctionMode
 from fxplace.config import pinning
-from fxplace.config.devices import Devices, device_of, is_present
+from fxplace.config.devices import Devices
 from fxplace.core import gc_pause, ir, torch_compat
 from fxplace.core.script import Bindings, Constant, Expression, Script, Slot
+from fxplace.core.trace_target import TraceTarget
 from fxplace.errors import CaptureError, FxplaceError
 
-_TRACEABLE_TYPES = ("cuda", "xpu", "mps")
 _ONE_AT_A_TIME = threading.RLock()
 """A trace patches classes that every thread shares."""
 
@@ -43,8 +43,7 @@ class Request:
     function: Callable[..., Any]
     arguments: inspect.BoundArguments
     devices: Devices
-    device: torch.device
-    """The one device that the step is traced on."""
+    target: TraceTarget
     models: Mapping[str, nn.Module] = field(default_factory=dict)
     changing: Collection[str] = ()
     """The numbers to take as inputs instead of baking them in."""
@@ -52,8 +51,6 @@ class Request:
     """The outcomes of the first conditions."""
     sampled: Mapping[Any, Any] = field(default_factory=dict)
     may_guess: bool = True
-    is_portable: bool = False
-    """Whether to avoid the ops that only one type of device has."""
 
 
 @dataclass
@@ -67,12 +64,6 @@ class Capture:
     fake_mode: torch_compat.FakeTensorMode
     is_training: bool
     modules: list[nn.Module]
-
-
-def trace_device(devices: Devices) -> torch.device:
-    """Trace on an accelerator whose fake tensors torch supports, to get its fused ops. Else on the host."""
-    native = (name for name in devices if device_of(name).type in _TRACEABLE_TYPES and is_present(name))
-    return torch.device(device_of(name).type, 0) if (name := next(native, None)) else torch.device("cpu")
 
 
 def capture(request: Request) -> tuple[Capture, Bindings]:
@@ -118,8 +109,7 @@ class _Trace:
         helpers = naming.helpers(self._discovery.modules, self._request.models)
         phases.label_nodes(joint.graph, slots, {module: known[0] for module, known in names.items()}, helpers)
         segments = assign_segments(joint.graph, recorder.pieces[:-1])
-        caller = next((slot.device for slot in slots if slot.argument is not None), None)
-        script = Script(slots, segments, recorder.numbers, recorder.samples, self._result, caller)
+        script = Script(slots, segments, recorder.numbers, recorder.samples, self._result)
         is_training = bool(script.calls) or self._dispatch_mode.has_run_backward
         self._check_autograd_ends_here(joint.graph, is_training)
         for node in joint.graph.nodes:
@@ -136,13 +126,14 @@ class _Trace:
 
     def _trace_step(self) -> None:
         request, tracer = self._request, torch_compat.current_tracer()
-        fakes = FakeInputs(tracer, self._fake_mode, request.device)
+        fakes = FakeInputs(tracer, self._fake_mode, request.target.device)
         recorder = self._recorder = Recorder(
             tracer, fakes, self._inventory.bindings, self._guards, request.known, request.may_guess
         )
         if code := getattr(inspect.unwrap(request.function), "__code__", None):
             recorder.definition = f"{code.co_filename}:{code.co_firstlineno}"
         with contextlib.ExitStack() as undo:
+            undo.callback(fakes.drop_hooks)
             tracker = self._tracker = StateTracker(recorder, self._inventory, self._guards, request.changing, undo)
             patches = Patches(tracker)
             discovery = self._discovery = Discovery(tracker, patches, _package_of(request.function))
@@ -222,16 +213,14 @@ def _tracing_modes(request: Request) -> Iterator[None]:
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch_compat.replaying_views())
         stack.enter_context(torch_compat.allow_nested_compile())
-        # oneDNN's fused LSTM has no fake backward.
-        onednn: Any = torch.backends.mkldnn
-        stack.callback(setattr, onednn, "enabled", onednn.enabled)
-        onednn.enabled = False
+        stack.enter_context(torch_compat.disabled(torch.backends.mkldnn))  # Its fused LSTM has no fake backward.
         stack.callback(torch.clear_autocast_cache)
         for _, dtype in autocasts:
-            stack.enter_context(torch.autocast(request.device.type, dtype))
-        if request.is_portable:
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            stack.enter_context(torch.autocast(request.target.device.type, dtype))
+        if request.target.attention is not None:
+            stack.enter_context(sdpa_kernel(list(request.target.attention)))
+        if request.target.is_portable:
+            stack.enter_context(torch_compat.disabled(torch.backends.cudnn))
         yield
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxplace.core import ir, torch_compat
+from fxplace.core import torch_compat
 from fxplace.errors import FxplaceError
 
 DEVICE_TYPES = ("cpu", "cuda", "xpu", "mps")
@@ -19,7 +19,7 @@ _MANY_OPS, _SMALL_BYTES = 64, 2**18
 _compiling = threading.Lock()
 
 
-class InductorBackend:
+class InductorFuser:
     longest_run = sys.maxsize
     quick_bytes = 0
 
@@ -95,4 +95,4 @@ def _blank_matmul(weight: int, *args: Any) -> Any:
 
 def _is_bound_by_python(nodes: Sequence[fx.Node]) -> bool:
     """Whether to call the kernels from C++, which holds no GIL and takes twice as long to compile."""
-    return len(nodes) >= _MANY_OPS and statistics.mean(map(ir.nbytes, nodes)) <= _SMALL_BYTES
+    return len(nodes) >= _MANY_OPS and statistics.mean(node.meta["bytes"] for node in nodes) <= _SMALL_BYTES

@@ -1,6 +1,6 @@
 """Turns a task into one Python function that frees each value at its last use.
 
-A backend may take over runs of ATen ops. The generated source holds only names that are made here: every other
+A fuser may take over runs of ATen ops. The generated source holds only names that are made here: every other
 object, and so all of the user's text, is bound as a constant.
 """
 
@@ -17,7 +17,7 @@ TaskFunction = Callable[[list[Any], int, int], tuple[list[Any], dict[int, Any]]]
 """Takes its input bundles, which it empties, the first row and a seed. Returns its bundles and stored values."""
 
 
-class Backend(Protocol):
+class Fuser(Protocol):
     longest_run: int
     quick_bytes: int
     """A run may be longer, for as long as it has touched no more than this."""
@@ -34,18 +34,18 @@ class _Statement(NamedTuple):
     code: str
 
 
-def lower(task: Specialization, joined: Sequence[int], backend: Backend | None) -> TaskFunction:
+def lower(task: Specialization, joined: Sequence[int], fuser: Fuser | None) -> TaskFunction:
     """`joined` gives, for each input bundle, how many micro-batches' worth of it arrive, or 0 for just the one."""
     source = _Source()
     statements = []
-    for run in _runs(task.graph, backend):
-        if backend is None or len(run) == 1:
+    for run in _runs(task.graph, fuser):
+        if fuser is None or len(run) == 1:
             statements += [source.call(node) for node in run]
             continue
         members = set(run)
         inputs = list({value: None for node in run for value in node.all_input_nodes if value not in members})
         outputs = [node for node in run if any(user not in members for user in node.users)]
-        function = source.bind(backend.fuse(run, inputs, outputs))
+        function = source.bind(fuser.fuse(run, inputs, outputs))
         statements.append(
             _Statement(outputs, inputs, f"[{source.names(outputs)}] = {function}({source.names(inputs)})")
         )
@@ -65,18 +65,19 @@ def lower(task: Specialization, joined: Sequence[int], backend: Backend | None) 
             if last_use[value] is statement.code and value not in returned
         ]
         lines.append(f"    {statement.code}" + (f"; del {source.names(dead)}" if dead else ""))
-    bundles = ", ".join(f"({source.names(values)},)" for values in task.outputs)
-    stored = ", ".join(f"{key}: {source.names([value])}" for key, value in task.stored.items())
+    returned_bundles, by_key = task.results()
+    bundles = ", ".join(f"({source.names(values)},)" for values in returned_bundles)
+    stored = ", ".join(f"{key}: {source.names([value])}" for key, value in by_key.items())
     lines.append(f"    return [{bundles}], {{{stored}}}")
     exec(compile("\n".join(lines), "<fxplace task>", "exec"), source.scope)
     function_: TaskFunction = source.scope.pop("task")
     return function_
 
 
-def _runs(graph: fx.Graph, backend: Backend | None) -> list[list[fx.Node]]:
-    """The calls, in runs that the backend accepts and single ones that it does not."""
+def _runs(graph: fx.Graph, fuser: Fuser | None) -> list[list[fx.Node]]:
+    """The calls, in runs that the fuser accepts and single ones that it does not."""
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    if backend is None:
+    if fuser is None:
         return [calls]
     runs: list[list[fx.Node]] = []
     run: dict[fx.Node, None] = {}
@@ -84,9 +85,9 @@ def _runs(graph: fx.Graph, backend: Backend | None) -> list[list[fx.Node]]:
     for node in calls:
         is_picking = node.target is operator.getitem
         is_free = is_picking or ir.is_view(node)
-        own = 0 if is_free else sum(map(ir.nbytes, (node, *node.all_input_nodes)))
-        is_accepted = node.args[0] in run if is_picking else backend.accepts(node)
-        if is_accepted and (is_picking or len(run) < backend.longest_run or touched + own < backend.quick_bytes):
+        own = 0 if is_free else sum(each.meta["bytes"] for each in (node, *node.all_input_nodes))
+        is_accepted = node.args[0] in run if is_picking else fuser.accepts(node)
+        if is_accepted and (is_picking or len(run) < fuser.longest_run or touched + own < fuser.quick_bytes):
             run[node] = None
             touched += own
         elif is_accepted or any(value in run for value in node.all_input_nodes):

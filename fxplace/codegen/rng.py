@@ -33,6 +33,7 @@ class SeededOp:
         self._op = op
         self._ordinal = ordinal
         self._device = device
+        self._generator = torch_compat.default_generator(device)
         names = [argument.name for argument in torch_compat.schema_of(op).arguments]
         self._has_own_generator = "generator" in names and device.type in ("cpu", "cuda")
 
@@ -41,12 +42,10 @@ class SeededOp:
         if self._has_own_generator:
             return self._op(*args, **kwargs | {"generator": torch.Generator(self._device).manual_seed(seed)})
         # The op can use only its device's default generator, which other workers may share.
-        generators = getattr(torch.get_device_module(self._device), "default_generators", None)
-        generator = generators[self._device.index] if generators else torch.default_generator
-        with _locks[self._device if generators else "cpu"]:
-            state = generator.get_state()
-            generator.manual_seed(seed)
+        with _locks[self._generator]:
+            state = self._generator.get_state()
+            self._generator.manual_seed(seed)
             try:
                 return self._op(*args, **kwargs)
             finally:
-                generator.set_state(state)
+                self._generator.set_state(state)

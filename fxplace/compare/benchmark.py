@@ -12,7 +12,7 @@ import torch
 from fxplace.compare.side_by_side import SideBySide
 from fxplace.config.devices import DeviceLike, device_of
 from fxplace.config.units import format_bytes, format_seconds
-from fxplace.core.timing import synchronize
+from fxplace.core.streams import synchronize
 from fxplace.errors import FxplaceError
 from fxplace.step import Step
 
@@ -28,7 +28,7 @@ class Benchmark:
     eager_device: str
     eager_memory: int | None
     memory: dict[str, int | None]
-    """Measured peaks. None where the device keeps no count, as the host does not."""
+    """Measured peaks: on a GPU, of reserved memory. None where the device keeps no count, as the host does not."""
     predicted_memory: dict[str, int]
     busy: dict[str, float]
     """The share of the step for which each worker ran tasks. On a GPU, that is the time to launch them."""
@@ -117,6 +117,7 @@ class Rounds:
         compiled_times: list[float] = []
         with sides.restoring():
             self._compiled(is_timed=False)
+            memory = self._compiled_memory()
             fits = self._eager_fits()
             eager_memory = _peak(sides.device)
             for _ in range(repeats):
@@ -126,7 +127,6 @@ class Rounds:
                 if not compiled_times or (fits and self._has_to_move):  # Moving the state back is no part of a step.
                     self._compiled(is_timed=False)
                 compiled_times.append(self._compiled(is_timed=True))
-            memory = {name: _peak(device_of(name).torch) for name in self._names}
         assert sides.compiled_plan is not None
         simulation = sides.compiled_plan.simulation
         busy = {name: self._busy[name] / sum(compiled_times) for name in self._names}
@@ -141,9 +141,16 @@ class Rounds:
             busy,
         )
 
+    def _compiled_memory(self) -> dict[str, int | None]:
+        """Before eager runs, since the two sides share the allocator's cache."""
+        _restart_peaks(self._devices)
+        self._compiled(is_timed=False)
+        return {name: _peak(device_of(name).torch) for name in self._names}
+
     def _eager_fits(self) -> bool:
         try:
             self._eager()
+            _restart_peaks([self._sides.device])
             self._eager()  # The optimizer's state exists only from the second step on.
         except torch.OutOfMemoryError:
             pass
@@ -171,7 +178,6 @@ class Rounds:
 def _timed(work: Callable[[], object], devices: Sequence[torch.device]) -> float:
     for device in devices:
         synchronize(device)
-        getattr(torch.get_device_module(device), "reset_peak_memory_stats", lambda _: None)(device)
     start = time.perf_counter()
     work()
     for device in devices:
@@ -179,6 +185,14 @@ def _timed(work: Callable[[], object], devices: Sequence[torch.device]) -> float
     return time.perf_counter() - start
 
 
+def _restart_peaks(devices: Sequence[torch.device]) -> None:
+    for device in devices:
+        module = torch.get_device_module(device)
+        getattr(module, "empty_cache", lambda: None)()
+        getattr(module, "reset_peak_memory_stats", lambda _: None)(device)
+
+
 def _peak(device: torch.device) -> int | None:
-    measure = getattr(torch.get_device_module(device), "max_memory_allocated", None)
+    module = torch.get_device_module(device)
+    measure = getattr(module, "max_memory_reserved", None) or getattr(module, "max_memory_allocated", None)
     return None if measure is None else int(measure(device))

@@ -57,6 +57,7 @@ class Check:
             if _draws(sides.plan()):
                 stack.enter_context(_without_dropout())
                 sides.forget_plans()
+            stack.enter_context(_without_tf32())
             compiled = self._run_compiled()
             sides.snapshot.restore()
             sides.snapshot.move_to(sides.device)
@@ -203,6 +204,17 @@ def _before_each_step(
         return step(*args, **kwargs)
 
     return mock.patch.object(optimizer, "step", watched)
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """It keeps 10 bits of an fp32 input, and cuDNN uses it by default. The two sides would round differently."""
+    backends: Any = torch.backends
+    with contextlib.ExitStack() as stack:
+        for kernels in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+            stack.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
+            kernels.fp32_precision = "ieee"
+        yield
 
 
 @contextlib.contextmanager

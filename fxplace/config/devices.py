@@ -115,12 +115,11 @@ def shares_memory(first: str, second: str) -> bool:
     return one == other or (one.is_host and other.is_host and one.rank == other.rank)
 
 
-def names_for(location: torch.device, devices: Sequence[str], ranks: Sequence[int | None]) -> Devices:
-    """The names under which every rank finds its own copy of a tensor that lies on `location`."""
-    local = device_of("cpu" if location.type == "meta" else str(location))
+def names_for(locations: Sequence[str], devices: Sequence[str], ranks: Sequence[int | None]) -> Devices:
+    """The names under which each of `ranks` finds its own copy of a tensor, given its torch device on each."""
     found: list[str] = []
-    for rank in ranks:
-        name = replace(local, rank=rank).name
+    for rank, location in zip(ranks, locations, strict=True):
+        name = replace(device_of("cpu" if location == "meta" else location), rank=rank).name
         found += [listed for listed in devices if shares_memory(listed, name)] or [name]
     return tuple(found)
 

@@ -11,11 +11,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import platformdirs
 import torch
 
 T = TypeVar("T")
-_METHOD = 3
+_METHOD = 4
 """Raised whenever a way of measuring changes, so that old results are not reused."""
 _LOOK_SECONDS = 0.03
 _in_memory: dict[Path, str] = {}
@@ -39,10 +38,18 @@ def _is_machine_busy() -> bool:
     return time.thread_time() - computed < 0.8 * elapsed
 
 
+def _folder() -> Path:
+    if folder := os.environ.get("FXPLACE_CACHE"):
+        return Path(folder)
+    import platformdirs  # Here, so that `make gpu-check` runs where nothing can be installed.
+
+    return platformdirs.user_cache_path("fxplace")
+
+
 def remembered(subject: str, measure: Callable[[], object], parse: Callable[[Any], T]) -> T:
     """`parse(measure())`, where `measure` gives JSON and is skipped if `parse` accepts an earlier result."""
     key = f"{_METHOD} {torch.__version__} {processor_name()} {torch.backends.cpu.get_cpu_capability()} {subject}"
-    folder = Path(os.environ.get("FXPLACE_CACHE") or platformdirs.user_cache_dir("fxplace"))
+    folder = _folder()
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
     with contextlib.suppress(Exception):
         return parse(json.loads(path.read_text() if path.exists() else _in_memory[path]))

@@ -191,8 +191,6 @@ class Script:
     """The Python numbers that the graph takes as inputs."""
     samples: list[Sample]
     result: Expression
-    caller_device: torch.device | None
-    """The device of the first tensor argument."""
 
     @property
     def conditions(self) -> list[Condition]:

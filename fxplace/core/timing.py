@@ -6,10 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.get_device_module(device).current_stream(device).synchronize()
+from fxplace.core.streams import synchronize
 
 
 def seconds_for(work: Callable[[], object], *devices: torch.device, repeats: int = 5) -> float:

@@ -218,15 +218,6 @@ def is_profiling_one_thread() -> bool:
     return is_profiling() and torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
 
 
-def without_jit_passes() -> contextlib.AbstractContextManager[Any]:
-    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
-
-
-def interpreted_function(graph: Any) -> Callable[..., Any]:
-    function: Callable[..., Any] = torch._C._create_function_from_graph("task", graph)
-    return function
-
-
 def onednn_linear() -> Any:
     if not torch.backends.mkldnn.is_available():
         return None
@@ -250,3 +241,38 @@ def inductor_compile(module: fx.GraphModule, inputs: Sequence[Tensor], settings:
             copy.deepcopy(module), fakes, settings
         )
     return compiled
+
+
+def storage_references(tensor: Tensor) -> int:
+    """Grows with each tensor that shares the storage."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def pin_in_place(tensor: Tensor) -> None:
+    portable = 1  # Pinned for every GPU.
+    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, portable))
+
+
+def unpin(tensor: Tensor) -> None:
+    torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
+
+
+@contextlib.contextmanager
+def disabled(library: Any) -> Iterator[None]:
+    """Turn cuDNN or oneDNN off. Their own `flags` also reset TF32, and raise under torch's newer setting for that."""
+    was_enabled, library.enabled = library.enabled, False
+    try:
+        yield
+    finally:
+        library.enabled = was_enabled
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    """A device with no generator of its own draws from the host's."""
+    module = torch.get_device_module(device)
+    if device.type == "mps":
+        return module._get_default_mps_generator()  # type: ignore[no-any-return]
+    if hasattr(module, "init"):
+        module.init()  # The list of generators is empty until then.
+    generators = getattr(module, "default_generators", None)
+    return generators[device.index] if generators else torch.default_generator

@@ -1,9 +1,10 @@
 """Keeps the ranks of one step in agreement: on the call, the plan, the state, and whether to commit."""
 
 import contextlib
+import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from fxplace.distributed.peers import Peers
 from fxplace.errors import PeerError, PlacementError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.costs import Costs
-from fxplace.planning.schedule.instructions import Instruction
+from fxplace.planning.schedule.instructions import COMMUNICATION, Instruction
 from fxplace.runtime import state
 from fxplace.runtime.cluster import Cluster, Exchange
 from fxplace.runtime.copies import Bundles
@@ -72,9 +73,8 @@ class RankCluster(Cluster):
             )
         return self._costs
 
-    def as_owners_see(self, by_device: Mapping[str, int]) -> dict[str, int]:
-        tables = self._peers.all_gather(dict(by_device))
-        return {name: tables[_rank_of(name)][name] for name in by_device}
+    def all_gather(self, value: Any) -> list[Any]:
+        return self._peers.all_gather(value)
 
     def admit(self, placement: StatePlacement, modules: Sequence[nn.Module]) -> None:
         _require_updates_on_one_rank(placement.plan)
@@ -92,6 +92,7 @@ class RankCluster(Cluster):
                     "weights' homes differ. Every rank must run the same script on the same whole batch."
                 )
         if placement.is_first:
+            self._connect_devices(placement.plan)
             for slot in placement.homeless:
                 state_transfer.copy_from_first_rank(self._peers, bindings.tensors[slot])
             for optimizer in dict.fromkeys(call.optimizer for call in script.calls if call.optimizer):
@@ -102,6 +103,14 @@ class RankCluster(Cluster):
             state_transfer.relocate(self._peers, move.tensor, [_rank_of(move.home.device)])
         self._may_have_updated |= placement.runs_optimizer
         return table[0][2]
+
+    def _connect_devices(self, plan: CompiledPlan) -> None:
+        """Now, while every rank is known to be here. A rank that failed later would leave its peer waiting."""
+        for instruction in itertools.chain.from_iterable(plan.simulation.instructions):
+            instance = instruction.instance
+            if instruction.verb in COMMUNICATION and _rank_of(instruction.device) == self.rank:
+                members = [buffer.device for buffer in instance.reads]
+                self._peers.wire(members if instruction.verb == "reduce" else [instance.source, instance.device])
 
     def exchange(
         self,
@@ -122,7 +131,7 @@ class RankCluster(Cluster):
         return lambda inputs: [messenger.send(bucket, prepare(inputs), instance.source, instance.device)]
 
     def barrier(self) -> None:
-        self._peers.finish_on_gpu()
+        self._peers.await_arrivals()
         self._peers.all_gather_ints([0])
 
     def abort(self) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from fxplace.calibration.machine import measure_machine
 from fxplace.config.devices import Device, Devices, device_of
-from fxplace.core.timing import synchronize
+from fxplace.core.streams import synchronize
 from fxplace.distributed.peers import Peers
 from fxplace.planning.costs import Costs, DeviceRates, Link
 
@@ -49,19 +49,19 @@ def _with_rank(link: str, rank: int) -> str:
 
 
 def _ping_pong(peers: Peers, first: str, second: str) -> Link:
-    backend, wire = peers.wire([first, second])
+    wire = peers.wire([first, second])
     low, high = device_of(first).rank or 0, device_of(second).rank or 0
     is_first = peers.rank == low
     peer = high if is_first else low
 
     def one_way_seconds(nbytes: int, repeats: int) -> float:
-        data, times = torch.zeros(nbytes, dtype=torch.uint8, device=wire), []
+        data, times = torch.zeros(nbytes, dtype=torch.uint8, device=wire.device), []
         with peers.talking_to(peer):
             for _ in range(repeats + 1):
                 start = time.perf_counter()
-                for operation in (backend.send, backend.recv) if is_first else (backend.recv, backend.send):
-                    operation([data], peer, 0).wait()
-                synchronize(wire)
+                for operation in (wire.group.send, wire.group.recv) if is_first else (wire.group.recv, wire.group.send):
+                    operation([data], wire.ranks.index(peer), 0).wait()
+                synchronize(wire.device)
                 times.append((time.perf_counter() - start) / 2)
         return min(times[1:])
 

@@ -32,32 +32,37 @@ class Messenger:
         self._peers = peers
 
     def send(self, bucket: Bucket, bundles: Bundles, source: str, target: str) -> Pending:
-        peer = device_of(target).rank
-        backend, wire = self._peers.wire([source, target])
-        buffers = bucket.pack(bundles, wire)
-        with self._peers.talking_to(peer):
-            return Pending(peer, [backend.send([_as_bytes(buffer)], peer, 0) for buffer in buffers], buffers)
+        peer, wire = device_of(target).rank or 0, self._peers.wire([source, target])
+        buffers = bucket.pack(bundles, wire.device)
+        with self._peers.talking_to(peer), wire.calling:
+            works = [wire.group.send([_as_bytes(buffer)], wire.ranks.index(peer), 0) for buffer in buffers]
+        return Pending(peer, works, buffers)
 
     def receive(self, bucket: Bucket, source: str, target: str) -> Pending:
-        peer = device_of(source).rank
-        backend, wire = self._peers.wire([source, target])
-        buffers = bucket.blank(wire)
-        with self._peers.talking_to(peer):
-            works = [backend.recv([_as_bytes(buffer)], peer, 0) for buffer in buffers]
+        peer, wire = device_of(source).rank or 0, self._peers.wire([source, target])
+        buffers = bucket.blank(wire.device)
+        with self._peers.talking_to(peer), wire.calling:
+            works = [wire.group.recv([_as_bytes(buffer)], wire.ranks.index(peer), 0) for buffer in buffers]
         return Pending(peer, works, buffers, functools.partial(bucket.unpack, device=device_of(target).torch))
 
     def reduce(self, bucket: Bucket, bundles: Bundles, own: str, members: Sequence[str]) -> Pending:
         """Sum the bundles of `members` onto the first of them."""
-        backend, wire = self._peers.wire(members, among=[device_of(name).rank or 0 for name in members])
-        buffers = bucket.pack(bundles, wire)
-        with self._peers.talking_to(None):
-            works = [backend.allreduce([torch.view_as_real(each) if each.is_complex() else each]) for each in buffers]
+        wire = self._peers.wire(members)
+        buffers = bucket.pack(bundles, wire.device)
+        with self._peers.talking_to(None), wire.calling:
+            works = [
+                wire.group.allreduce([torch.view_as_real(each) if each.is_complex() else each]) for each in buffers
+            ]
         unpack = functools.partial(bucket.unpack, device=device_of(own).torch)
         return Pending(None, works, buffers, unpack if own == members[0] else None)
 
     def finish(self, pending: Pending) -> Bundles:
         self._peers.wait_for(pending.works, pending.peer)
-        return pending.unpack(pending.buffers) if pending.unpack else []
+        if pending.unpack is None:
+            return []
+        for buffer in pending.buffers[:1]:
+            self._peers.note_arrival(buffer.device)
+        return pending.unpack(pending.buffers)
 
 
 def _as_bytes(buffer: Tensor) -> Tensor:

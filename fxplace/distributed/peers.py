@@ -4,29 +4,42 @@ import atexit
 import contextlib
 import io
 import os
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from fxplace.config.devices import Devices, device_of
+from fxplace.config.devices import Devices, device_of, is_present
 from fxplace.core import torch_compat
-from fxplace.core.timing import synchronize
+from fxplace.core.streams import current_stream, selecting
 from fxplace.distributed.process_groups import ProcessGroups, give_way
 from fxplace.distributed.watchdog import Watchdog
 from fxplace.errors import PeerError, PlacementError
 
 _HOST = torch.device("cpu")
 _MOST_NUMBERS = 3
+_POLL_SECONDS = 1e-4
 
 
 class _Broken(Exception):
     """A message did not get through."""
+
+
+class Wire(NamedTuple):
+    """The connection for exchanges among some devices."""
+
+    group: Any
+    ranks: Sequence[int]
+    device: torch.device
+    """Where this rank's buffers must lie."""
+    calling: contextlib.AbstractContextManager[Any]
+    """To be held while the group is called."""
 
 
 class Peers:
@@ -44,15 +57,20 @@ class Peers:
         grace = min(2.0, timeout / 5)
         self._patience = timeout - 2 * grace
         self._groups = ProcessGroups(store, self.rank, self._patience)
-        gpus = (each.torch for each in map(device_of, devices) if (each.type, each.rank) == ("cuda", self.rank))
-        self._gpu = next(gpus, None) if dist.is_nccl_available() else None
-        self._has_work_on_gpu = False
+        self._own_gpus = [
+            name for name in devices if (device_of(name).type, device_of(name).rank) == ("cuda", self.rank)
+        ]
+        self._gpu_ids: dict[str, str] = {}
+        """For each GPU that NCCL can reach, what NCCL knows it by."""
+        self._wires: dict[tuple[str, ...], Wire] = {}
+        self._arrivals: dict[torch.device, Any] = {}
+        """For each GPU, an event after the last message that it has received."""
         self._death: str | None = None
         self._listening: dict[int, tuple[Any, NDArray[np.int64]]] = {}
         """For each round of the next barrier, by its distance, the receive and its buffer."""
         # A clone, because a store serves one thread at a time, and connecting blocks it.
         self._watchdog = Watchdog(store.clone(), self.rank, self.size, grace, on_alarm=self._groups.sever)
-        weakref.finalize(self, _close, self._watchdog, self._groups, self._listening)
+        weakref.finalize(self, _close, self._watchdog, self._groups, self._listening, self._wires)
 
     def connect(self) -> None:
         """Wait for every rank to reach its first call."""
@@ -60,6 +78,9 @@ class Peers:
             self._watchdog.wait_for_all(self._patience)
             self._groups.among("gloo", self._everyone)
         self._listen()
+        reachable = filter(is_present, self._own_gpus) if dist.is_nccl_available() else ()
+        for table in self.all_gather({name: _gpu_id(device_of(name).torch) for name in reachable}):
+            self._gpu_ids |= table
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -97,30 +118,57 @@ class Peers:
             raise _Broken("the other ranks" if peer is None else f"rank {peer}") from error
         self._watchdog.waits.pop()
 
-    def wire(self, devices: Sequence[str], among: Sequence[int] | None = None) -> tuple[Any, torch.device]:
-        """The backend for an exchange between `devices`, and the device on which this rank's buffers must lie."""
-        ranks = self._everyone if among is None else sorted(among)
-        with self.talking_to(None):
-            if self._gpu is None or any(device_of(name).type != "cuda" for name in devices):
-                return self._groups.among("gloo", ranks), _HOST
-            # NCCL knows one GPU for each rank, so a rank's other GPUs go through its first.
-            self._has_work_on_gpu = True
-            return self._groups.among("nccl", ranks), self._gpu
+    def wire(self, devices: Sequence[str]) -> Wire:
+        """Connects on first use, which all of the devices' ranks must reach in the same order."""
+        key = tuple(sorted(devices))
+        if key not in self._wires:
+            self._wires[key] = self._open_wire(key)
+        return self._wires[key]
+
+    def _open_wire(self, devices: Sequence[str]) -> Wire:
+        ranks = sorted(device_of(name).rank or 0 for name in devices)
+        # NCCL refuses two ranks on one GPU.
+        if len({self._gpu_ids[name] for name in devices if name in self._gpu_ids}) < len(devices):
+            members = self._everyone if len(ranks) == 2 else ranks
+            with self.talking_to(None):
+                return Wire(self._groups.among("gloo", members), members, _HOST, contextlib.nullcontext())
+        own = next(device_of(name).torch for name in devices if name in self._own_gpus)
+        byte = torch.zeros(1, dtype=torch.uint8, device=own)
+        # NCCL's rendezvous has no timeout and cannot be aborted, so nobody enters it before all are at its door.
+        for rank in ranks:
+            self.share(None, rank, ranks)
+        with self.talking_to(None), selecting(own):
+            group, position = self._groups.among("nccl", ranks, " ".join(devices)), ranks.index(self.rank)
+            if len(ranks) > 2:
+                group.allreduce([byte]).wait()
+            else:
+                for operation in (group.recv, group.send) if position else (group.send, group.recv):
+                    operation([byte], 1 - position, 0).wait()
+        return Wire(group, ranks, own, self._groups.enqueuing)
 
     def wait_for(self, works: Sequence[Any], peer: int | None) -> None:
         with self.talking_to(peer):
             for work in works:
                 work.wait()
-        if self._gpu is None:  # A rank that feeds a GPU leaves cores free, and must not fall behind.
+        if not self._own_gpus:  # A rank that feeds a GPU leaves cores free, and must not fall behind.
             give_way()
 
-    def finish_on_gpu(self) -> None:
+    def note_arrival(self, device: torch.device) -> None:
         """NCCL's `wait` only orders streams, so it does not show that the data has arrived."""
-        if self._gpu is not None and self._has_work_on_gpu:
-            self._has_work_on_gpu = False
-            with self.talking_to(None):
-                synchronize(self._gpu)
-                self._groups.require_sound()
+        if device.type == "cuda":
+            self._arrivals[device] = current_stream(device).record_event()
+
+    def await_arrivals(self) -> None:
+        """Wait for every message to the GPUs, but not for the work that is queued behind the last."""
+        deadline = time.monotonic() + self._patience
+        with self.talking_to(None):
+            while self._arrivals:
+                _, event = self._arrivals.popitem()
+                while not event.query():
+                    if time.monotonic() > deadline:
+                        raise TimeoutError
+                    time.sleep(_POLL_SECONDS)
+            self._groups.require_sound()
 
     def all_gather_ints(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's `numbers`, none of them negative. Also a barrier.
@@ -181,10 +229,16 @@ class Peers:
         return torch.load(io.BytesIO(received), map_location="cpu", weights_only=True, mmap=False)
 
 
-def _close(watchdog: Watchdog, groups: ProcessGroups, listening: dict[int, Any]) -> None:
+def _gpu_id(device: torch.device) -> str:
+    """NCCL takes processes with different `NCCL_HOSTID`s for different machines."""
+    return f"{os.environ.get('NCCL_HOSTID')} {torch.cuda.get_device_properties(device).uuid}"
+
+
+def _close(watchdog: Watchdog, groups: ProcessGroups, *users: dict[Any, Any]) -> None:
     watchdog.close()
     groups.close()
-    listening.clear()
+    for table in users:
+        table.clear()
 
 
 def _default_group(timeout: float) -> Any:

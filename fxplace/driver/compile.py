@@ -37,6 +37,7 @@ def compile_call(
 
     progress("planning")
     context = Context(options, captured.script, captured.module_names, captured.fake_mode, costs)
+    context.locations = session.locations(captured.script)
     graph = run_passes(captured.graph, PREPARING, context)
     context.required_homes = required_homes(context, inherited_homes(bindings), captured.is_training)
     sizes = footprints(captured.script, bindings, options.devices)

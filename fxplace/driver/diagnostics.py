@@ -11,6 +11,7 @@ from fxplace.core import ir
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.work import work_of
 from fxplace.planning.compiled_plan import CompiledPlan, Join
+from fxplace.planning.headroom import budget_for
 
 _POORLY_SPLIT = 0.5
 
@@ -78,7 +79,8 @@ def explain_shortfall(
     resident: Mapping[str, float],
 ) -> str:
     """Why even the leanest plan, which `graph` is, does not fit."""
-    overfull = [name for name, peak in peaks.items() if peak > budgets.get(name, math.inf)]
+    peaks = {name: budget_for(name, peak) for name, peak in peaks.items()}
+    overfull = [name for name, peak in peaks.items() if peak >= budgets.get(name, math.inf)]
     device = max(overfull, key=lambda name: peaks[name] / budgets[name])
     slots = context.script.slots
     sizes = {slots[slot].name: slots[slot].nbytes for slot, home in context.homes.items() if home == device}

@@ -14,9 +14,11 @@ import torch
 import torch.distributed as dist
 
 from fxplace.capture.aliasing import refuse_shared_memory
-from fxplace.capture.trace import Request, trace_device
+from fxplace.capture.trace import Request
 from fxplace.config.options import Options
 from fxplace.core.script import Bindings
+from fxplace.core.streams import selecting
+from fxplace.core.trace_target import TraceTarget
 from fxplace.distributed.cluster import RankCluster
 from fxplace.driver.compile import compile_call
 from fxplace.driver.plan_cache import Entry, PlanCache
@@ -46,7 +48,7 @@ class Dispatcher:
         self, arguments: inspect.BoundArguments, watch: Watcher | None = None, busy: dict[str, float] | None = None
     ) -> Any:
         """`watch` sees each plan before it runs. Each worker's busy seconds are added to `busy`."""
-        with self._lock, self._together(), Rollback() as rollback:
+        with self._lock, self._together(), selecting(self.session.first_device), Rollback() as rollback:
             self.session.require_devices()
             while True:
                 entry, bindings = self._select(arguments, rollback)
@@ -58,7 +60,7 @@ class Dispatcher:
                     return outcome
 
     def plan(self, arguments: inspect.BoundArguments) -> Entry:
-        with self._lock, self.planning():
+        with self._lock, self.planning(), selecting(self.session.first_device):
             return self._select(arguments, Rollback())[0]
 
     def gather(self, device: torch.device, rank: int | None) -> None:
@@ -78,7 +80,7 @@ class Dispatcher:
     def _together(self) -> contextlib.AbstractContextManager[None]:
         """The ranks connect at the first call, since the process group may not exist when the step is made."""
         if self.options.is_distributed and self.session.rank is None:
-            self.session.cluster = RankCluster(self.options, self._group)
+            self.session.join(RankCluster(self.options, self._group))
         return self.session.cluster.together()
 
     def _select(self, arguments: inspect.BoundArguments, rollback: Rollback) -> tuple[Entry, Bindings]:
@@ -91,27 +93,28 @@ class Dispatcher:
         self.cache.note_miss(arguments.arguments, rollback.missed_branch)
         count = self.options.microbatches or rollback.microbatches
         with showing_progress(f"compiling {getattr(self.function, '__name__', 'the step')}") as progress:
-            try:
-                entry, bindings = compile_call(self._request(arguments, rollback), self.session, count, progress)
-            except MissingKernelError:
-                portable = self._request(arguments, rollback, is_portable=True)
-                entry, bindings = compile_call(portable, self.session, count, progress)
+            *faster, last = (self._request(arguments, rollback, target) for target in self.session.trace_targets())
+            for request in faster:
+                with contextlib.suppress(MissingKernelError):
+                    entry, bindings = compile_call(request, self.session, count, progress)
+                    break
+            else:
+                entry, bindings = compile_call(last, self.session, count, progress)
         self.cache.add(entry)
         if folder := os.environ.get("FXPLACE_DUMP"):
             rank = "" if self.session.rank is None else f"-rank{self.session.rank}"
             entry.plan.dump(Path(folder) / f"plan-{next(_dump_numbers)}{rank}")
         return entry, bindings
 
-    def _request(self, arguments: inspect.BoundArguments, rollback: Rollback, is_portable: bool = False) -> Request:
+    def _request(self, arguments: inspect.BoundArguments, rollback: Rollback, target: TraceTarget) -> Request:
         return Request(
             self.function,
             arguments,
             self.options.devices,
-            trace_device(self.options.devices),
+            target,
             self.options.models,
             frozenset(self.cache.changing),
             rollback.known,
             rollback.sampled,
             may_guess=self.session.rank is None,  # A rank holds only its own weights.
-            is_portable=is_portable,
         )

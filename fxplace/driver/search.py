@@ -18,6 +18,7 @@ from fxplace.passes.support.task_graph import build_tasks
 from fxplace.passes.support.workload import summarise
 from fxplace.planning.costs import no_work
 from fxplace.planning.footprint import Footprint
+from fxplace.planning.headroom import usable
 from fxplace.planning.placement.planner import Planner, Proposal
 from fxplace.planning.placement.workload import Strategy
 from fxplace.planning.schedule.simulator import CommitCost, Setting, Simulation, simulate
@@ -61,7 +62,8 @@ class Search:
     ) -> None:
         self._context = context
         self._footprints = footprints
-        self._budgets = budgets
+        self._given_budgets = budgets
+        self._budgets = {name: usable(name, budget) for name, budget in budgets.items()}
         self._progress = progress
         self._whole = graph
         self._split: fx.Graph | None = None
@@ -75,7 +77,7 @@ class Search:
             summarise(self._split, context, footprints) if self._split else None,
             options.devices,
             context.costs,
-            budgets,
+            self._budgets,
             count if self._split else 1,
             may_evict=options.offload is not False or options.recompute is not False,
         )
@@ -174,7 +176,7 @@ class Search:
                 closest = trial
         assert closest is not None
         peaks, resident = closest.simulation.peak_memory, self._resident(closest.context)
-        raise MemoryBudgetError(explain_shortfall(closest.graph, closest.context, peaks, self._budgets, resident))
+        raise MemoryBudgetError(explain_shortfall(closest.graph, closest.context, peaks, self._given_budgets, resident))
 
     def _excess(self, trial: Trial) -> float:
         return max(trial.simulation.peak_memory[device] / self._budgets[device] for device in self._overfull(trial))
@@ -205,11 +207,7 @@ class Search:
         resident: dict[str, float] = defaultdict(float)
         for index, slot in enumerate(context.script.slots):
             for device in (
-                [context.homes[index]]
-                if index in context.homes
-                else ()
-                if slot.has_home
-                else context.everywhere(slot.device)
+                [context.homes[index]] if index in context.homes else () if slot.has_home else context.everywhere(slot)
             ):
                 resident[device] += self._footprints[index].resident
         return resident

@@ -63,7 +63,7 @@ class Costs:
     """Rates are looked up by a device's name, then by its type, then under `accelerator`.
 
     Links are looked up under `source>target`, then by kind: `shared` between host workers, `host` to or from
-    host memory, `peer` between accelerators, and `network` between processes or groups of `domain` accelerators.
+    host memory, `peer` between accelerators in one server of `domain`, and `network` between other processes.
     """
 
     def __init__(
@@ -119,7 +119,10 @@ class Costs:
             return Link(self.links["shared"].latency if "shared" in self.links else 0.0, math.inf)
         keys = [f"{source}>{target}"]
         if one.rank != other.rank:
-            keys += [f"rank:{one.rank}>rank:{other.rank}", "network"]
+            # Ranks fill one server after another. Two that name the same GPU must be on different ones.
+            is_near = self.domain and (one.rank or 0) // self.domain == (other.rank or 0) // self.domain
+            is_peer = is_near and not (one.is_host or other.is_host) and one.index != other.index
+            keys += [f"rank:{one.rank}>rank:{other.rank}", *(["peer"] if is_peer else []), "network"]
         elif one.is_host or other.is_host:
             keys.append("host")
         else:

@@ -36,6 +36,8 @@ class Preset(NamedTuple):
     """One way."""
     host_gb_s: float
     network_gbit_s: float
+    has_tf32: bool = True
+    """cuDNN then runs fp32 convolutions on the tensor cores, at half of their rate."""
 
     def devices(self) -> dict[str, DeviceRates]:
         single, half = self.fp32_tflops * 1e12, self.half_tflops * 1e12
@@ -48,7 +50,7 @@ class Preset(NamedTuple):
             matmul_bytes=bandwidth,
             matmul=single * _COMPUTE_SHARE,
             half_matmul=half * _COMPUTE_SHARE,
-            convolution=single * _COMPUTE_SHARE,
+            convolution=(half / 2 if self.has_tf32 else single) * _COMPUTE_SHARE,
             attention=single * _ATTENTION_SHARE,
             attention_rows=NO_LIMIT,
             transcendentals=single / 32,
@@ -73,8 +75,8 @@ PRESETS = {
     "h100-pcie": Preset(51, 756, 2000, 79, 64, 64, 200),
     "a100-nvlink": Preset(19.5, 312, 2039, 79, 300, 32, 200),
     "a100-pcie": Preset(19.5, 312, 1935, 79, 32, 32, 100),
-    "v100-nvlink": Preset(15.7, 125, 900, 31, 150, 16, 100),
+    "v100-nvlink": Preset(15.7, 125, 900, 31, 150, 16, 100, has_tf32=False),
     "l4-pcie": Preset(30.3, 121, 300, 22, 32, 32, 25),
-    "t4-pcie": Preset(8.1, 65, 320, 15, 16, 16, 25),
+    "t4-pcie": Preset(8.1, 65, 320, 15, 16, 16, 25, has_tf32=False),
     "rtx4090-pcie": Preset(82.6, 165, 1008, 23, 16, 32, 10),
 }

@@ -1,7 +1,7 @@
 """The processes that run a step. `SingleProcess` is the local form, and `RankCluster` the distributed one."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -30,14 +30,14 @@ class Cluster(Protocol):
     def together(self) -> contextlib.AbstractContextManager[None]:
         """A failure in here ends the step in every process."""
 
+    def all_gather(self, value: Any) -> list[Any]:
+        """Every process's `value`, which is plain data."""
+
     def agree_on_call(self, script: Script, bindings: Bindings, graph: fx.Graph) -> None:
         """At the first capture, refuse ranks that differ."""
 
     def costs(self, given: Costs | None, progress: Callable[[str], None]) -> Costs:
         """The one cost model that all processes plan with. It is measured unless it was given."""
-
-    def as_owners_see(self, by_device: Mapping[str, int]) -> dict[str, int]:
-        """For each device, the number that its own process found."""
 
     def admit(self, placement: StatePlacement, modules: Sequence[nn.Module]) -> None:
         """Prepare for a plan's first run."""
@@ -78,8 +78,8 @@ class SingleProcess(Cluster):
     def costs(self, given: Costs | None, progress: Callable[[str], None]) -> Costs:
         return given or Costs("measured", *measure_machine(self._options.devices, progress))
 
-    def as_owners_see(self, by_device: Mapping[str, int]) -> dict[str, int]:
-        return dict(by_device)
+    def all_gather(self, value: Any) -> list[Any]:
+        return [value]
 
     def begin(self, placement: StatePlacement, bindings: Bindings, moves: Sequence[Move], seed: int) -> int:
         return seed

@@ -49,6 +49,16 @@ class Executable:
         updating = sum(span.end - span.start for span in plan.simulation.spans if span.instance is None)
         self._commits_alone = len(host_workers) > 1 and updating * (cores - 1) < _IDLE_SPIN_SECONDS
         self._has_run = False
+        self._resident = dict.fromkeys(local, 0.0) | dict(plan.simulation.setting.resident)
+        caller = next((index for index, slot in enumerate(script.slots) if slot.argument is not None), None)
+        self._due_beside = {
+            node.args[1]: slot
+            for node in plan.graph.find_nodes(op="call_function", target=ir.store)
+            if (slot := caller if node.meta["slot"] is None else node.meta["slot"]) is not None
+            and plan.options.is_distributed
+            and not script.slots[slot].has_home
+        }
+        """Across ranks, the stored values that belong on the device of a tensor that may have moved."""
         self._elsewhere = {
             node.args[1]: ir.operand(node)
             for node in plan.graph.find_nodes(op="call_function", target=ir.store)
@@ -78,7 +88,14 @@ class Executable:
             for sample in self._script.samples:
                 if sample.commit == segment.commits_before:
                     bindings.sampled.setdefault((sample.name, sample.commit), sample.read())
-            self._run_segment(number, executor, bindings)
+            try:
+                # After a commit, the call could not start again without the cap.
+                with self._session.allocator_cap.applied({} if segment.commits_before else self._resident):
+                    self._run_segment(number, executor, bindings)
+            except torch.OutOfMemoryError:
+                if segment.commits_before or not self._session.allocator_cap.lift():
+                    raise
+                return Miss()
             if miss := self._check(segment, bindings, rollback, outcomes):
                 return miss
             if segment.commit is not None and not rollback.redo():
@@ -89,7 +106,10 @@ class Executable:
 
     def _run_segment(self, number: int, executor: Executor, bindings: Bindings) -> None:
         for load in self._program.loads[number]:
-            executor.load(load.key, tuple([self._read(read, bindings) for read in load.reads]), load.readers)
+            values = [self._read(read, bindings) for read in load.reads]
+            if self._plan.options.is_distributed:  # The plan knows where each rank's inputs lay at the first call.
+                values = [each if each.device == load.device else each.detach().to(load.device) for each in values]
+            executor.load(load.key, tuple(values), load.readers)
         instructions, by_device = self._program.segments[number], self._by_device[number]
         listed = [name for name in by_device if name in self._threads]
         # Inductor compiles on first use, and tracing is not safe beside other threads.
@@ -105,7 +125,9 @@ class Executable:
                 route.finish()
         for key, value in bindings.stored.items():
             if value.requires_grad:  # A parameter that is handed back as it is.
-                bindings.stored[key] = value.detach()
+                bindings.stored[key] = value = value.detach()
+            if key in self._due_beside:
+                bindings.stored[key] = value.to(bindings.tensors[self._due_beside[key]].device)
         if self._plan.simulation.instructions[number]:
             self._session.cluster.barrier()
 

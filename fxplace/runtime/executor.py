@@ -11,7 +11,7 @@ import torch
 
 from fxplace.config.devices import device_of
 from fxplace.core import torch_compat
-from fxplace.runtime.copies import current_stream
+from fxplace.core.streams import current_stream, has_streams
 from fxplace.runtime.program import BoundInstruction, CallState
 from fxplace.runtime.workers import Aborted, Workers
 
@@ -46,11 +46,10 @@ class Executor:
         threads: Mapping[str, int],
         on_abort: Callable[[], None],
     ) -> None:
+        devices = {name: device_of(name).torch for name in by_device}
         # Workers adopt the caller's streams, so that the step is ordered with the caller's own work.
-        streams = {
-            name: None if device_of(name).is_host else current_stream(device_of(name).torch) for name in by_device
-        }
-        jobs = {name: functools.partial(self._walk, by_device[name], streams[name]) for name in by_device}
+        streams = {name: current_stream(device) for name, device in devices.items() if has_streams(device)}
+        jobs = {name: functools.partial(self._walk, by_device[name], streams.get(name)) for name in by_device}
 
         def abort() -> None:
             self._is_aborted = True
@@ -67,7 +66,9 @@ class Executor:
         self._inboxes = {device: SimpleQueue() for device in self._inboxes}
 
     def _walk(self, program: Sequence[BoundInstruction], stream: Any) -> None:
-        with _kernel_modes(), stream or contextlib.nullcontext():
+        if stream is not None:
+            torch.get_device_module(stream.device).set_stream(stream)  # It selects the device too.
+        with _kernel_modes():
             for bound in program:
                 if self._is_aborted:
                     raise Aborted
@@ -121,6 +122,5 @@ def _kernel_modes() -> Iterator[None]:
         torch.no_grad(),
         torch_compat.without_autocast(),
         torch_compat.below_autograd(),
-        torch_compat.without_jit_passes(),
     ):
         yield

@@ -1,23 +1,22 @@
 """Gives each instruction of a schedule its meaning, and works out where each value goes and when it is dropped."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxplace.codegen import inductor
-from fxplace.codegen.host.torchscript import NativeBackend
-from fxplace.codegen.lower import Backend, TaskFunction, lower
+import torch
+
+from fxplace.codegen.lower import TaskFunction
 from fxplace.codegen.rng import derive
-from fxplace.codegen.specialize import Specialization, Variant
+from fxplace.codegen.specialize import Variant
 from fxplace.config.devices import device_of, shares_memory
 from fxplace.core import ir, torch_compat
 from fxplace.core.script import Read
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.schedule.instructions import Instruction, Key
 from fxplace.planning.schedule.unroll import TaskInstance
-from fxplace.runtime.copies import Bundles, Route
+from fxplace.runtime.copies import BlockingRoute, Bundles, InFlight, route_between
 from fxplace.runtime.session import Session
 
 
@@ -53,6 +52,7 @@ class BoundInstruction:
 class Load:
     key: int
     reads: list[Read]
+    device: torch.device
     readers: Sequence[str]
 
 
@@ -60,7 +60,7 @@ class Program:
     """This process's part of a schedule."""
 
     def __init__(self, plan: CompiledPlan, session: Session, threads: dict[str, int]) -> None:
-        self.routes: dict[tuple[str, str], Route] = {}
+        self.routes: dict[tuple[str, str], BlockingRoute] = {}
         self.segments: list[list[BoundInstruction]] = []
         self.loads: list[list[Load]] = []
         self._operations = _Operations(plan, session, threads, self.routes)
@@ -80,6 +80,7 @@ class Program:
                     Load(
                         self._number(buffer),
                         [node.meta["read"] for node in plan.tasks.bundles[buffer.bundle].values],
+                        device_of(instance.device).torch,
                         list(self._readers[buffer]),
                     )
                     for instance in loads
@@ -111,7 +112,11 @@ class Program:
 
 class _Operations:
     def __init__(
-        self, plan: CompiledPlan, session: Session, threads: dict[str, int], routes: dict[tuple[str, str], Route]
+        self,
+        plan: CompiledPlan,
+        session: Session,
+        threads: dict[str, int],
+        routes: dict[tuple[str, str], BlockingRoute],
     ):
         self._plan = plan
         self._session = session
@@ -120,8 +125,6 @@ class _Operations:
         self._rows = ir.micro_rows(plan.batch, plan.strategy.microbatches)
         self._is_seeded = not keeps_eager_draws(plan)
         self._functions: dict[tuple[int, Variant], TaskFunction] = {}
-        self._native = NativeBackend()
-        self._inductor = functools.cache(inductor.InductorBackend)
 
     def of(self, instruction: Instruction) -> Operation:
         instance = instruction.instance
@@ -135,14 +138,25 @@ class _Operations:
         if shares_memory(instance.source, instance.device):
             return lambda inputs, call: prepare(inputs)
         ends = (instance.source, instance.device)
-        route = self._routes[ends] = self._routes.get(ends) or Route(*(device_of(name).torch for name in ends))
+        if ends not in self._routes:
+            source, target = (device_of(name).torch for name in ends)
+            self._routes[ends] = route_between(source, target, self._session.pinned_pool)
+        return self._copy(instruction, self._routes[ends], prepare)
+
+    def _copy(self, instruction: Instruction, route: BlockingRoute, prepare: Callable[[Bundles], Bundles]) -> Operation:
         if instruction.verb == "depart":
-            return lambda inputs, call: [route.depart(list(inputs))]
+            return lambda inputs, call: [route.depart(prepare(inputs))]
         if instruction.verb == "land":
-            return lambda inputs, call: route.land(*inputs[0])
-        if device_of(instance.source).is_host:
-            return lambda inputs, call: [route.fetch(inputs, None, prepare)]
-        return lambda inputs, call: [route.fetch(inputs[0][0], inputs[0][1], prepare)]
+            return lambda inputs, call: route.land(inputs[0])
+        if instruction.verb == "release":
+            return lambda inputs, call: route.release(inputs[0]) or ()  # type: ignore[func-returns-value]
+        if device_of(instruction.instance.source).is_host:
+            return lambda inputs, call: route.fetch(InFlight(prepare(inputs), None))[:1]
+        copied = [
+            node for node in self._plan.tasks.tasks[instruction.instance.task].nodes if node.target is ir.transfer
+        ]
+        is_offload = bool(copied) and all(user.target is ir.offload for node in copied for user in node.users)
+        return lambda inputs, call: route.fetch(inputs[0], is_offload)
 
     def _exchange(self, instruction: Instruction) -> Operation:
         instance = instruction.instance
@@ -178,23 +192,15 @@ class _Operations:
         task = graph.tasks[instance.task]
         is_first = instance.is_first or not any(graph.bundles[bundle].kind == "running" for bundle in task.outputs)
         place, threads = device_of(device).torch, self._threads.get(device, 1)
-        is_for_compiler = self._plan.options.backend == "inductor" and place.type in inductor.DEVICE_TYPES
-        variant = Variant(place, rows.size, rows.batch, is_first, self._is_seeded, threads, is_for_compiler)
+        is_budgeted = device in self._plan.options.memory
+        variant = Variant(place, rows.size, rows.batch, is_first, self._is_seeded, threads, is_budgeted)
         if (instance.task, variant) not in self._functions:
             joined = [
                 len(self._rows) * (not task.is_split and graph.bundles[bundle].kind == "each") for bundle in task.inputs
             ]
-            specialized = Specialization(task, graph.bundles, self._plan.constants, variant)
-            self._functions[instance.task, variant] = lower(
-                specialized, joined, self._backend(device, variant) if task.kind == "compute" else None
-            )
+            function = self._session.backend.compile(task, graph.bundles, self._plan.constants, variant, joined)
+            self._functions[instance.task, variant] = function
         return self._functions[instance.task, variant]
-
-    def _backend(self, device: str, variant: Variant) -> Backend | None:
-        if variant.is_for_compiler:
-            return self._inductor(variant.threads)
-        # A fused run holds all its inputs until it ends, which the count of bytes does not allow for.
-        return self._native if variant.device.type == "cpu" and device not in self._plan.options.memory else None
 
 
 def _add(inputs: list[Any], _: CallState) -> Sequence[Any]:

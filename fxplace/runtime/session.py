@@ -1,31 +1,51 @@
 """What all the plans of one step share: its workers, its cluster, its cost model and its memory budgets."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fxplace.calibration.machine import memory_info
+from fxplace.codegen.backends import Backend
 from fxplace.config.devices import device_of, is_present, require_present, shares_memory
 from fxplace.config.options import Options
 from fxplace.core import torch_compat
-from fxplace.core.script import Bindings
+from fxplace.core.script import Bindings, Script
+from fxplace.core.trace_target import TraceTarget, kind_of, native_device, trace_targets
 from fxplace.planning.costs import Costs
 from fxplace.runtime import state
+from fxplace.runtime.allocator_cap import AllocatorCap
 from fxplace.runtime.cluster import Cluster, SingleProcess
+from fxplace.runtime.pinned_pool import PinnedPool
 from fxplace.runtime.workers import Workers
+
+_OUTSIDE_THE_ALLOCATOR = 2**30
+"""Bytes that a default budget leaves on a GPU, for NCCL's buffers and the kernels that CUDA loads on first use."""
 
 
 class Session:
     def __init__(self, options: Options, costs: Costs | None) -> None:
         self.options = options
         self.workers = Workers()
+        # Ranks cannot start a call again alone, so for them the plan's headroom must do.
+        self.allocator_cap = AllocatorCap({} if options.is_distributed else options.memory)
+        self.backend = Backend(options.backend)
+        self.pinned_pool = PinnedPool()
         self.cluster: Cluster = SingleProcess(options)
         self.placed: dict[int, Tensor] = {}
         """By `id`, the tensors that `gather` must bring back."""
         self._costs = costs
         self._budgets: dict[str, int] | None = None
+        self._trace_targets: list[TraceTarget] | None = None
+        self._locations: dict[str, list[str]] | None = None
         self._has_devices = False
+
+    def join(self, cluster: Cluster) -> None:
+        """What was found while planning alone does not hold for the ranks."""
+        self.cluster = cluster
+        self._budgets = self._trace_targets = self._locations = None
+        vars(self).pop("first_device", None)
 
     @property
     def rank(self) -> int | None:
@@ -33,6 +53,11 @@ class Session:
 
     def owns(self, device: str) -> bool:
         return device_of(device).rank == self.rank
+
+    @functools.cached_property
+    def first_device(self) -> torch.device:
+        """This process's first accelerator, else the host."""
+        return native_device([name for name in self.options.devices if self.rank is None or self.owns(name)])
 
     def require_devices(self) -> None:
         if not self._has_devices:
@@ -43,17 +68,31 @@ class Session:
         self._costs = self.cluster.costs(self._costs, progress)
         return self._costs
 
+    def trace_targets(self) -> list[TraceTarget]:
+        if self._trace_targets is None:
+            self._trace_targets = trace_targets(self.first_device, self.cluster.all_gather(kind_of(self.first_device)))
+        return self._trace_targets
+
+    def locations(self, script: Script) -> dict[str, list[str]]:
+        """For each tensor that has no home, its device in every process, as of the first call."""
+        if self._locations is None:
+            own = {slot.name: str(slot.device) for slot in script.slots if not slot.has_home}
+            tables = self.cluster.all_gather(own)
+            self._locations = {name: [table.get(name, "cpu") for table in tables] for name in own if len(tables) > 1}
+        return self._locations
+
     def budgets(self, bindings: Bindings) -> dict[str, int]:
         """By default, what a device has free at the first plan, plus the state already on it."""
         if self._budgets is None:
-            found = {name: self._room(name, bindings) for name in self.options.devices}
-            self._budgets = self.cluster.as_owners_see(found) | dict(self.options.memory)
+            assert self._costs is not None
+            found = {name: int(self._costs.rates(name).memory) for name in self.options.devices}
+            own = {name: self._room(name, bindings) for name in found if self.owns(name) and is_present(name)}
+            for table in self.cluster.all_gather(own):
+                found |= table
+            self._budgets = found | dict(self.options.memory)
         return self._budgets
 
     def _room(self, name: str, bindings: Bindings) -> int:
-        assert self._costs is not None
-        if not self.owns(name) or not is_present(name):
-            return int(self._costs.rates(name).memory)
         device = device_of(name).torch
         tensors = [tensor for tensor in bindings.tensors if tensor.device == device and tensor.is_leaf]
         states = [optimizer.state[tensor] for tensor in tensors for optimizer in state.optimizers_of(tensor)]
@@ -61,6 +100,8 @@ class Session:
         free, total = memory_info(device)
         # Weights that are mapped from a file take no memory yet, and may be larger than all of it.
         room = min(total, free + sum(each.numel() * each.itemsize for each in held if isinstance(each, Tensor)))
+        if device.type == "cuda":
+            room -= min(_OUTSIDE_THE_ALLOCATOR, room // 8)
         return max(1, room // sum(shares_memory(name, other) for other in self.options.devices))
 
     def gather(self, device: torch.device, rank: int | None) -> None:

@@ -48,6 +48,13 @@ def move(tensor: Tensor, device: torch.device) -> None:
             state.update(moved)
 
 
+def pin(tensor: Tensor) -> None:
+    """For a weight on the host that a GPU fetches each step. A copy from pageable memory is slow, and blocks."""
+    if not tensor.is_pinned():
+        with torch.inference_mode(False):
+            torch_compat.replace_data(tensor, torch.empty_like(tensor, pin_memory=True).copy_(tensor.detach()))
+
+
 def replace(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:
     tensor.grad = None
     torch_compat.replace_data(tensor, data)

@@ -33,6 +33,11 @@ class StatePlacement:
         self.is_first = True
         self._when_all_at_home: list[object] | None = None
         read = {ir.slot_index(node) for node in plan.graph.find_nodes(op="placeholder")}
+        self._fetched_by_gpus = {
+            ir.slot_index(ir.base_of(ir.operand(node)))
+            for node in plan.graph.find_nodes(op="call_function", target=ir.transfer)
+            if any((each.type, each.rank) == ("cuda", rank) for each in map(device_of, ir.devices_of(node)))
+        }
         self.homeless = [
             index for index, slot in enumerate(plan.script.slots) if slot.kind == "other" and index in read
         ]
@@ -85,6 +90,8 @@ class StatePlacement:
         for slot, tensor, home in moves:
             if (place := self._places[slot]) is not None:
                 state.move(tensor, place)
+                if place.type == "cpu" and slot in self._fetched_by_gpus:
+                    state.pin(tensor)
             set_home(tensor, home)
             self._placed[id(tensor)] = tensor
         self.is_first = False

@@ -1,6 +1,6 @@
 """What passes know besides the graph."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,8 @@ class Context:
     costs: Costs
     required_homes: Mapping[int, Home] = field(default_factory=dict)
     """By slot: what rules and earlier plans have settled."""
+    locations: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Across ranks, for each tensor with no home: its device on each rank."""
     batch: int = 1
     strategy: Strategy = field(default_factory=Strategy)
     homes: dict[int, str] = field(default_factory=dict)
@@ -40,11 +42,22 @@ class Context:
     def ranks(self) -> list[int | None]:
         return list(dict.fromkeys(device_of(name).rank for name in self.options.devices))
 
-    def everywhere(self, location: torch.device | None) -> Devices:
-        """Where every process keeps its own copy of something that has no home. None stands for the first device."""
-        if location is None:
-            location = device_of(self.options.devices[0]).torch if len(self.ranks) == 1 else torch.device("cpu")
-        return names_for(location, self.options.devices, self.ranks)
+    def everywhere(self, slot: Slot | None) -> Devices:
+        """Where every process keeps its own copy of a tensor that has no home. None stands for a Python number."""
+        if slot is None or slot.name not in self.locations:
+            # Ranks compare locations at the first call alone, so what a later call adds is read from the host.
+            own = slot.device if slot and not self.locations else torch.device("cpu")
+            return names_for([str(own)] * len(self.ranks), self.options.devices, self.ranks)
+        by_rank = self.locations[slot.name]
+        return names_for([by_rank[rank or 0] for rank in self.ranks], self.options.devices, self.ranks)
+
+    @property
+    def result_devices(self) -> Devices:
+        """Beside the first tensor argument. Without one, on the first device, or in each rank's host memory."""
+        first = next((slot for slot in self.script.slots if slot.argument is not None), None)
+        if first is None and len(self.ranks) == 1:
+            return names_for([str(device_of(self.options.devices[0]).torch)], self.options.devices, self.ranks)
+        return self.everywhere(first)
 
     def is_budgeted(self, device: str) -> bool:
         """Whether it must hold no more than the simulator counts. A host with no budget trades memory for speed."""

@@ -74,6 +74,12 @@ def pointwise(node: fx.Node) -> Iterator[Option]:
         yield Option([_broadcast(value, shape, dim) for value in tensor_arguments(node)], _all_outputs(node, dim))
 
 
+def along_all_but_scratch(node: fx.Node) -> Iterator[Option]:
+    """For a pointwise op whose second result is scratch data."""
+    for dim in range(len(_shape(node))):
+        yield Option([dim], [dim, OPAQUE])
+
+
 def permute(node: fx.Node) -> Iterator[Option]:
     rank, arguments = len(_shape(node)), ir.arguments(node)
     order = [dim % rank for dim in arguments.get("dims", range(rank))]
@@ -198,7 +204,7 @@ def leading(inputs: str, *outputs: Dim, opaque: str = "") -> SplitRule:
     """For ops whose named inputs have the batch first. Results past the listed ones are opaque."""
 
     def rule(node: fx.Node) -> Iterator[Option]:
-        arguments, shape = ir.arguments(node), _shape(ir.operand(node))
+        arguments, shape = ir.arguments(node), _shape(tensor_arguments(node)[0])
         if arguments.get("training") or arguments.get("train"):  # Batch statistics mix the rows.
             return
         dims: dict[str, Dim] = dict.fromkeys(inputs.split(), 0) | dict.fromkeys(opaque.split(), OPAQUE)
@@ -289,7 +295,7 @@ _FUSED_ATTENTION = " ".join(f"_scaled_dot_product_{kind}_attention" for kind in 
 RULES = _table(
     ("_to_copy clone copy fill masked_fill where expand full empty rand randn rand_like randn_like", pointwise),
     ("bernoulli native_dropout native_dropout_backward normal_functional uniform floor_divide", pointwise),
-    ("_prelu_kernel _prelu_kernel_backward log_sigmoid_forward log_sigmoid_backward", pointwise),
+    ("_prelu_kernel _prelu_kernel_backward", pointwise),
     (_with_backward("gelu silu mish elu leaky_relu hardtanh hardswish hardsigmoid softplus threshold"), pointwise),
     ("t transpose permute", permute),
     ("view squeeze unsqueeze", reshape),
@@ -317,7 +323,12 @@ RULES = _table(
     ("native_group_norm", leading("input", 0, 0, 0)),
     ("native_group_norm_backward", leading("grad_out input mean rstd", 0, PARTIAL, PARTIAL)),
     ("_native_batch_norm_legit_no_training native_batch_norm", leading("input", 0)),
-    ("native_batch_norm_backward", leading("grad_out input", 0, PARTIAL, PARTIAL, opaque="save_mean save_invstd")),
+    ("native_batch_norm_backward", leading("grad_out input", 0, PARTIAL, PARTIAL)),
+    ("_thnn_fused_lstm_cell", leading("input_gates hidden_gates cx", 0, 0, 0)),
+    ("_thnn_fused_lstm_cell_backward_impl", leading("grad_hy grad_cy cx cy workspace", 0, 0, PARTIAL)),
+    ("_thnn_fused_gru_cell", leading("input_gates hidden_gates hx", 0, 0)),
+    ("_thnn_fused_gru_cell_backward", leading("grad_hy workspace", 0, 0, 0, PARTIAL, PARTIAL)),
+    ("log_sigmoid_forward", along_all_but_scratch),
     (f"_scaled_dot_product_flash_attention_for_cpu {_FUSED_ATTENTION}", leading(_ATTENTION, 0, 0)),
     ("_scaled_dot_product_flash_attention_for_cpu_backward", leading(_ATTENTION, 0, 0, 0)),
     (

@@ -19,8 +19,8 @@ def overwritten(monkeypatch):
     """The ops that were allowed to write over an input."""
     found, decide = set(), buffers.may_overwrite_first
 
-    def watched(node, task):
-        if is_allowed := decide(node, task):
+    def watched(node):
+        if is_allowed := decide(node):
             found.add(node.target)
         return is_allowed
 

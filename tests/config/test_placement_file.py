@@ -25,7 +25,7 @@ JSON = json.dumps(
 
 
 def meaning(rules):
-    return [(rule.segments, rule.phase, rule.devices) for rule in rules]
+    return [(rule.components, rule.phase, rule.devices) for rule in rules]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -148,7 +148,7 @@ def test_writes_through_views_and_global_pooling_do_not_stop_the_split():
         layers = [nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Conv2d(4, 4, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
         return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
-    with warnings.catch_warnings(instruction="error", category=UserWarning):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         world = run(regression, random_batches((6, 4, 4, 4), (6, 4)), "1f1b", model, microbatches=3)
     assert world.step.plans[0].microbatches == 3
 

@@ -284,5 +284,6 @@ def test_benchmark_explains_a_bad_file(document, message, tmp_path, monkeypatch)
 
 
 def test_it_loads_without_torch():
-    code = "import sys, fxplace.planning.solver, fxplace.planning.scheduler; sys.exit('torch' in sys.modules)"
+    code = "import sys, fxplace.planning.partition.solver, fxplace.planning.schedule.scheduler\n"
+    code += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=100).returncode == 0

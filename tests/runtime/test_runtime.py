@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+import weakref
 
 import pytest
 import torch
@@ -14,11 +15,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import fxplace
-from fxplace.capture import trace
 from fxplace.capture.python import authorship
 from fxplace.codegen.host import matmul
-from fxplace.core import ir
+from fxplace.core import ir, trace_target
 from fxplace.core.timing import using_threads
 from fxplace.driver import pass_list, search
 from fxplace.passes.support.verifier import VerificationError
@@ -32,6 +31,7 @@ from tests.support.harness import (
     against_eager,
     assert_same,
     compiled,
+    executable_of,
     mlp,
     on_host,
     random_batches,
@@ -42,10 +42,6 @@ from tests.support.harness import (
 BATCHES = random_batches((6, 4), (6, 4))
 HALVES = {"0": A, "2": B}
 HOST = ["cpu:0", "cpu:1"]
-
-
-def executable_of(step):
-    return step._dispatcher.cache._entries[0].executable
 
 
 @pytest.mark.simulated
@@ -63,9 +59,9 @@ def test_the_verifier_and_the_strict_devices_both_catch_a_removed_transfer(monke
             patch.setattr(owner, name, [insert_transfers if each is insert else each for each in getattr(owner, name)])
         with pytest.raises(VerificationError, match=r"after insert_transfers, .* without a transfer"):
             compiled(training(mlp(4, 4, 4), regression).step, placement=HALVES)(*BATCHES[0])
-    monkeypatch.setattr(
-        copies.Route, "_copy", lambda route, value: value if route._target.index == 1 else value.to(route._target)
-    )
+    monkeypatch.setattr(copies.Route, "fetch", lambda route, departed, is_offload=False: (departed, departed))
+    monkeypatch.setattr(copies.Route, "land", lambda route, arriving: arriving.bundles)
+    monkeypatch.setattr(copies.Route, "release", lambda route, leaving: None)
     with pytest.raises(RuntimeError, match="same device"):
         compiled(training(mlp(4, 4, 4), regression).step, placement=HALVES)(*BATCHES[0])
     strict.reset()
@@ -74,11 +70,11 @@ def test_the_verifier_and_the_strict_devices_both_catch_a_removed_transfer(monke
 @pytest.mark.parametrize(
     ("owner", "name", "without"),
     [
-        (copies.Route, "land", lambda route, bundles, done: bundles),
-        (copies.Route, "depart", lambda route, bundles: (bundles, None)),
-        (copies, "_keep_for", lambda *_: None),
+        (copies.Route, "land", lambda route, arriving: arriving.bundles),
+        (copies.Route, "depart", lambda route, bundles: copies.InFlight(bundles, None)),
+        (copies.Route, "release", lambda route, leaving: None),
     ],
-    ids=["consumer's wait", "producer's wait", "record_stream"],
+    ids=["consumer's wait", "producer's wait", "release"],
 )
 @pytest.mark.simulated
 def test_the_strict_devices_catch_a_removed_wait(monkeypatch, owner, name, without):
@@ -165,7 +161,7 @@ def test_one_device_draws_what_eager_draws(device, reentrant):
 
 def test_a_trace_on_the_accelerator_itself(monkeypatch):
     """CUDA takes this path. The strict devices are otherwise traced on the host."""
-    monkeypatch.setattr(trace, "_TRACEABLE_TYPES", ("sim",))
+    monkeypatch.setattr(trace_target, "_TRACEABLE_TYPES", ("sim",))
     # A real device's kernels are no Python code, so the capture must not take these for the user's.
     monkeypatch.setattr(authorship, "_OURS", (*authorship._OURS, os.path.dirname(strict.__file__)))
     authorship.author_of_file.cache_clear()
@@ -295,6 +291,15 @@ def test_2000_steps_leave_memory_and_threads_flat_and_dropping_the_step_frees_it
     assert threading.active_count() == threads
 
 
+def test_dropping_the_step_and_the_model_frees_the_weights():
+    world = training(mlp(4, 4, 4), regression)
+    compiled(world.step)(*BATCHES[0])
+    storage = weakref.ref(world.model[0].weight.untyped_storage())
+    del world
+    gc.collect()
+    assert storage() is None
+
+
 def test_the_process_exits_with_a_live_step():
     script = (
         "import fxplace, torch\n"
@@ -340,17 +345,3 @@ def test_inductor_equals_eager(name):
         else {"devices": ["cpu"]}
     )
     against_eager(build, [zoo.NEVER_JOIN[name]()[2]] * 3, backend="inductor", schedule="1f1b", **settings)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", ["gpt2", "llama", "resnet-groupnorm", "lstm"])
-def test_real_gpus(name):
-    def build():
-        model, loss, _ = zoo.NEVER_JOIN[name]()
-        return training(zoo.without_dropout(model), loss)
-
-    devices = ["cuda:0", "cuda:1" if torch.cuda.device_count() > 1 else "cpu"]
-    placement = {"*:forward": devices[0], "*:backward": devices[1]}
-    world = build()
-    step = fxplace.compile(world.step, devices=devices, placement=placement, microbatches=2)
-    fxplace.check(step, zoo.NEVER_JOIN[name]()[2])

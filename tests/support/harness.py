@@ -134,6 +134,10 @@ def compiled_plan_of(step):
     return step.plans[-1]._compiled_plan
 
 
+def executable_of(step):
+    return step._dispatcher.cache._entries[0].executable
+
+
 def devices_used(step, phase=None, module=None):
     """Where the last plan's ATen kernels of a phase and module run."""
     found = set()

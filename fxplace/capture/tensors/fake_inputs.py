@@ -73,6 +73,12 @@ class FakeInputs:
         if grad is not None:
             self._trace(grad, Read("grad", slot, 0))
 
+    def drop_hooks(self) -> None:
+        """The cycle collector cannot see through a tensor's hooks, so they would keep the user's model alive."""
+        for fake_input in self.all:
+            for name in torch_compat.TENSOR_HOOKS:
+                (getattr(fake_input.fake, name) or {}).clear()
+
     def add_number(self, read: Read, dtype: torch.dtype) -> Tensor:
         with torch_compat.outside_trace(), self._fake_mode:
             fake = torch.empty((), dtype=dtype, device=self.device)

@@ -61,7 +61,7 @@ class FunctionMode(TorchFunctionMode):
             return scalars.call_with_numbers(function, args, kwargs)
         if getattr(function, "__name__", "") in _FUSED_RNNS:
             # cuDNN's fused RNN needs the addresses of the weights.
-            with torch.backends.cudnn.flags(enabled=False):
+            with torch_compat.disabled(torch.backends.cudnn):
                 return function(*args, **kwargs)
         return function(*args, **kwargs)
 

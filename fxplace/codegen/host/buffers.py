@@ -7,7 +7,7 @@ of the next one in again. So an op writes over an input that nothing else reads,
 import ctypes
 import functools
 import mmap
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -49,22 +49,26 @@ def out_name(op: Any) -> str:
     return str(torch_compat.schema_of(op).arguments[-1].name)
 
 
-def may_overwrite_first(node: fx.Node, task: Collection[fx.Node]) -> bool:
+def may_overwrite_first(node: fx.Node) -> bool:
     """Whether the first argument is made in this task for this op alone, and lies as the result would."""
     first = node.args[0]
-    if not isinstance(first, fx.Node) or ir.is_dynamic(node) or ir.is_dynamic(first):
-        return False
-    base = ir.base_of(first)
-    is_spare = _has_own_storage(base) and base in task and ir.readers_of(base) == [node]
     # In half precision, `mul_.Scalar` rounds its number first, which the plain op does not.
     is_plain = node.meta["val"].dtype in (torch.float32, torch.float64) and node.meta["val"].is_contiguous()
-    return is_spare and is_plain and _form(first) == _form(node)
+    if not isinstance(first, fx.Node) or not is_plain or _form(first) != _form(node) or first in node.args[1:]:
+        return False
+    while len(first.users) == 1 and _is_view(first):
+        first = ir.operand(first)
+    return len(first.users) == 1 and _has_own_storage(first)
+
+
+def _is_view(node: fx.Node) -> bool:
+    return isinstance(node.target, torch_compat.OpOverload) and node.target.is_view
 
 
 def _has_own_storage(node: fx.Node) -> bool:
     """The `unsafe` ops return views without saying so, and a custom op may return a tensor that it keeps."""
-    is_kernel = ir.is_aten(node) and not ir.is_view(node)
-    return is_kernel and not ir.is_constant(node) and "unsafe" not in ir.op_name(node)
+    is_ours = node.target is huge_embedding_backward or getattr(node.target, "namespace", "") == "mkldnn"
+    return is_ours or (ir.is_aten(node) and not _is_view(node) and "unsafe" not in ir.op_name(node))
 
 
 def _form(node: fx.Node) -> object:
@@ -72,9 +76,8 @@ def _form(node: fx.Node) -> object:
     return value.shape, value.dtype, value.is_contiguous(), value.is_conj(), value.is_neg(), node.meta.get("layout")
 
 
-def deserves_huge_pages(node: fx.Node, share: float) -> bool:
-    is_large = not ir.is_dynamic(node) and ir.local_bytes(node, share) >= _NEVER_KEPT
-    return is_large and hasattr(mmap, "MADV_HUGEPAGE") and node.meta["val"].is_contiguous()
+def deserves_huge_pages(node: fx.Node) -> bool:
+    return node.meta["bytes"] >= _NEVER_KEPT and hasattr(mmap, "MADV_HUGEPAGE") and node.meta["val"].is_contiguous()
 
 
 def huge_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

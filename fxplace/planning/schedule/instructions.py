@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from fxplace.config.devices import device_of, shares_memory
 from fxplace.planning.schedule.unroll import Buffer, TaskInstance
 
-Verb = Literal["run", "depart", "fetch", "send", "receive", "reduce", "land", "wait"]
+Verb = Literal["run", "depart", "fetch", "send", "receive", "reduce", "land", "release", "wait"]
 COMMUNICATION = ("send", "receive", "reduce")
 
 
@@ -32,7 +32,8 @@ class Instruction:
     - `run` computes.
     - `depart` marks the point on the source's stream from which a copy may start, and `fetch` starts it.
     - `send`, `receive` and `reduce` start an exchange between processes.
-    - `land` makes the device wait for a copy or an exchange. `wait` makes the worker wait for another worker.
+    - `land` makes the device wait for a copy or an exchange. `release` does so at a copy's source, and frees that.
+    - `wait` makes the worker wait for another worker.
     """
 
     verb: Verb
@@ -87,24 +88,25 @@ class Sequencer:
         return _take_turns(self._instructions, self._instance_count)
 
     def _emit(self, instruction: Instruction) -> None:
-        if instruction.verb == "run" or instruction.verb == "fetch":
-            for fetch in self._fences.pop(instruction.device, ()):
+        verb, device, instance = instruction.verb, instruction.device, instruction.instance
+        if verb == "run" or verb == "fetch":
+            for fetch in self._fences.pop(device, ()):
                 fetch.signals.append(ticket := Ticket(self._instance_count, f"fence {len(self._instructions)}"))
-                self._instructions.append(Instruction("wait", instruction.device, fetch.instance, after=[ticket]))
+                self._instructions.append(Instruction("wait", device, fetch.instance, after=[ticket]))
         self._instructions.append(instruction)
-        if instruction.verb == "run":
-            for finish in self._sending.pop(instruction.device, ()):
+        if verb == "run":
+            for finish in self._sending.pop(device, ()):
                 self._last_instructions.remove(finish)
                 self._instructions.append(finish)
-        if (
-            instruction.verb == "fetch"
-            and instruction.device != instruction.instance.source
-            and instruction.instance.source in self._budgeted
-        ):
-            self._fences[instruction.instance.source] = [
-                each for each in self._fences[instruction.instance.source] if each.device != instruction.device
-            ]
-            self._fences[instruction.instance.source].append(instruction)
+        elif verb == "fetch" and instance.leaves_accelerator:
+            release = Instruction("release", instance.source, instance, instruction.writes[1:])
+            if self._prefetches:
+                self._finish_later(release)
+            else:
+                self._instructions.append(release)
+        elif verb == "fetch" and device != instance.source and instance.source in self._budgeted:
+            others = [each for each in self._fences[instance.source] if each.device != device]
+            self._fences[instance.source] = [*others, instruction]
 
     def _await(self, buffers: Sequence[Buffer]) -> None:
         self._start_fetches(buffers)
@@ -135,7 +137,7 @@ class Sequencer:
             pending = [Instruction("fetch", instance.device, instance, reads, [moving]), land]
         else:
             self._emit(Instruction("depart", instance.source, instance, reads, [departed]))
-            pending = [Instruction("fetch", instance.device, instance, [departed], [moving]), land]
+            pending = [Instruction("fetch", instance.device, instance, [departed], [moving, sent]), land]
             if target.is_host:  # The source starts a copy to the host itself, to be rid of the memory at once.
                 pending[0].device = instance.source
                 self._emit(pending.pop(0))

@@ -157,6 +157,9 @@ class _Ledger:
             )
             self._allocate(instance.writes, is_free=is_alias)
             self._note(instance.device, self.used[instance.device], self._spans[id(instance)].start)
+            if instruction.verb == "fetch" and instance.leaves_accelerator:
+                self._held[instruction.writes[1]] = instruction.reads
+                return
         elif instance.kind in ("add", "collective") and instruction.writes:
             self._allocate(instance.writes)
         self._release(instruction.reads)

@@ -44,6 +44,10 @@ class TaskInstance:
     def source(self) -> str:
         return self.reads[0].device
 
+    @property
+    def leaves_accelerator(self) -> bool:
+        return not device_of(self.source).is_host and self.source != self.device
+
 
 def nearest(sources: Sequence[str], target: str) -> str:
     """The best of `sources` to read from `target`: itself, one that shares its memory, or one in its process."""

@@ -26,7 +26,7 @@ import operator
 
 import torch
 
-from fxplace import ir
+from fxplace.core import ir
 
 aten = torch.ops.aten
 

@@ -95,12 +95,12 @@ def launch(op: str, stream: StreamKey, reads: Iterable[Block], writes: Iterable[
         return clock
 
 
-def _check_order(op, instruction, stream, clock, earlier_accesses, earlier_instruction) -> None:
+def _check_order(op, action, stream, clock, earlier_accesses, earlier_action) -> None:
     for other_stream, (tick, other_op) in earlier_accesses.items():
         if clock.get(other_stream, 0) < tick:
             clocks.races.append(
-                f"missing wait: {op} on {clocks.describe(stream)} {instruction} memory that "
-                f"{other_op} on {clocks.describe(other_stream)} may still be {earlier_instruction}"
+                f"missing wait: {op} on {clocks.describe(stream)} {action} memory that "
+                f"{other_op} on {clocks.describe(other_stream)} may still be {earlier_action}"
             )
 
 

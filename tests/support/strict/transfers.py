@@ -54,9 +54,7 @@ def _byte_span(tensor: torch.Tensor) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
 
 
-def _downloads_before(
-    tensor: torch.Tensor, instruction: str, stream: StreamKey, clock: clocks.Clock
-) -> list[_Download]:
+def _downloads_before(tensor: torch.Tensor, action: str, stream: StreamKey, clock: clocks.Clock) -> list[_Download]:
     """The downloads into a host tensor that the clock comes after. Any others into it are reported."""
     ordered = []
     span = _byte_span(tensor)
@@ -68,7 +66,7 @@ def _downloads_before(
             ordered.append(download)
         else:
             clocks.races.append(
-                f"missing wait: a copy on {clocks.describe(stream)} {instruction} host memory that "
+                f"missing wait: a copy on {clocks.describe(stream)} {action} host memory that "
                 f"a copy on {clocks.describe(download.stream)} may still be writing"
             )
     return ordered

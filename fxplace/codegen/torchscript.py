@@ -1,4 +1,4 @@
-"""Runs ATen ops in torch's own C++ interpreter, which needs no compiler and holds no GIL.
+"""Runs ATen ops in TorchScript's C++ interpreter, which needs no compiler and holds no GIL. Nothing else uses it.
 
 The interpreter's optimiser stays off, so each op is the very kernel that Python would have called.
 """
@@ -13,13 +13,18 @@ from torch import fx
 from fxplace.core import torch_compat
 
 
-class NativeBackend:
-    # The caller holds a run's inputs until it returns, and cannot be interrupted. But each tensor that passes between
-    # two runs becomes a Python object, which costs as much as a small op.
-    longest_run = 96
-    quick_bytes = 2**27
+def is_available() -> bool:
+    """TorchScript is deprecated. Without it, each op is called from Python."""
+    needed = ((torch, "Graph"), (torch._C, "_create_function_from_graph"), (torch._C, "_set_graph_executor_optimize"))
+    return all(hasattr(owner, name) for owner, name in needed)
 
-    def __init__(self) -> None:
+
+class TorchScriptFuser:
+    def __init__(self, is_host: bool = True) -> None:
+        # The caller holds a run's inputs until it returns, and cannot be interrupted. But each tensor that passes
+        # between two runs becomes a Python object, which costs as much as a small op. A GPU hides that behind a large
+        # op, and has no memory to spare.
+        self.longest_run, self.quick_bytes = (96, 2**27) if is_host else (1, 2**26)
         self._accepted: dict[object, bool] = {}
 
     def accepts(self, node: fx.Node) -> bool:
@@ -42,10 +47,14 @@ class NativeBackend:
         function = builder.finish(outputs)
 
         def run(*values: Any) -> Sequence[Any]:
+            was_optimizing = torch._C._get_graph_executor_optimize()
+            torch._C._set_graph_executor_optimize(False)
             try:
                 return function(*values)
             except RuntimeError as error:
                 failure = error
+            finally:
+                torch._C._set_graph_executor_optimize(was_optimizing)
             # The interpreter makes every error a RuntimeError. Run from Python, the op raises what eager would.
             _replay(nodes, dict(zip(inputs, values, strict=True)))
             raise failure
@@ -86,7 +95,7 @@ class _Builder:
         values = [self._values[node] for node in outputs]
         (packed,) = self._insert("prim::TupleConstruct", values, [torch.TupleType([value.type() for value in values])])
         self._graph.registerOutput(packed)
-        return torch_compat.interpreted_function(self._graph)
+        return torch._C._create_function_from_graph("task", self._graph)
 
     def _insert(self, kind: str, inputs: Sequence[Any], types: Sequence[Any]) -> list[Any]:
         node = self._graph.insertNode(self._graph.create(kind, inputs, len(types)))

@@ -1,0 +1,1 @@
+"""One command that checks fxplace on a GPU, and writes one JSON report."""

@@ -1,0 +1,44 @@
+"""The seam between a task and its device: which kernels it is tuned to, and what calls them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fxplace.codegen import inductor, torchscript
+from fxplace.codegen.foreach import batch_small_ops
+from fxplace.codegen.host.tuning import tune_for_host
+from fxplace.codegen.lower import Fuser, TaskFunction, lower
+from fxplace.codegen.specialize import Specialization, Variant
+from fxplace.planning.schedule.tasks import Bundle, Task
+
+
+def aten_fuser(device: torch.device) -> Fuser | None:
+    """What runs ATen's own kernels without the GIL, if anything does."""
+    is_served = device.type in ("cpu", "cuda") and torchscript.is_available()
+    return torchscript.TorchScriptFuser(is_host=device.type == "cpu") if is_served else None
+
+
+class Backend:
+    """Serves all the plans of a step, so that they share their kernels."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._fusers: dict[tuple[str, int], Fuser | None] = {}
+
+    def compile(
+        self, task: Task, bundles: Sequence[Bundle], constants: Mapping[str, Any], variant: Variant, joined: list[int]
+    ) -> TaskFunction:
+        specialized, device = Specialization(task, bundles, constants, variant), variant.device
+        if task.kind != "compute":
+            return lower(specialized, joined, None)
+        has_compiler = self._name == "inductor" and device.type in inductor.DEVICE_TYPES
+        if device.type == "cpu":
+            tune_for_host(specialized, has_compiler)
+        elif device.type == "cuda" and not has_compiler:
+            batch_small_ops(specialized)
+        if (key := (device.type, variant.threads)) not in self._fusers:
+            self._fusers[key] = inductor.InductorFuser(variant.threads) if has_compiler else aten_fuser(device)
+        # A fused run holds all its inputs until it ends, which a host's count of bytes does not allow for.
+        is_counted = device.type == "cpu" and variant.is_budgeted and not has_compiler
+        return lower(specialized, joined, None if is_counted else self._fusers[key])

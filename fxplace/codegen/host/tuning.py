@@ -1,0 +1,59 @@
+"""All rewriting of a task that is particular to CPUs. Each op stays equal to eager's up to rounding."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxplace.codegen.host import buffers, matmul
+from fxplace.codegen.specialize import Specialization, local_shape
+from fxplace.core import ir, torch_compat
+
+aten = torch.ops.aten
+
+
+def tune_for_host(task: Specialization, has_compiler: bool) -> None:
+    """A compiler plans its own buffers, so only the choice of matmul applies to it."""
+    for node in list(task.graph.nodes):
+        if node.op != "call_function" or node.meta["is_dynamic"]:
+            continue
+        with task.graph.inserting_before(node):
+            tuned = _with_onednn(task, node) or (None if has_compiler else _with_fewer_page_faults(task, node))
+        if tuned is not None:
+            task.replace(node, tuned)
+
+
+def _with_onednn(task: Specialization, node: fx.Node) -> fx.Node | None:
+    if node.target not in (aten.mm.default, aten.addmm.default, aten.addmm_.default) or node.kwargs:
+        return None
+    operands: Any = node.args
+    *added, left, right = operands
+    values, variant = [each.meta["val"] for each in operands], task.variant
+    if any(value.dtype is not torch.float32 or 0 in value.stride() for value in values):
+        return None
+    (rows, depth), (_, columns) = (local_shape(each, variant.rows, variant.batch) for each in (left, right))
+    if node.target is aten.addmm.default and (values[0].shape != (columns,) or not values[0].is_contiguous()):
+        return None
+    is_dense = values[-1].is_contiguous() or values[-1].t().is_contiguous()
+    if not (is_dense and matmul.prefers_onednn(rows, depth, columns, not values[-2].is_contiguous(), variant.threads)):
+        return None
+    linear, weight = torch_compat.onednn_linear(), task.call(right, aten.t.default, right)
+    if node.target is aten.addmm_.default:
+        return task.call(node, linear.binary, left, added[0], weight, None, "add")
+    return task.call(node, linear.default, left, weight, added[0] if added else None, "none", [], "")
+
+
+def _with_fewer_page_faults(task: Specialization, node: fx.Node) -> fx.Node | None:
+    op, variant = node.target, task.variant
+    if op in buffers.IN_PLACE and buffers.may_overwrite_first(node):
+        return task.call(node, buffers.IN_PLACE[op], *node.args, **node.kwargs)
+    if op in buffers.OVER_FIRST and buffers.may_overwrite_first(node):
+        with_out, out = buffers.OVER_FIRST[op], ir.operand(node)
+    elif op in buffers.INTO_HUGE_PAGES and buffers.deserves_huge_pages(node):
+        shape = local_shape(node, variant.rows, variant.batch)
+        with_out, out = buffers.INTO_HUGE_PAGES[op], task.call(node, buffers.huge_empty, shape, node.meta["val"].dtype)
+    elif buffers.is_plain_embedding_backward(node) and buffers.deserves_huge_pages(node):
+        return task.call(node, buffers.huge_embedding_backward, *node.args)
+    else:
+        return None
+    return task.call(node, with_out, *node.args, **node.kwargs, **{buffers.out_name(with_out): out})

@@ -1,0 +1,43 @@
+"""Holds CUDA's caching allocator to the user's budget while a plan's tasks run.
+
+Left alone, it reserves a new block whenever no cached one fits. Under a cap, it first gives its idle blocks back.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from fxplace.config.devices import device_of
+
+
+class AllocatorCap:
+    def __init__(self, budgets: Mapping[str, int]) -> None:
+        self._budgets = {name: nbytes for name, nbytes in budgets.items() if device_of(name).type == "cuda"}
+
+    @contextlib.contextmanager
+    def applied(self, resident: Mapping[str, float]) -> Iterator[None]:
+        """`resident` is what the plan counts on each of this process's devices. Other tensors come on top."""
+        with contextlib.ExitStack() as stack:
+            for name in self._budgets.keys() & resident.keys():
+                device = device_of(name).torch
+                others = max(0.0, torch.cuda.memory_allocated(device) - resident[name])
+                share = (self._budgets[name] + others) / torch.cuda.get_device_properties(device).total_memory
+                if share < (before := torch.cuda.get_per_process_memory_fraction(device)):
+                    stack.callback(torch.cuda.set_per_process_memory_fraction, before, device)
+                    torch.cuda.set_per_process_memory_fraction(share, device)
+            yield
+
+    def lift(self) -> bool:
+        """After running out of memory: whether there was a cap, without which another try may succeed."""
+        if not self._budgets:
+            return False
+        warnings.warn(
+            "fxplace: the plan's tensors fit `memory`, but with the kernels' workspaces and the allocator's "
+            f"fragmentation they do not, so the step will reserve more on {', '.join(self._budgets)}. To bound that, "
+            "give a smaller budget, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+            stacklevel=2,
+        )
+        self._budgets = {}
+        return True

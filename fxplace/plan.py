@@ -6,7 +6,6 @@ from pathlib import Path
 
 from torch import fx
 
-from fxplace.core import ir
 from fxplace.planning.compiled_plan import CompiledPlan, Transfer
 from fxplace.report import summary
 from fxplace.report.dump import page
@@ -14,7 +13,7 @@ from fxplace.report.dump.files import write_files
 
 
 class Plan:
-    """Where each part of one path through a step runs, for one set of shapes, and what that should cost."""
+    """Where each part of one path through a step runs, for one family of shapes, and what that should cost."""
 
     def __init__(self, compiled_plan: CompiledPlan) -> None:
         self._compiled_plan = compiled_plan
@@ -22,7 +21,7 @@ class Plan:
     @functools.cached_property
     def graph_module(self) -> fx.GraphModule:
         """The placed joint graph. Each op's `meta` has `device`, `phase`, `module` and `source`."""
-        return fx.GraphModule(dict(self._compiled_plan.constants), ir.copy_graph(self._compiled_plan.graph))
+        return fx.GraphModule(dict(self._compiled_plan.constants), self._compiled_plan.graph_at_its_sizes())
 
     @property
     def transfers(self) -> list[Transfer]:

@@ -47,7 +47,7 @@ class Step(Generic[P, R]):
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """Plan a call without running it or moving anything."""
-        return self._dispatcher.plan(self._bind(args, kwargs)).plan
+        return self._dispatcher.plan(self._bind(args, kwargs)).public
 
     @property
     def plans(self) -> list[Plan]:

@@ -36,4 +36,3 @@ def _part(node: fx.Node, weight_outputs: list[fx.Node], mask_position: int) -> N
         values: Any = each.meta["val"]
         each.update_arg(mask_position, [position in used for position in range(len(values))])
         each.meta["val"] = tuple(value if position in used else None for position, value in enumerate(values))
-        each.meta.pop("nbytes", None)

@@ -10,7 +10,6 @@ from torch import fx
 from fxplace.config.devices import Devices, device_of, shares_memory
 from fxplace.core import ir
 from fxplace.passes.support.context import Context
-from fxplace.passes.support.work import work_of
 
 _PIECES = 8
 """A device's traffic is spread over about this many tasks, so that copies overlap with compute."""
@@ -67,7 +66,7 @@ class _Grouping:
         self._traffic = {node: _traffic(node, context) for node in keys}
         self._quanta = _quanta(self._traffic)
         self._seconds = {
-            node: context.costs.seconds(work_of(node), key.devices[0], context.share) for node, key in keys.items()
+            node: context.costs.seconds(node.meta["work"], key.devices[0], context.share) for node, key in keys.items()
         }
         self._longest_delays = {key.devices: _shortest_piece(key.devices) for key in set(keys.values())}
         for node, key in keys.items():

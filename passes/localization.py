@@ -56,7 +56,7 @@ def localize(graph: fx.Graph, context: Context) -> None:
 
 def _narrowing_length(base: fx.Node, chain: list[fx.Node]) -> int:
     """How many of the views to make before the transfer."""
-    if any("as_strided" in ir.op_name(view) or ir.is_dynamic(view) for view in chain):
+    if any("as_strided" in ir.op_name(view) or ir.is_data_dependent(view) for view in chain):
         return 0
     length, smallest = 0, ir.nbytes(base)
     for position, view in enumerate(chain):

@@ -13,7 +13,7 @@ from fxplace.config.devices import Devices, device_of
 from fxplace.config.rules import BACKWARD
 from fxplace.core import ir
 from fxplace.passes.support.context import Context
-from fxplace.passes.support.work import work_of
+from fxplace.planning.costs import no_work
 
 _NEVER_RECOMPUTED = (ir.cut, ir.join, ir.total, ir.accumulate, ir.store)
 
@@ -58,7 +58,7 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
     _recompute(graph, recomputed)
     offloaded: set[fx.Node] = set()
     for devices, share in evicting.items():
-        saved = [[node] for node in forward[devices] if node in on_data and _is_saved(node) and not node._erased]
+        saved = [[node] for node in forward[devices] if node in on_data and _is_saved(node)]
         offloaded.update(node for (node,) in _earliest(saved, share))
         if share > 0:  # An input that lies on the host is fetched again instead of being held.
             inputs = {ir.base_of(source) for node in forward[devices] for source in node.all_input_nodes}
@@ -78,7 +78,7 @@ def _is_backward(node: fx.Node) -> bool:
 def _is_saved(node: fx.Node) -> bool:
     return (
         node.meta.get("layout") is not ir.OPAQUE
-        and not ir.is_dynamic(node)
+        and not ir.is_data_dependent(node)
         and any(map(_is_backward, ir.readers_of(node)))
     )
 
@@ -146,7 +146,7 @@ def _stretches(nodes: list[fx.Node], in_flight: int) -> list[list[fx.Node]]:
 
 
 def _recomputing_is_cheaper(stretch: list[fx.Node], device: str, context: Context) -> bool:
-    computing = sum(context.costs.seconds(work_of(node), device) for node in stretch)
+    computing = sum(context.costs.seconds(node.meta["work"], device) for node in stretch)
     return computing < 2 * context.costs.copy_seconds(device, device_of(device).host, _saved_bytes(stretch))
 
 
@@ -155,7 +155,7 @@ def _interior(stretch: list[fx.Node]) -> set[fx.Node]:
     members = set(stretch)
     interior: set[fx.Node] = set()
     for node in stretch:
-        if node.target in _NEVER_RECOMPUTED or ir.is_random(node) or ir.is_dynamic(node):
+        if node.target in _NEVER_RECOMPUTED or ir.is_random(node) or ir.is_data_dependent(node):
             continue
         if node.target is operator.getitem and ir.operand(node) not in interior:
             continue
@@ -224,7 +224,14 @@ def _offload(graph: fx.Graph, chosen: set[fx.Node]) -> None:
             hosts = [name if device_of(name).is_host else device_of(name).host for name in ir.devices_of(value)]
             with graph.inserting_after(value):
                 offloaded[value] = ir.add_node(
-                    graph, ir.offload, (value,), value, val=value.meta["val"], layout=value.meta.get("layout")
+                    graph,
+                    ir.offload,
+                    (value,),
+                    value,
+                    val=value.meta["val"],
+                    layout=value.meta.get("layout"),
+                    size=value.meta["size"],
+                    work=no_work(),
                 )
             ir.set_devices(offloaded[value], hosts if len(set(hosts)) > 1 else hosts[:1])
         return offloaded[value]

@@ -9,6 +9,8 @@ from torch import fx
 
 from fxplace.core import ir
 from fxplace.core.ir import PARTIAL, Layout, Split
+from fxplace.core.sizes import Dim, memory_order, shape_of, strides_of
+from fxplace.passes.costing import tensor_bytes
 from fxplace.passes.support import split_rules
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.split_labels import Labels
@@ -25,13 +27,13 @@ def split_batch(graph: fx.Graph, context: Context) -> None:
     """
     seeds = batch_inputs(graph, context)
     for node in ir.values(graph):  # Noise with a row for each sample is as good as an input.
-        if ir.is_random(node) and not node.all_input_nodes and node.meta["val"].shape[:1] == (context.batch,):
+        if ir.is_random(node) and not node.all_input_nodes and shape_of(node.meta["val"])[:1] == (context.batch_size,):
             seeds[node] = Split(0)
     heavy = ir.depending_on_weights(graph, context.script.slots)
-    labels = Labels(graph, seeds, context.batch, heavy)
+    labels = Labels(graph, seeds, context.batch_size, heavy)
     if context.options.is_distributed:
         for node in [node for node, layout in labels.layouts.items() if layout is PARTIAL and node not in heavy]:
-            _sum_in_one_go(node, labels)
+            _sum_in_one_go(node, labels, context)
     rewriter = _Rewriter(labels.layouts, context)
     for node in list(ir.values(graph)):
         node.meta["layout"] = labels.layouts.get(node)
@@ -57,25 +59,25 @@ def batch_inputs(graph: fx.Graph, context: Context) -> dict[fx.Node, Split]:
     given = context.options.batch_dim
     found = []
     for node in graph.find_nodes(op="placeholder"):
-        slot, shape = context.slot_of(node), node.meta["val"].shape
+        slot, shape = context.slot_of(node), shape_of(node.meta["val"])
         if slot and slot.kind == "argument" and node.meta["read"].kind == "tensor":
             dim = given.get(slot.argument or "", 0) if isinstance(given, Mapping) else given
-            if dim is not None and -len(shape) <= dim < len(shape) and shape[dim] > 1:
+            if dim is not None and -len(shape) <= dim < len(shape) and shape[dim] not in (0, 1):
                 found.append((node.meta["read"].index, node, dim % len(shape)))
     found.sort(key=lambda entry: entry[0])
-    sizes = [node.meta["val"].shape[dim] for _, node, dim in found]
+    sizes = [shape_of(node.meta["val"])[dim] for _, node, dim in found]
     return {node: Split(dim) for (_, node, dim), size in zip(found, sizes, strict=True) if size == sizes[0]}
 
 
-def batch_size(graph: fx.Graph, context: Context) -> int:
+def batch_size(graph: fx.Graph, context: Context) -> Dim:
     """The rows to deal out; 1 if the step cannot be split."""
     # `as_strided` reads storage, whose layout a cut does not keep.
     if any("as_strided" in ir.op_name(node) for node in ir.values(graph)):
         return 1
-    return next((int(node.meta["val"].shape[split.dim]) for node, split in batch_inputs(graph, context).items()), 1)
+    return next((shape_of(node.meta["val"])[split.dim] for node, split in batch_inputs(graph, context).items()), 1)
 
 
-def _sum_in_one_go(term: fx.Node, labels: Labels) -> None:
+def _sum_in_one_go(term: fx.Node, labels: Labels, context: Context) -> None:
     """Every process has the whole batch, so a small sum over it, such as a count of labels, needs no exchange."""
     if any((term, PARTIAL) in labels.wanted(user) for user in term.users):
         return
@@ -83,7 +85,9 @@ def _sum_in_one_go(term: fx.Node, labels: Labels) -> None:
     pending, nbytes = [term], 0
     while pending:
         split.add(node := pending.pop())
-        nbytes += sum(map(ir.nbytes, node.all_input_nodes))
+        nbytes += sum(
+            tensor_bytes(each, context.sizes) for value in node.all_input_nodes for each in ir.tensors_of(value)
+        )
         if nbytes > _QUICKER_THAN_A_MESSAGE or ir.is_random(node):
             return
         pending += [value for value in node.all_input_nodes if value in labels.layouts and value not in split]
@@ -113,9 +117,10 @@ class _Rewriter:
 
     def _cut(self, whole: fx.Node, split: Any, reader: fx.Node) -> fx.Node:
         value = whole.meta["val"]
-        outside = ir.memory_order(value)[: ir.memory_order(value).index(split.dim)]
+        outside = memory_order(value)[: memory_order(value).index(split.dim)]
+        shape, strides = shape_of(value), strides_of(value)
         is_view = split.outer == 1 and (
-            value.stride(split.dim) == 0 or all(value.shape[dim] == 1 or value.stride(dim) == 0 for dim in outside)
+            strides[split.dim] == 0 or all(shape[dim] == 1 or strides[dim] == 0 for dim in outside)
         )
         return ir.add_node(whole.graph, ir.cut, (whole,), reader, val=value, layout=split, is_view=is_view)
 
@@ -125,7 +130,7 @@ class _Rewriter:
             if ir.is_inlined(value):  # The join's task runs once, so it cannot remake a view for each micro-batch.
                 layout = self._layouts[value]
                 value = ir.add_node(
-                    graph, aten.alias.default, (value,), value, val=example, layout=layout, is_inlined=False
+                    graph, aten.alias.default, (value,), value, val=example, layout=layout, stays_in_task=True
                 )
             return ir.add_node(graph, ir.join, (value,), reader, val=example, needed_by=ir.op_name(reader))
         with self._context.fake_mode:

@@ -41,7 +41,7 @@ def required_homes(context: Context, inherited: Mapping[int, Home], is_training:
         rule = last_match(context.options.rules, modules, "update")
         old = inherited.get(index)
         if old and old.is_fixed:
-            way_out = "Call `gather()` on the step that placed it first"
+            way_out = "Delete the step that placed it, or call its `gather()` first"
             if old.device not in devices:
                 raise PlacementError(
                     f'{slot.name} lives on "{old.device}", where an earlier step trains it, and that is not in '

@@ -72,7 +72,7 @@ def _known_to_every_process(graph: fx.Graph, context: Context) -> set[fx.Node]:
         if node.op == "placeholder":
             return (slot := context.slot_of(node)) is not None and slot.has_home
         is_pure = node.op == "get_attr" or node.target is operator.getitem or ir.is_aten(node)
-        if not is_pure or ir.runs_per_microbatch(node) or ir.is_random(node) or ir.is_dynamic(node):
+        if not is_pure or ir.runs_per_microbatch(node) or ir.is_random(node) or ir.is_data_dependent(node):
             return True
         # What the caller returns or branches on must be the same to the bit on every rank, whatever its hardware.
         return any(reader.target is ir.store for reader in ir.readers_of(node))

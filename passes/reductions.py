@@ -1,11 +1,13 @@
 """Rewrites means over the batch as sums, which micro-batches can add up."""
 
+import math
 import operator
 
 import torch
 from torch import fx
 
 from fxplace.core import ir, torch_compat
+from fxplace.core.sizes import shape_of
 from fxplace.passes.support.context import Context
 
 aten = torch.ops.aten
@@ -27,12 +29,12 @@ def expose_sums(graph: fx.Graph, context: Context) -> None:
     """
     for node in list(graph.nodes):
         if not isinstance(node.target, torch_compat.OpOverload) or any(
-            map(ir.is_dynamic, (node, *node.all_input_nodes))
+            map(ir.is_data_dependent, (node, *node.all_input_nodes))
         ):
             continue
         name = ir.op_name(node)
         with graph.inserting_before(node):
-            if name == "mean" and node.meta["val"].numel():
+            if name == "mean" and 0 not in shape_of(node.meta["val"]):
                 _rewrite_mean(node, context)
             elif name in ("nll_loss_forward", "nll_loss2d_forward"):
                 _rewrite_class_loss(node, context)
@@ -61,7 +63,8 @@ def _with(node: fx.Node, context: Context, **changes: object) -> fx.Node:
 def _rewrite_mean(node: fx.Node, context: Context) -> None:
     arguments, value = ir.arguments(node), ir.operand(node)
     total = _sum(node, context, value, arguments.get("dim"), bool(arguments.get("keepdim")))
-    count = value.meta["val"].numel() // node.meta["val"].numel()
+    shape = value.meta["val"].shape
+    count = math.prod(shape[dim] for dim in arguments.get("dim") or range(len(shape))) if shape else 1
     node.replace_all_uses_with(_as_result(node, context, context.call(node, aten.div.Scalar, total, count)))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from fxplace.core import ir, torch_compat
+from fxplace.core.sizes import depends_on_data, expression, is_contiguous, memory_order, shape_of, strides_of
 from fxplace.passes.support.context import Context
 
 aten = torch.ops.aten
@@ -26,8 +27,7 @@ def simplify(graph: fx.Graph, context: Context) -> None:
             continue
         if node.target is aten._unsafe_view.default:
             node.target = aten.view.default
-            node.meta.pop("is_inlined", None)
-        if ir.is_dynamic(node):
+        if ir.is_data_dependent(node):
             continue
         with graph.inserting_before(node):
             name = ir.op_name(node)
@@ -44,14 +44,14 @@ def simplify(graph: fx.Graph, context: Context) -> None:
 
 def _constant(node: fx.Node, context: Context) -> fx.Node:
     value, name = node.meta["val"], ir.op_name(node)
-    order = list(range(value.dim())) if value.is_contiguous() else ir.memory_order(value)
+    order = list(range(value.dim())) if is_contiguous(value) else memory_order(value)
     shape = [value.shape[dim] for dim in order]
     if name in _EMPTY:
         made = context.call(node, aten.empty.memory_format, shape, dtype=value.dtype, device=value.device)
     else:
         fill = _FILLS[name] if name in _FILLS else ir.arguments(node)["fill_value"]
         made = context.call(node, aten.full.default, shape, fill, dtype=value.dtype, device=value.device)
-    if value.is_contiguous():
+    if is_contiguous(value):
         return made
     return context.call(node, aten.permute.default, made, [order.index(dim) for dim in range(value.dim())])
 
@@ -94,16 +94,16 @@ def _drop_if_idle(view: fx.Node) -> None:
         isinstance(value, torch.Tensor) and ir.is_view(ancestor) and ir.op_name(ancestor) not in ("_conj", "_neg_view")
     ):
         ancestor = ir.operand(ancestor)
-        if _geometry(ancestor.meta["val"]) == _geometry(value) and not ir.is_dynamic(ancestor):
+        if _geometry(ancestor.meta["val"]) == _geometry(value) and not ir.is_data_dependent(ancestor):
             same = ancestor
     if same is not None:
         view.replace_all_uses_with(same)
 
 
 def _geometry(value: object) -> object:
-    if not isinstance(value, torch.Tensor) or not all(isinstance(size, int) for size in value.shape):
+    if not isinstance(value, torch.Tensor) or any(map(depends_on_data, value.shape)):
         return None
-    return value.shape, value.stride(), value.storage_offset(), value.dtype
+    return shape_of(value), strides_of(value), expression(value.storage_offset()), value.dtype
 
 
 def _take_apart(node: fx.Node, context: Context) -> None:

@@ -8,6 +8,7 @@ from fxplace.config.devices import Devices, device_of
 from fxplace.core import ir
 from fxplace.errors import PlacementError
 from fxplace.passes.support.context import Context
+from fxplace.planning.costs import no_work
 
 
 def insert_transfers(graph: fx.Graph, context: Context) -> None:
@@ -33,7 +34,16 @@ def insert_transfers(graph: fx.Graph, context: Context) -> None:
             _require_known_size(value, devices)
             with graph.inserting_before(users[0]):
                 layout = value.meta.get("layout")
-                copy = ir.add_node(graph, ir.transfer, (value,), users[0], val=value.meta["val"], layout=layout)
+                copy = ir.add_node(
+                    graph,
+                    ir.transfer,
+                    (value,),
+                    users[0],
+                    val=value.meta["val"],
+                    layout=layout,
+                    size=value.meta["size"],
+                    work=no_work(),
+                )
             ir.set_devices(copy, devices)
             copy.meta["segment"] = min(reader.meta["segment"] for user in users for reader in _tasks_behind(user))
             for user in users:
@@ -45,7 +55,7 @@ def _tasks_behind(user: fx.Node) -> list[fx.Node]:
 
 
 def _require_known_size(value: fx.Node, targets: Devices) -> None:
-    if ir.is_dynamic(value) and len({device_of(name).rank for name in (*ir.devices_of(value), *targets)}) > 1:
+    if ir.is_data_dependent(value) and len({device_of(name).rank for name in (*ir.devices_of(value), *targets)}) > 1:
         raise PlacementError(
             f"{value.meta['source']}: a tensor whose size depends on the data would cross between processes. "
             "Keep the code that uses it, and its backward, on one rank with `fxplace.on`, or use a mask."

@@ -5,9 +5,12 @@ import tempfile
 import pytest
 import torch
 
+from fxplace.driver import compile as driver
+from fxplace.driver.search import Search
 from tests.support import null_gpu, strict
 from tests.support.hardware import REAL_DEVICES
 from tests.support.null_gpu import cudnn
+from tests.support.spies import record_calls
 
 if not REAL_DEVICES:
     strict.install()
@@ -44,3 +47,19 @@ def no_races():
     torch.manual_seed(0)
     yield
     assert strict.races() == []
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    return record_calls(monkeypatch, driver, "capture")
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    return record_calls(monkeypatch, Search, "best")
+
+
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("FXPLACE_CACHE", str(folder := tmp_path / "cache"))
+    return folder

@@ -53,7 +53,7 @@ class DeviceProbes:
         calls = [node for node in graph.nodes if node.op == "call_function"]
         count = sum(0.5 if ir.is_view(node) else 1 for node in calls if node.target is not operator.getitem)
         if fuser := aten_fuser(self._device):
-            function = fuser.fuse(calls, graph.find_nodes(op="placeholder"), calls[-1:])  # type: ignore[assignment]
+            function = functools.partial(fuser.fuse(None, calls, graph.find_nodes(op="placeholder"), calls[-1:]), ())  # type: ignore[assignment, arg-type]
         return functools.partial(function, *inputs), count
 
     def _calls(self, count: int) -> Probe:

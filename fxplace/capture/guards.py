@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fxplace.capture.python.cells import Cell, Column
+from fxplace.capture.size_guards import SizeGuards
 from fxplace.core import containers, torch_compat
 from fxplace.core.homes import HOME_ATTRIBUTE
 from fxplace.core.script import Bindings, Condition, Sample
@@ -61,24 +62,42 @@ def is_traceable(value: object) -> bool:
     )
 
 
-def tensor_facts(tensor: Tensor, with_device: bool) -> tuple[Any, ...]:
+def tensor_facts(tensor: Tensor, with_device: bool, is_varying: bool) -> tuple[Any, ...]:
     hooks, attributes = _HOOKS(tensor), vars(tensor)
     extras: list[object] = [tuple(table or ()) for table in hooks] if any(hooks) else []
     if len(attributes) > (HOME_ATTRIBUTE in attributes):
         extras += [(name, Held(value)) for name, value in attributes.items() if name != HOME_ATTRIBUTE]
     device = tensor.device if with_device else None
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_leaf, device, extras
+    layout = (tensor.dim(), None) if is_varying else (tensor.shape, tensor.stride())
+    return *layout, tensor.dtype, tensor.requires_grad, tensor.is_leaf, device, extras
 
 
-def grad_facts(tensor: Tensor) -> tuple[Any, ...] | None:
+def grad_facts(tensor: Tensor, is_varying: bool) -> tuple[Any, ...] | None:
     grad = tensor.grad
-    return None if grad is None else (grad.dtype, grad.layout, grad.layout is torch.strided and grad.stride())
+    return (
+        None
+        if grad is None
+        else (
+            grad.dtype,
+            grad.layout,
+            grad.layout is torch.strided and (grad.is_contiguous() if is_varying else grad.stride()),
+        )
+    )
+
+
+@dataclass(frozen=True)
+class Unread:
+    kind: type
 
 
 class Inventory:
     """Numbers the tensors, numbers and containers of a call in the order in which it meets them."""
 
-    def __init__(self) -> None:
+    def __init__(self, unread: dict[int, Collection[Any]]) -> None:
+        self.unread = unread
+        """By a container's position: the keys whose values count by their class alone."""
+        self.choose_unread: Callable[[containers.Children], Collection[Any]] | None = None
+        """Fills `unread`, during a capture."""
         self.bindings = Bindings([], [], [])
         self.index: dict[int, int] = {}
         """By `id`: the position of a tensor or mutable container in its list."""
@@ -98,12 +117,23 @@ class Inventory:
             return position
         if isinstance(value, _PLAIN) or not containers.is_container(value):
             return Held(value)
+        if id(value) in self.index:
+            return "container", self.index[id(value)]
+        children = containers.children(value)
+        unread: Collection[Any] = ()
         if not isinstance(value, tuple):
-            if id(value) in self.index:
-                return "container", self.index[id(value)]
-            self.index[id(value)] = len(self.bindings.containers)
+            position = self.index[id(value)] = len(self.bindings.containers)
             self.bindings.containers.append(value)
-        return kind, [(_key(key), self.describe(child)) for key, child in containers.children(value)]
+            if self.choose_unread:
+                self.unread[position] = self.choose_unread(children)
+            unread = self.unread.get(position, ())
+        return kind, [
+            (_key(key), self.skip(child) if key in unread else self.describe(child)) for key, child in children
+        ]
+
+    def skip(self, value: object) -> Any:
+        self.bindings.unread.append(value)
+        return Unread(type(value))
 
 
 def _key(key: object) -> object:
@@ -114,12 +144,25 @@ class Change(NamedTuple):
     name: str
     how: str
     is_number: bool = False
+    slot: int | None = None
+    """For a tensor whose shape has changed."""
+    source: str | None = None
+    """For a size that the step's Python depends on, the line that does."""
+    keys: tuple[Any, ...] = ()
+    """Those on the way from a variable to what has changed in it."""
+
+    @property
+    def is_minor(self) -> bool:
+        """Whether the next capture is likely to run the same layers."""
+        return self.is_number or self.slot is not None or self.source is not None
 
 
 @dataclass
 class Guards:
+    sizes: SizeGuards
     arguments: Any = None
     """The shape of the arguments."""
+    unread: dict[int, Collection[Any]] = field(default_factory=dict)
     shaped: list[tuple[Cell, Any]] = field(default_factory=list)
     """Cells that hold tensors, numbers or containers, each with its shape."""
     fixed: list[tuple[Cell, Any]] = field(default_factory=list)
@@ -147,17 +190,19 @@ class Guards:
 
     def bind(self, arguments: dict[str, Any], sampled: dict[Any, Any]) -> Bindings | None:
         """The call's values, if every assumption holds."""
-        inventory = Inventory()
+        inventory = Inventory(self.unread)
         inventory.bindings.sampled = sampled
         return None if any(self._changes(inventory, arguments)) else inventory.bindings
 
-    def changes(self, arguments: dict[str, Any]) -> list[Change]:
-        return list(itertools.islice(self._changes(Inventory(), arguments), 1000))
+    def changes(self, arguments: dict[str, Any]) -> tuple[list[Change], Bindings]:
+        """Also returns the call's values, as far as they could be read."""
+        inventory = Inventory(self.unread)
+        return list(itertools.islice(self._changes(inventory, arguments), 1000)), inventory.bindings
 
     def _changes(self, inventory: Inventory, arguments: dict[str, Any]) -> Iterator[Change]:
         bindings = inventory.bindings
         for name, shape in self.arguments.items():
-            if (found := inventory.describe(arguments[name])) != shape:
+            if (found := (inventory.skip if type(shape) is Unread else inventory.describe)(arguments[name])) != shape:
                 yield _reshaped(name, shape, found)
                 return
         if not all(map(operator.is_, self._fixed_cells.read(), self._objects)):
@@ -182,20 +227,42 @@ class Guards:
             new = bindings.numbers[position]
             if old is not new and not same_value(old, new):
                 yield Change(name, f"was {old}, is {new}", is_number=True)
-        for tensor, (name, with_device, expected) in zip(bindings.tensors, self.tensors, strict=True):
-            if (facts := tensor_facts(tensor, with_device)) != expected:
-                fact, old, new = next(
-                    row for row in zip(_TENSOR_FACTS, expected, facts, strict=True) if row[1] != row[2]
-                )
-                yield Change(f"the {fact} of {name}", f"was {old}, is {new}")
+        varying, has_ranks = self.sizes.forms, True
+        for slot, (tensor, (name, with_device, expected)) in enumerate(
+            zip(bindings.tensors, self.tensors, strict=True)
+        ):
+            if (facts := tensor_facts(tensor, with_device, slot in varying)) != expected:
+                rows = zip(_TENSOR_FACTS, expected, facts, strict=True)
+                fact, old, new = next(row for row in rows if row[1] != row[2])
+                has_ranks = has_ranks and not (fact == "shape" and slot in varying)
+                yield Change(f"the {fact} of {name}", f"was {old}, is {new}", slot=slot if fact == "shape" else None)
+        if not has_ranks:
+            return
+        if varying:
+            bindings.sizes = self.sizes.read(bindings.tensors)
+            if changes := list(self._changed_sizes(bindings)):
+                yield from changes
+                return
         for position, expected_grad in self.grads.items():
-            if grad_facts(bindings.tensors[position]) != expected_grad:
+            if grad_facts(bindings.tensors[position], position in varying) != expected_grad:
                 yield Change(f"{self.tensors[position][0]}.grad", "is new" if expected_grad is None else "has changed")
         for sample in self.samples:
             bindings.sampled.setdefault((sample.name, sample.commit), sample.read())
         for condition in self.conditions:
             if not same_value(condition.expected, value := condition.evaluate(bindings)):
                 yield Change(f"the number used at {condition.source}", f"gave {condition.expected}, gives {value}")
+
+    def _changed_sizes(self, bindings: Bindings) -> Iterator[Change]:
+        if misfits := list(self.sizes.misfits(bindings.tensors, bindings.sizes)):
+            for slot in misfits:
+                tensor, name = bindings.tensors[slot], self.tensors[slot][0]
+                yield Change(
+                    f"the shape of {name}", f"is {tuple(tensor.shape)}, with strides {tensor.stride()}", slot=slot
+                )
+            return
+        for assumption in self.sizes.broken(bindings.sizes):
+            for variable, value in self.sizes.involved(assumption, bindings.sizes):
+                yield Change(variable.name, f"is {value}, and the step depends on that", source=assumption.source)
 
     def _table_keys(self) -> list[tuple[Any, ...]]:
         return list(map(tuple, itertools.chain.from_iterable(map(_TABLES, self._attributes))))
@@ -207,7 +274,8 @@ def _reshaped(name: str, old: Any, new: Any) -> Change:
     if isinstance(old, tuple) and isinstance(new, tuple) and isinstance(old[1], list) and isinstance(new[1], list):
         for (old_key, old_child), (new_key, new_child) in zip(old[1], new[1], strict=False):
             if old_key == new_key and old_child != new_child:
-                return _reshaped(containers.child_path(name, old_key), old_child, new_child)
+                change = _reshaped(containers.child_path(name, old_key), old_child, new_child)
+                return change._replace(keys=(old_key, *change.keys))
     return Change(name, "has another structure")
 
 

@@ -16,7 +16,8 @@ from fxplace.capture.tensors.branch_eval import BranchEvaluator
 from fxplace.capture.tensors.fake_inputs import FakeInputs
 from fxplace.config import limits
 from fxplace.core import ir, torch_compat
-from fxplace.core.script import UNKNOWN, Apply, Bindings, Commit, Condition, Constant, Expression, Read, Sample
+from fxplace.core.script import UNKNOWN, Apply, Bindings, Commit, Condition, Constant, Expression, OfSizes, Read, Sample
+from fxplace.core.sizes import expression as expression_of
 from fxplace.errors import CaptureError
 
 _TEXT_MARK = re.compile("\ue000(\\d+)\ue001")
@@ -82,7 +83,7 @@ class Recorder:
         self._texts: list[Expression] = []
         evaluator = BranchEvaluator(tracer, fakes.device, self._real_input)
         self._bindings = Bindings(
-            bindings.tensors, bindings.numbers, bindings.containers, sampled=dict(bindings.sampled)
+            bindings.tensors, bindings.numbers, bindings.containers, fakes.sizes.values, sampled=dict(bindings.sampled)
         )
         self._bindings.stored = _StoredValues(lambda key: evaluator.value(self._stored[key]))
 
@@ -129,6 +130,11 @@ class Recorder:
             )
         snapshot = tensor.detach().clone()
         return scalars.from_tensor(self, self.store(snapshot), snapshot)
+
+    def size(self, size: Any) -> SymbolicScalar:
+        """A varying size, as a Python number."""
+        symbols = tuple(variable.symbol for variable in self.fakes.sizes.variables)
+        return SymbolicScalar(self, OfSizes(expression_of(size), symbols), size.node.pytype)
 
     def sample(self, name: str, read: Callable[[], Any]) -> SymbolicScalar:
         """A number that an optimizer, scheduler or scaler holds at this point of the call."""

@@ -1,11 +1,12 @@
 """Captures a step: one trace of the unmodified function, made functional, with its guards and script."""
 
 import contextlib
+import functools
 import inspect
-import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import CodeType
 from typing import Any
 
 import torch
@@ -16,26 +17,27 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from fxplace.capture.graph import naming, phases
 from fxplace.capture.graph.functionalize import JointGraph
 from fxplace.capture.graph.segments import assign_segments
+from fxplace.capture.graph.split_at_commits import assume_copies_stay_copies
 from fxplace.capture.guards import Guards, Inventory, ambient_settings, grad_facts, tensor_facts
 from fxplace.capture.python.authorship import Author, author_of_file, blame, call_step
+from fxplace.capture.python.bytecode import first_mention
 from fxplace.capture.python.discovery import Discovery
 from fxplace.capture.python.optimizer_proxies import OptimizerProxies
 from fxplace.capture.python.patches import Patches
 from fxplace.capture.python.state_tracker import StateTracker
+from fxplace.capture.python.unread import ReadHistory, TraceRestarted, UnreadValues
 from fxplace.capture.python.writes import Committer
 from fxplace.capture.recorder import Recorder, TraceStopped
 from fxplace.capture.tensors.dispatch_mode import DispatchMode
 from fxplace.capture.tensors.fake_inputs import FakeInputs
 from fxplace.capture.tensors.function_mode import FunctionMode
+from fxplace.capture.tensors.varying_sizes import ShapeHistory, SizeEnvironment, VaryingSizes
 from fxplace.config import pinning
 from fxplace.config.devices import Devices
 from fxplace.core import gc_pause, ir, torch_compat
 from fxplace.core.script import Bindings, Constant, Expression, Script, Slot
 from fxplace.core.trace_target import TraceTarget
 from fxplace.errors import CaptureError, FxplaceError
-
-_ONE_AT_A_TIME = threading.RLock()
-"""A trace patches classes that every thread shares."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class Request:
     """The outcomes of the first conditions."""
     sampled: Mapping[Any, Any] = field(default_factory=dict)
     may_guess: bool = True
+    shapes: ShapeHistory | None = None
+    """Decides which sizes are symbols. None fixes them all."""
+    reads: ReadHistory | None = None
+    """Decides which values are taken to be unread. None guards them all."""
 
 
 @dataclass
@@ -64,16 +70,36 @@ class Capture:
     fake_mode: torch_compat.FakeTensorMode
     is_training: bool
     modules: list[nn.Module]
+    names: list[str]
+    shapes: list[torch.Size]
+    """For each slot, the variable that led to it, and its shape in the traced call."""
+    line_of: Callable[[str], str]
+    """Where the step first names a value."""
+    written: set[str]
+    """The names of the Python variables that it sets."""
 
 
 def capture(request: Request) -> tuple[Capture, Bindings]:
     """Trace the step, leaving the user's state as it was. Also returns the values of this call."""
     # A collection would run finalizers and callbacks, whose effects would count as the step's.
-    with _ONE_AT_A_TIME, gc_pause.paused():
+    with torch_compat.ONE_TRACE_AT_A_TIME, gc_pause.paused():
         trace = _Trace(request)
         try:
-            return trace.run()
-        except Exception:
+            return trace.run() or capture(request)
+        except TraceRestarted:
+            return capture(request)
+        except Exception as error:
+            if trace.unread.hidden:  # Code in C takes a tripwire for a value of the wrong type.
+                assert request.reads is not None
+                plain = capture(replace(request, reads=None))
+                request.reads.hides_nothing = True
+                return plain
+            if trace.sizes.variables:
+                assert request.shapes is not None
+                fixed = capture(replace(request, shapes=None))
+                if 1 not in trace.sizes.values:
+                    request.shapes.obstacle = str(error)
+                return fixed
             if request.changing:  # Some code may accept nothing but a real number.
                 return capture(replace(request, changing=()))
             if trace.has_doubtful_guess:  # The error may lie on a path that this call does not take.
@@ -85,16 +111,27 @@ class _Trace:
     def __init__(self, request: Request) -> None:
         self.has_doubtful_guess = False
         self._request = request
-        self._guards = Guards()
-        self._inventory = Inventory()
+        history = (
+            request.shapes if request.shapes and request.shapes.has_changed and not request.shapes.obstacle else None
+        )
+        self._is_symbolic = history is not None
+        self.sizes = VaryingSizes(history, SizeEnvironment())
+        self._guards = Guards(self.sizes.guards)
+        self.unread = UnreadValues(request.reads)
+        self._inventory = Inventory(self._guards.unread)
         self._inventory.bindings.sampled = dict(request.sampled)
         self._fake_mode = torch_compat.FakeTensorMode(
-            allow_non_fake_inputs=True, shape_env=torch_compat.ShapeEnv(), static_shapes=True
+            allow_non_fake_inputs=True, shape_env=self.sizes.environment, static_shapes=True
         )
         self._result: Expression = Constant(None)
         self._differentiable_result = False
 
-    def run(self) -> tuple[Capture, Bindings]:
+    def run(self) -> tuple[Capture, Bindings] | None:
+        """None if it has found that a size of 1 must be traced as such."""
+        with torch_compat.tracing_symbolic_sizes() if self._is_symbolic else contextlib.nullcontext():
+            return self._run()
+
+    def _run(self) -> tuple[Capture, Bindings] | None:
         self._guards.equal.append(("the grad, autocast or attention mode", ambient_settings, ambient_settings()))
         with _tracing_modes(self._request), self._fake_mode:
             raw = torch_compat.make_fx(lambda: self._trace_step())()
@@ -102,42 +139,69 @@ class _Trace:
         names = naming.name_modules(self._discovery.modules, self._request.models)
         slots = naming.describe_slots(recorder.fakes.all, names, tracker.argument_of)
         recorder.arguments = {index for index, slot in enumerate(slots) if slot.kind == "argument"}
-        with torch.inference_mode(False):
+        assume_copies_stay_copies(raw.graph)
+        if not self.sizes.seal():
+            if 1 not in self.sizes.values:
+                raise CaptureError(
+                    f"{recorder.definition}: the trace does not hold for the sizes that it was made with."
+                )
+            return None
+        # What is asked about sizes from here on only lays out results, which the runtime does not rely on.
+        with torch.inference_mode(False), self.sizes.environment.suppress_guards():
             joint = JointGraph(raw, recorder, self._fake_mode)
+        if self.sizes.variables and any("as_strided" in ir.op_name(node) for node in ir.values(joint.graph)):
+            raise CaptureError(f"{recorder.definition}: `as_strided` depends on strides, which cannot vary.")
+        self._inventory.bindings.sizes = tuple(self.sizes.values)
         phases.share_repeated_draws(joint.graph)
         ir.remove_unused(joint.graph)
         helpers = naming.helpers(self._discovery.modules, self._request.models)
         phases.label_nodes(joint.graph, slots, {module: known[0] for module, known in names.items()}, helpers)
         segments = assign_segments(joint.graph, recorder.pieces[:-1])
-        script = Script(slots, segments, recorder.numbers, recorder.samples, self._result)
+        script = Script(slots, segments, recorder.numbers, recorder.samples, self._result, self.sizes.variables)
         is_training = bool(script.calls) or self._dispatch_mode.has_run_backward
         self._check_autograd_ends_here(joint.graph, is_training)
         for node in joint.graph.nodes:
             node.meta.pop("tag", None)
+            node.meta.pop("commit", None)
         for ordinal, node in enumerate(filter(ir.is_random, ir.values(joint.graph))):
             node.meta["draw"] = ordinal
         self._guards.used = {slot for node in joint.graph.nodes if (slot := ir.slot_index(node)) is not None}
         self._finish_guards(slots)
         aliases = {known[0]: tuple(known) for known in names.values()}
+        line_of = functools.partial(_line_of, self._discovery.executed, recorder.definition)
         captured = Capture(
-            joint.graph, joint.constants, script, self._guards, aliases, self._fake_mode, is_training, list(names)
+            joint.graph,
+            joint.constants,
+            script,
+            self._guards,
+            aliases,
+            self._fake_mode,
+            is_training,
+            list(names),
+            [each.name for each in recorder.fakes.all],
+            [each.real.shape for each in recorder.fakes.all],
+            line_of,
+            self._committer.written,
         )
         return captured, self._inventory.bindings
 
     def _trace_step(self) -> None:
         request, tracer = self._request, torch_compat.current_tracer()
-        fakes = FakeInputs(tracer, self._fake_mode, request.target.device)
+        fakes = FakeInputs(tracer, self._fake_mode, request.target.device, self.sizes)
         recorder = self._recorder = Recorder(
             tracer, fakes, self._inventory.bindings, self._guards, request.known, request.may_guess
         )
         if code := getattr(inspect.unwrap(request.function), "__code__", None):
             recorder.definition = f"{code.co_filename}:{code.co_firstlineno}"
+        self.unread.note_arguments_read_by(code, list(request.arguments.arguments))
         with contextlib.ExitStack() as undo:
             undo.callback(fakes.drop_hooks)
-            tracker = self._tracker = StateTracker(recorder, self._inventory, self._guards, request.changing, undo)
+            tracker = self._tracker = StateTracker(
+                recorder, self._inventory, self._guards, request.changing, self.unread, undo
+            )
             patches = Patches(tracker)
             discovery = self._discovery = Discovery(tracker, patches, _package_of(request.function))
-            committer = Committer(tracker, discovery, patches)
+            committer = self._committer = Committer(tracker, discovery, patches)
             proxies = OptimizerProxies(tracker, committer, patches)
             patches.on_attribute, patches.on_code, discovery.proxy = (
                 discovery.on_attribute,
@@ -164,6 +228,8 @@ class _Trace:
                 raise recorder.refusal or _explain(error, recorder)  # noqa: B904
             finally:
                 self.has_doubtful_guess = recorder.has_doubtful_guess
+                if self.unread.must_restart:
+                    raise TraceRestarted
 
     def _finish_trace(self, result: object, committer: Committer, proxies: OptimizerProxies, patches: Patches) -> None:
         recorder = self._recorder
@@ -197,10 +263,14 @@ class _Trace:
     def _finish_guards(self, slots: list[Slot]) -> None:
         for index, (slot, fake_input) in enumerate(zip(slots, self._recorder.fakes.all, strict=True)):
             self._guards.tensors.append(
-                (slot.name, not slot.has_home, tensor_facts(fake_input.real, not slot.has_home))
+                (
+                    slot.name,
+                    not slot.has_home,
+                    tensor_facts(fake_input.real, not slot.has_home, index in self.sizes.guards.forms),
+                )
             )
             if fake_input.is_first_grad_seen:
-                self._guards.grads[index] = grad_facts(fake_input.real)
+                self._guards.grads[index] = grad_facts(fake_input.real, index in self.sizes.guards.forms)
         self._guards.seal()
 
 
@@ -212,16 +282,23 @@ def _tracing_modes(request: Request) -> Iterator[None]:
         stack.enter_context(torch.set_grad_enabled(grad_enabled))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch_compat.replaying_views())
+        stack.enter_context(torch_compat.without_generated_code())
         stack.enter_context(torch_compat.allow_nested_compile())
-        stack.enter_context(torch_compat.disabled(torch.backends.mkldnn))  # Its fused LSTM has no fake backward.
+        stack.enter_context(
+            torch_compat.switched(torch.backends.mkldnn, is_on=False)
+        )  # Its fused LSTM has no fake backward.
         stack.callback(torch.clear_autocast_cache)
         for _, dtype in autocasts:
             stack.enter_context(torch.autocast(request.target.device.type, dtype))
         if request.target.attention is not None:
             stack.enter_context(sdpa_kernel(list(request.target.attention)))
         if request.target.is_portable:
-            stack.enter_context(torch_compat.disabled(torch.backends.cudnn))
+            stack.enter_context(torch_compat.switched(torch.backends.cudnn, is_on=False))
         yield
+
+
+def _line_of(executed: list[CodeType], definition: str, name: str) -> str:
+    return first_mention(executed, name.rpartition(" ")[2]) or definition
 
 
 def _package_of(function: object) -> str:

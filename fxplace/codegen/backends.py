@@ -1,16 +1,12 @@
 """The seam between a task and its device: which kernels it is tuned to, and what calls them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 import torch
 
 from fxplace.codegen import inductor, torchscript
 from fxplace.codegen.foreach import batch_small_ops
 from fxplace.codegen.host.tuning import tune_for_host
 from fxplace.codegen.lower import Fuser, TaskFunction, lower
-from fxplace.codegen.specialize import Specialization, Variant
-from fxplace.planning.schedule.tasks import Bundle, Task
+from fxplace.codegen.specialize import Specialization
 
 
 def aten_fuser(device: torch.device) -> Fuser | None:
@@ -26,11 +22,9 @@ class Backend:
         self._name = name
         self._fusers: dict[tuple[str, int], Fuser | None] = {}
 
-    def compile(
-        self, task: Task, bundles: Sequence[Bundle], constants: Mapping[str, Any], variant: Variant, joined: list[int]
-    ) -> TaskFunction:
-        specialized, device = Specialization(task, bundles, constants, variant), variant.device
-        if task.kind != "compute":
+    def compile(self, specialized: Specialization, joined: list[int], is_copy: bool) -> TaskFunction:
+        variant, device = specialized.variant, specialized.variant.device
+        if is_copy:
             return lower(specialized, joined, None)
         has_compiler = self._name == "inductor" and device.type in inductor.DEVICE_TYPES
         if device.type == "cpu":

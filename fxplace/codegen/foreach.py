@@ -49,18 +49,18 @@ def batch_small_ops(task: Specialization) -> None:
 
 def _batch_key(node: fx.Node) -> Hashable | None:
     """Equal for the ops that one call can do."""
-    if node.target not in _FOREACH or node.kwargs or node.meta["is_dynamic"]:
+    if node.target not in _FOREACH or node.kwargs or node.meta["is_data_dependent"]:
         return None
     arguments: Any = node.args
     first, *rest = arguments
-    if not isinstance(first, fx.Node) or first.meta["bytes"] > _BATCH_BYTES or not first.meta["val"].numel():
+    if not isinstance(first, fx.Node) or first.meta["bytes"] > _BATCH_BYTES or "formula" in first.meta:
         return None
     dtype = first.meta["val"].dtype
     if node.target is aten.add_.Tensor:  # Only running sums are added to in place.
         return (node.target, dtype) if rest[0].meta["val"].dtype == dtype else None
     if node.meta["phase"] != "update" or len(rest) > 1:
         return None
-    is_scaling = bool(rest) and isinstance(rest[0], fx.Node) and not rest[0].meta["val"].dim()
+    is_scaling = bool(rest) and isinstance(rest[0], fx.Node) and getattr(rest[0].meta["val"], "ndim", None) == 0
     return (node.target, dtype, *rest) if is_scaling or node.target is not aten.mul.Tensor else None
 
 

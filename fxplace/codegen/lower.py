@@ -12,9 +12,10 @@ from torch import fx
 
 from fxplace.codegen.specialize import Specialization
 from fxplace.core import ir
+from fxplace.core.sizes import Extent
 
-TaskFunction = Callable[[list[Any], int, int], tuple[list[Any], dict[int, Any]]]
-"""Takes its input bundles, which it empties, the first row and a seed. Returns its bundles and stored values."""
+TaskFunction = Callable[[list[Any], Extent, int], tuple[list[Any], dict[int, Any]]]
+"""Takes its input bundles, which it empties, its extent and a seed. Returns its bundles and stored values."""
 
 
 class Fuser(Protocol):
@@ -24,8 +25,10 @@ class Fuser(Protocol):
 
     def accepts(self, node: fx.Node) -> bool: ...
 
-    def fuse(self, nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]) -> Callable[..., Sequence[Any]]:
-        """One function that computes `outputs` from `inputs`."""
+    def fuse(
+        self, task: Specialization, nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]
+    ) -> Callable[..., Sequence[Any]]:
+        """One function that computes `outputs` from the task's extent and `inputs`."""
 
 
 class _Statement(NamedTuple):
@@ -45,11 +48,15 @@ def lower(task: Specialization, joined: Sequence[int], fuser: Fuser | None) -> T
         members = set(run)
         inputs = list({value: None for node in run for value in node.all_input_nodes if value not in members})
         outputs = [node for node in run if any(user not in members for user in node.users)]
-        function = source.bind(fuser.fuse(run, inputs, outputs))
+        function = source.bind(fuser.fuse(task, run, inputs, outputs))
         statements.append(
-            _Statement(outputs, inputs, f"[{source.names(outputs)}] = {function}({source.names(inputs)})")
+            _Statement(
+                outputs,
+                [task.extent, *inputs],
+                f"[{source.names(outputs)}] = {function}({source.names([task.extent, *inputs])})",
+            )
         )
-    lines = [f"def task(inputs, {source.names([task.start, task.seed])}):"]
+    lines = [f"def task(inputs, {source.names([task.extent, task.seed])}):"]
     position = 0
     for values, count in zip([*task.inputs, *task.sums], [*joined, *[0] * len(task.sums)], strict=True):
         taken = f"zip(*inputs[{position}:{position + count}])" if count else f"inputs[{position}]"
@@ -86,7 +93,7 @@ def _runs(graph: fx.Graph, fuser: Fuser | None) -> list[list[fx.Node]]:
         is_picking = node.target is operator.getitem
         is_free = is_picking or ir.is_view(node)
         own = 0 if is_free else sum(each.meta["bytes"] for each in (node, *node.all_input_nodes))
-        is_accepted = node.args[0] in run if is_picking else fuser.accepts(node)
+        is_accepted = node.args[0] in run if is_picking else "formula" not in node.meta and fuser.accepts(node)
         if is_accepted and (is_picking or len(run) < fuser.longest_run or touched + own < fuser.quick_bytes):
             run[node] = None
             touched += own

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, fx
 
@@ -13,6 +14,19 @@ from fxplace.codegen import kernel_inputs
 from fxplace.codegen.host import buffers as buffers
 from fxplace.codegen.rng import SeededOp
 from fxplace.core import ir
+from fxplace.core.sizes import (
+    START,
+    SYMBOLIC,
+    Dim,
+    Extent,
+    Values,
+    evaluator,
+    expression,
+    memory_order,
+    shape_of,
+    share_of,
+    value_of,
+)
 from fxplace.planning.schedule.tasks import Bundle, Task
 
 aten = torch.ops.aten
@@ -21,8 +35,9 @@ aten = torch.ops.aten
 @dataclass(frozen=True)
 class Variant:
     device: torch.device
-    rows: int
-    batch: int
+    rows: Dim
+    """`ROWS`, if the batch size varies."""
+    batch: Dim
     is_first: bool
     """Whether it starts the running sums."""
     is_seeded: bool
@@ -30,31 +45,37 @@ class Variant:
     is_budgeted: bool
 
 
-def local_shape(node: fx.Node, rows: int, batch: int) -> list[int]:
-    shape = list(ir.tensors_of(node)[0].shape)
+def local_shape(node: fx.Node, rows: Dim, batch: Dim) -> list[Dim]:
+    shape = list(shape_of(ir.tensors_of(node)[0]))
     layout = node.meta.get("layout")
     layout = layout[0] if type(layout) is tuple else layout
     if isinstance(layout, ir.Split):
-        shape[layout.dim] = shape[layout.dim] // batch * rows
+        shape[layout.dim] = share_of(shape[layout.dim], rows, batch)
     return shape
 
 
 class Specialization:
-    """The graph takes the input bundles' values, the running sums, the first row and a seed.
+    """The graph takes the input bundles' values, the running sums, an `Extent` and a seed.
 
     It returns the output bundles' values, then the stored ones.
     """
 
-    def __init__(self, task: Task, bundles: Sequence[Bundle], constants: Mapping[str, Any], variant: Variant) -> None:
-        self.graph = fx.Graph()
+    def __init__(
+        self, task: Task, bundles: Sequence[Bundle], constants: Mapping[str, Any], variant: Variant, sizes: Values
+    ) -> None:
+        """`sizes` has typical values for `START`, `ROWS` and the plan's symbols, by which kernels are chosen."""
+        self.sizes = sizes
+        self._share = value_of(variant.rows, sizes) / value_of(variant.batch, sizes)
+        self._formulas: dict[Dim, fx.Node] = {}
+        self.graph = ir.Graph()
         self.variant = variant
         self._constants = constants
         self._made: dict[fx.Node, fx.Node] = {}
         self.inputs = [[self._input(value) for value in bundles[bundle].values] for bundle in task.inputs]
         running = [bundles[bundle].values for bundle in task.outputs if bundles[bundle].kind == "running"]
         self.sums = [] if variant.is_first else [[self._input(value) for value in values] for values in running]
-        self.start, self.seed = self.graph.placeholder("start"), self.graph.placeholder("seed")
-        self.start.meta["bytes"] = self.seed.meta["bytes"] = 0
+        self.extent, self.seed = self.graph.placeholder("extent"), self.graph.placeholder("seed")
+        self.extent.meta["bytes"] = self.seed.meta["bytes"] = 0
         self._own = set(task.nodes)
         for node in task.nodes:
             if node not in self._made or node.target is ir.accumulate:
@@ -73,13 +94,35 @@ class Specialization:
 
     def call(self, like: fx.Node, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> fx.Node:
         """Insert a call whose result has the form of `like`, which is a node of the plan or of this graph."""
-        node = self.graph.create_node("call_function", op, tuple(args), kwargs, name="value")
+        args, kwargs = fx.node.map_aggregate((args, kwargs), self._with_size_worked_out)
+        node = self.graph.create_node("call_function", op, args, kwargs, name="value")
         node.meta = self._described(like)
         return node
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:
         old.replace_all_uses_with(new)
         self.graph.erase_node(old)
+
+    def typical_shape(self, node: fx.Node) -> list[int]:
+        return [value_of(size, self.sizes) for size in local_shape(node, self.variant.rows, self.variant.batch)]
+
+    def _with_size_worked_out(self, argument: Any) -> Any:
+        if not isinstance(argument, (*SYMBOLIC, sympy.Basic)):
+            return argument
+        formula = expression(argument)
+        if type(formula) is int:
+            return formula
+        if formula not in self._formulas:
+            with self.graph.inserting_after(self.seed):
+                node = self.graph.call_function(_Formula(formula, tuple(self.sizes)), (self.extent,))
+            node.meta = {
+                "formula": formula,
+                "val": value_of(formula, self.sizes),
+                "bytes": 0,
+                "is_data_dependent": False,
+            }
+            self._formulas[formula] = node
+        return self._formulas[formula]
 
     def _described(self, like: fx.Node) -> dict[str, Any]:
         if like.graph is self.graph:
@@ -88,8 +131,8 @@ class Specialization:
             "val": like.meta["val"],
             "layout": like.meta.get("layout"),
             "phase": like.meta["phase"],
-            "bytes": ir.local_bytes(like, self.variant.rows / self.variant.batch),
-            "is_dynamic": any(map(ir.is_dynamic, (like, *like.all_input_nodes))),
+            "bytes": ir.local_bytes(like, self._share),
+            "is_data_dependent": any(map(ir.is_data_dependent, (like, *like.all_input_nodes))),
         }
 
     def _input(self, value: fx.Node) -> fx.Node:
@@ -124,13 +167,17 @@ class Specialization:
                 else self.call(node, aten._to_copy.default, args[0], dtype=dtype)
             )
         if op is ir.cut:
-            order = None if node.meta["is_view"] else ir.memory_order(node.meta["val"])
-            return self.call(node, _cut, args[0], self.start, variant.rows, variant.batch, *node.meta["layout"], order)
+            order = None if node.meta["is_view"] else memory_order(node.meta["val"])
+            return self.call(node, _cut, args[0], START, variant.rows, variant.batch, *node.meta["layout"], order)
         if op is ir.join:
-            return self.call(node, _join, args[0], *ir.operand(node).meta["layout"], ir.memory_order(node.meta["val"]))
+            return self.call(node, _join, args[0], *ir.operand(node).meta["layout"], memory_order(node.meta["val"]))
         if (position := node.meta.get("size_argument")) is not None:
             shape = local_shape(node, variant.rows, variant.batch)
-            args = (*args[:position], shape[0] if isinstance(args[position], int) else shape, *args[position + 1 :])
+            args = (
+                *args[:position],
+                shape if isinstance(args[position], list | tuple) else shape[0],
+                *args[position + 1 :],
+            )
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": variant.device}
         if adapters := kernel_inputs.adapters(node, variant.device):
@@ -167,6 +214,15 @@ class Specialization:
         if ir.adopts_first_term(node, self._own):
             return self._made[term]
         return self.call(node, aten._to_copy.default, self._made[term], dtype=dtype)
+
+
+class _Formula:
+    def __init__(self, formula: Dim, symbols: tuple[Any, ...]) -> None:
+        self.__name__ = "size"
+        self._evaluate = evaluator((formula,), symbols)
+
+    def __call__(self, extent: Extent) -> Any:
+        return self._evaluate(*extent)[0]
 
 
 class _DeviceConstant:

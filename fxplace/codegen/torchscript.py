@@ -28,9 +28,14 @@ class TorchScriptFuser:
         self._accepted: dict[object, bool] = {}
 
     def accepts(self, node: fx.Node) -> bool:
-        if not isinstance(node.target, torch_compat.OpOverload) or node.meta["is_dynamic"] or not node.users:
+        if (
+            not isinstance(node.target, torch_compat.OpOverload)
+            or node.target.namespace == "fxplace"
+            or node.meta["is_data_dependent"]
+            or not node.users
+        ):
             return False
-        kinds = fx.node.map_aggregate((node.args, node.kwargs), type)  # type: ignore[arg-type]
+        kinds = fx.node.map_aggregate((node.args, node.kwargs), _type_of)
         key = (node.target, repr(kinds))
         if key not in self._accepted:
             try:
@@ -40,13 +45,15 @@ class TorchScriptFuser:
                 self._accepted[key] = False
         return self._accepted[key]
 
-    def fuse(self, nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]) -> Callable[..., Sequence[Any]]:
+    def fuse(
+        self, task: object, nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]
+    ) -> Callable[..., Sequence[Any]]:
         builder = _Builder(inputs)
         for node in nodes:
             builder.add(node)
         function = builder.finish(outputs)
 
-        def run(*values: Any) -> Sequence[Any]:
+        def run(_: object, *values: Any) -> Sequence[Any]:
             was_optimizing = torch._C._get_graph_executor_optimize()
             torch._C._set_graph_executor_optimize(False)
             try:
@@ -62,6 +69,12 @@ class TorchScriptFuser:
         return run
 
 
+def _type_of(argument: Any) -> Any:
+    if not isinstance(argument, fx.Node):
+        return type(argument)
+    return type(argument.meta["val"]) if "formula" in argument.meta else fx.Node
+
+
 def _replay(nodes: Sequence[fx.Node], values: dict[fx.Node, Any]) -> None:
     for node in nodes:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -71,7 +84,14 @@ def _replay(nodes: Sequence[fx.Node], values: dict[fx.Node, Any]) -> None:
 class _Builder:
     def __init__(self, inputs: Sequence[fx.Node]) -> None:
         self._graph: Any = torch.Graph()
-        self._values: dict[fx.Node, Any] = {node: self._graph.addInput() for node in inputs}
+        self._values: dict[fx.Node, Any] = {
+            node: self._graph.addInput().setType(self._input_type(node)) for node in inputs
+        }
+
+    @staticmethod
+    def _input_type(node: fx.Node) -> Any:
+        kinds: dict[type, Any] = {int: torch.IntType, float: torch.FloatType, bool: torch.BoolType}
+        return kinds.get(_type_of(node), torch.TensorType).get()
 
     def add(self, node: fx.Node) -> None:
         if node.target is operator.getitem:

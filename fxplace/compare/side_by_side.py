@@ -42,7 +42,7 @@ class SideBySide:
         return self._dispatcher.run(self._step._bind(args, kwargs), watch, busy)
 
     def plan(self) -> CompiledPlan:
-        return self._dispatcher.plan(self._step._bind(*self.arguments())).compiled_plan
+        return self._dispatcher.plan(self._step._bind(*self.arguments())).plan
 
     def forget_plans(self) -> None:
         """From here on, capture anew, and leave the step's own plans as they are."""

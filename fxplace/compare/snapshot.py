@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fxplace.core import torch_compat
-from fxplace.core.homes import Home, home_of, set_home
+from fxplace.core.homes import home_of, set_home, trainers_of
 from fxplace.core.script import Bindings, Script
 from fxplace.runtime import state
 
@@ -20,7 +20,8 @@ class _Saved(NamedTuple):
     data: Tensor
     grad: Tensor | None
     device: torch.device
-    home: Home | None
+    home: str | None
+    trainers: tuple[int, ...]
     has_home: bool
 
 
@@ -50,7 +51,10 @@ class Snapshot:
         for slot, tensor in zip(script.slots, bindings.tensors, strict=True):
             if id(tensor) not in self._tensors and tensor.is_leaf and not tensor.is_meta:
                 grad = None if tensor.grad is None else _on_host(tensor.grad)
-                saved = _Saved(slot.name, tensor, _on_host(tensor), grad, tensor.device, home_of(tensor), slot.has_home)
+                home = found.device if (found := home_of(tensor)) else None
+                saved = _Saved(
+                    slot.name, tensor, _on_host(tensor), grad, tensor.device, home, trainers_of(tensor), slot.has_home
+                )
                 self._tensors[id(tensor)] = saved
         for assignment in (each for commit in script.commits for each in commit.assignments):
             self._restorers.append(functools.partial(assignment.put, bindings, assignment.get(bindings)))
@@ -84,7 +88,7 @@ class Snapshot:
                     saved.tensor.grad = grad
                 else:
                     state.replace(saved.tensor, saved.data.to(saved.device, copy=True), grad)
-                set_home(saved.tensor, saved.home)
+                set_home(saved.tensor, saved.home, saved.trainers)
         for restore in reversed(self._restorers):
             restore()
 

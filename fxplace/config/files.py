@@ -41,3 +41,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f'the key "{key}" is given twice')
         table[key] = value
     return table
+
+
+def replace_text(path: Path, text: str) -> None:
+    """An existing file is replaced only once the new one is whole."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -30,7 +31,14 @@ def is_container(value: object) -> bool:
     held = [child for _, child in _attributes(value)]
     if any(isinstance(child, _ACTORS) for child in held):
         return False
-    return dataclasses.is_dataclass(value) or any(isinstance(child, torch.Tensor) for child in held)
+    is_record = dataclasses.is_dataclass(value) and not own_lookup(type(value))
+    return is_record or any(isinstance(child, torch.Tensor) for child in held)
+
+
+def own_lookup(kind: type) -> types.FunctionType | None:
+    """The `__getattribute__` that a class has in place of Python's own."""
+    lookup = inspect.unwrap(kind.__getattribute__)
+    return lookup if isinstance(lookup, types.FunctionType) else None
 
 
 def has_attributes(value: object) -> bool:

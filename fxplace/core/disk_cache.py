@@ -1,4 +1,7 @@
-"""Measurements kept on disk, by hardware and torch version. A missing, damaged or read-only cache costs only time."""
+"""Measurements and strategies, kept on disk by hardware and torch version.
+
+A missing, damaged or read-only cache costs only time.
+"""
 
 import contextlib
 import functools
@@ -12,6 +15,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+
+from fxplace.config.files import replace_text
 
 T = TypeVar("T")
 _METHOD = 4
@@ -46,22 +51,35 @@ def _folder() -> Path:
     return platformdirs.user_cache_path("fxplace")
 
 
-def remembered(subject: str, measure: Callable[[], object], parse: Callable[[Any], T]) -> T:
-    """`parse(measure())`, where `measure` gives JSON and is skipped if `parse` accepts an earlier result."""
+def _path(subject: str) -> Path:
     key = f"{_METHOD} {torch.__version__} {processor_name()} {torch.backends.cpu.get_cpu_capability()} {subject}"
-    folder = _folder()
-    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+    return _folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+
+
+def read(subject: str, parse: Callable[[Any], T]) -> T | None:
+    """None if there is no entry, or `parse` raises on it."""
+    path = _path(subject)
     with contextlib.suppress(Exception):
         return parse(json.loads(path.read_text() if path.exists() else _in_memory[path]))
+    return None
+
+
+def write(subject: str, document: object) -> None:
+    path = _path(subject)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_text(path, json.dumps(document))
+    except OSError:
+        _in_memory[path] = json.dumps(document)
+
+
+def remembered(subject: str, measure: Callable[[], object], parse: Callable[[Any], T]) -> T:
+    """`parse(measure())`, where `measure` gives JSON and is skipped if `parse` accepts an earlier result."""
+    if (known := read(subject, parse)) is not None:
+        return known
     result = measure()
     if _is_machine_busy():  # Good enough for this process, which shares the cores too, but not for later ones.
-        _in_memory[path] = json.dumps(result)
-        return parse(result)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(result))
-        draft.replace(path)
-    except OSError:
-        _in_memory[path] = json.dumps(result)
+        _in_memory[_path(subject)] = json.dumps(result)
+    else:
+        write(subject, result)
     return parse(result)

@@ -1,25 +1,9 @@
 """The vocabulary of the joint graph: fxplace's own ops, and questions that passes ask about a node.
 
-Keys of `node.meta`:
-
-| key       | meaning                                                                         |
-|-----------|---------------------------------------------------------------------------------|
-| `val`     | a fake tensor with the whole batch's shape                                      |
-| `phase`   | `forward`, `input_grad`, `weight_grad` or `update`                              |
-| `module`  | the innermost module's name; empty outside any                                  |
-| `source`  | the user's `file:line`                                                          |
-| `unit`    | the stretch of forward code that it belongs to, or is the backward of           |
-| `on`      | the devices of the enclosing `fxplace.on`, if any                               |
-| `segment` | the index of its `Segment` in the script                                        |
-| `read`    | for a placeholder, its `Read`                                                   |
-| `slot`    | for a `store` or `update`, the slot whose device it is due on; None: the caller |
-| `layout`  | a `Split`, or `PARTIAL`, if it runs once a micro-batch                          |
-| `device`  | a name, or a tuple of names when it is replicated                               |
-| `task`    | the index of its task                                                           |
+`passes/support/contract.py` declares the keys of `node.meta`.
 """
 
 import enum
-import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -28,7 +12,9 @@ import torch
 from torch import Tensor, fx
 
 from fxplace.config.devices import Devices
+from fxplace.core import torch_compat
 from fxplace.core.script import Slot
+from fxplace.core.sizes import Dim, depends_on_data
 from fxplace.core.torch_compat import OpOverload, schema_of, tree_leaves
 
 aten = torch.ops.aten
@@ -38,7 +24,7 @@ class Split(NamedTuple):
     """Dimension `dim` reads as `outer` x batch x inner, and each micro-batch holds some of the batch."""
 
     dim: int
-    outer: int = 1
+    outer: Dim = 1
 
 
 class Unsplit(enum.Enum):
@@ -129,8 +115,19 @@ def clone_node(node: fx.Node, replace: Callable[[fx.Node], fx.Node] = lambda val
     return copy
 
 
+class Graph(fx.Graph):
+    """An argument of one of its nodes may be a varying size. `fx.Graph` searches for those, slowly, to warn of them."""
+
+    def create_node(
+        self, op: str, target: Any, args: Any = None, kwargs: Any = None, *rest: Any, **named: Any
+    ) -> fx.Node:
+        node: fx.Node = super().create_node(op, target, None, None, *rest, **named)
+        torch_compat.set_arguments(node, args or (), kwargs or {})
+        return node
+
+
 def copy_graph(graph: fx.Graph) -> fx.Graph:
-    copy = fx.Graph()
+    copy = Graph()
     copy.output(copy.graph_copy(graph, {}))
     return copy
 
@@ -229,16 +226,16 @@ def is_view(node: fx.Node) -> bool:
 def is_constant(node: fx.Node) -> bool:
     """Whether it can be made from nothing, on any device."""
     return node.op == "get_attr" or (
-        isinstance(node.target, OpOverload) and not node.all_input_nodes and not is_random(node)
+        not node.all_input_nodes and isinstance(node.target, OpOverload) and not is_random(node)
     )
 
 
 def is_inlined(node: fx.Node) -> bool:
     """Views and constants belong to no task: each task that reads one makes it again."""
-    known: bool | None = node.meta.get("is_inlined")
-    if known is None:
-        known = node.meta["is_inlined"] = is_view(node) or is_constant(node)
-    return known
+    target = node.target
+    if type(target) is OpOverload and target.is_view:
+        return "stays_in_task" not in node.meta
+    return is_constant(node) or (type(target) is not OpOverload and is_view(node))
 
 
 def base_of(node: fx.Node) -> fx.Node:
@@ -303,49 +300,18 @@ def tensors_of(node: fx.Node) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
-def is_dynamic(node: fx.Node) -> bool:
+def is_data_dependent(node: fx.Node) -> bool:
     """Whether its size, or the number that it is, depends on the data."""
-    if isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
+    if depends_on_data(node.meta.get("val")):
         return True
-    return any(not isinstance(size, int) for tensor in tensors_of(node) for size in tensor.shape)
-
-
-def known_size(size: int | torch.SymInt) -> int:
-    """A size for cost estimates: one that depends on the data counts as its upper bound, if it has one."""
-    if isinstance(size, int):
-        return size
-    bound = size.node.shape_env.bound_sympy(size.node.expr).upper
-    return int(bound) if bound < 2**40 else 1
+    return any(type(size) is not int and depends_on_data(size) for tensor in tensors_of(node) for size in tensor.shape)
 
 
 def nbytes(node: fx.Node) -> int:
     """The bytes of its whole-batch value. An expanded dimension counts once."""
-    known: int | None = node.meta.get("nbytes")
-    if known is None:
-        known = node.meta["nbytes"] = sum(map(tensor_bytes, tensors_of(node)))
-    return known
-
-
-def tensor_bytes(tensor: Tensor) -> int:
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    sizes = [known_size(size) for size, stride in pairs if not (isinstance(stride, int) and stride == 0)]
-    return math.prod(sizes) * tensor.element_size()
+    return round(sum(node.meta["size"]))
 
 
 def local_bytes(node: fx.Node, share: float) -> int:
     """The bytes of its value in a micro-batch that has `share` of the rows."""
-    layout = node.meta.get("layout")
-    if isinstance(layout, tuple) and not isinstance(layout, Split):
-        parts = zip(node.meta["val"], layout, strict=False)
-        return sum(
-            round(tensor_bytes(part) * (share if isinstance(label, Split) else 1))
-            for part, label in parts
-            if isinstance(part, Tensor)
-        )
-    return round(nbytes(node) * share) if isinstance(layout, Split) else nbytes(node)
-
-
-def memory_order(tensor: Tensor) -> list[int]:
-    """Its dimensions from the outermost in memory to the innermost."""
-    strides = tensor.stride()
-    return sorted(range(tensor.dim()), key=lambda dim: -(strides[dim] or math.inf))
+    return round(float(node.meta["size"].at(share)))

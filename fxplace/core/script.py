@@ -4,13 +4,15 @@ Capture writes the script; the runtime follows it. Neither holds on to the user'
 bound afresh on every call.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from fxplace.core.containers import Children
+from fxplace.core.sizes import Dim, Values, evaluator, value_of
 
 
 @dataclass
@@ -20,10 +22,14 @@ class Bindings:
     tensors: list[torch.Tensor]
     numbers: list[Any]
     containers: list[Any]
+    sizes: Sequence[int] = ()
+    """The value of each of the script's variables."""
     stored: dict[int, torch.Tensor] = field(default_factory=dict)
     """What the graph's `store` nodes delivered, by key."""
     sampled: dict[tuple[str, int], Any] = field(default_factory=dict)
     """Numbers read from optimizers, schedulers and scalers, each as it stood at some commit."""
+    unread: list[Any] = field(default_factory=list)
+    """Values that the step may pass on, but does not look at."""
 
 
 class Expression:
@@ -48,7 +54,7 @@ class Constant(Expression):
 class Bound(Expression):
     """A tensor, number or container that the call found in the user's state or arguments."""
 
-    kind: Literal["tensors", "numbers", "containers"]
+    kind: Literal["tensors", "numbers", "containers", "unread"]
     index: int
 
     def evaluate(self, bindings: Bindings) -> Any:
@@ -61,6 +67,18 @@ class Stored(Expression):
 
     def evaluate(self, bindings: Bindings) -> torch.Tensor:
         return bindings.stored[self.key]
+
+
+@dataclass(frozen=True)
+class OfSizes(Expression):
+    """A number that follows from the sizes of the call's tensors."""
+
+    formula: Dim
+    symbols: tuple[Any, ...]
+    """The first of the script's variables."""
+
+    def evaluate(self, bindings: Bindings) -> Any:
+        return evaluator((self.formula,), self.symbols)(*bindings.sizes[: len(self.symbols)])[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,15 +124,31 @@ class Slot:
     name: str
     kind: SlotKind
     device: torch.device
-    nbytes: int
+    shape: tuple[Dim, ...]
+    itemsize: int
     names: tuple[str, ...] = ()
     """Every `named_parameters()` or `named_buffers()` name it answers to."""
     argument: str | None = None
+
+    def nbytes(self, sizes: Values) -> int:
+        return int(math.prod(value_of(size, sizes) for size in self.shape)) * self.itemsize
 
     @property
     def has_home(self) -> bool:
         """Whether it moves to a device of the plan and stays there. The rest is copied on every call."""
         return self.kind in ("parameter", "buffer")
+
+
+class Variable(NamedTuple):
+    """A size that varies between calls, and the tensor that it is read from."""
+
+    symbol: Any
+    name: str
+    slot: int
+    dim: int
+    is_stride: bool
+    largest: int
+    """Of the values that it had at a capture."""
 
 
 class Read(NamedTuple):
@@ -191,6 +225,10 @@ class Script:
     """The Python numbers that the graph takes as inputs."""
     samples: list[Sample]
     result: Expression
+    variables: list[Variable]
+
+    def by_symbol(self, values: Sequence[int]) -> dict[Any, int]:
+        return {variable.symbol: value for variable, value in zip(self.variables, values, strict=True)}
 
     @property
     def conditions(self) -> list[Condition]:

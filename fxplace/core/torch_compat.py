@@ -4,26 +4,39 @@ import contextlib
 import copy
 import functools
 import importlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, fx
 from torch import _foreach_add_ as add_each_
 from torch._C import _current_autograd_node as current_autograd_node
+from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.effects import with_effects
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx, track_tensor_tree
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    free_unbacked_symbols,
+)
 from torch.utils._device import _device_constructors as factory_functions
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
+    "FloorDiv",
     "GuardOnDataDependentSymNode",
     "OpOverload",
     "ShapeEnv",
@@ -38,6 +51,10 @@ __all__ = [
     "with_effects",
 ]
 
+ONE_TRACE_AT_A_TIME = threading.RLock()
+"""torch's tracers, and a capture, patch classes that every thread shares."""
+MODULE_CALL = "_compiled_call_impl"
+"""What calling a module calls, if it is set. Copies and pickles of the module leave it out."""
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 RNN_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
@@ -224,21 +241,11 @@ def onednn_linear() -> Any:
     return getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
 
-def inductor_compile(module: fx.GraphModule, inputs: Sequence[Tensor], settings: dict[str, Any]) -> Callable[..., Any]:
-    """Compile from within a running task, whose modes tracing must not inherit."""
-    keys = torch._C.DispatchKeySet
-    default_in = keys(torch.DispatchKey.BackendSelect) | keys(torch.DispatchKey.ADInplaceOrView)
-    with (
-        torch._C._ForceDispatchKeyGuard(default_in, keys(torch.DispatchKey.Undefined)),
-        without_autocast(),
-        torch.no_grad(),
-    ):
-        with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True):
-            fakes = [
-                torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device=each.device) for each in inputs
-            ]
+def inductor_compile(module: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Callable[..., Any]:
+    """`inputs` are fake tensors and symbolic sizes."""
+    with with_plain_dispatch(), torch.no_grad():
         compiled: Callable[..., Any] = importlib.import_module("torch._inductor").compile(
-            copy.deepcopy(module), fakes, settings
+            copy.deepcopy(module), inputs, settings
         )
     return compiled
 
@@ -258,9 +265,9 @@ def unpin(tensor: Tensor) -> None:
 
 
 @contextlib.contextmanager
-def disabled(library: Any) -> Iterator[None]:
-    """Turn cuDNN or oneDNN off. Their own `flags` also reset TF32, and raise under torch's newer setting for that."""
-    was_enabled, library.enabled = library.enabled, False
+def switched(library: Any, is_on: bool) -> Iterator[None]:
+    """Turn cuDNN or oneDNN on or off. Their own `flags` also reset TF32, and may raise for that."""
+    was_enabled, library.enabled = library.enabled, is_on
     try:
         yield
     finally:
@@ -276,3 +283,95 @@ def default_generator(device: torch.device) -> torch.Generator:
         module.init()  # The list of generators is empty until then.
     generators = getattr(module, "default_generators", None)
     return generators[device.index] if generators else torch.default_generator
+
+
+@functools.lru_cache(maxsize=4096)
+def has_unbacked_symbols(expression: Any) -> bool:
+    return bool(free_unbacked_symbols(expression))
+
+
+def upper_bound(size: Any) -> int | None:
+    bound = size.node.shape_env.bound_sympy(size.node.expr).upper
+    return int(bound) if bound < 2**40 else None
+
+
+def traced_value(size: Any) -> float:
+    """Its value in the traced call. One that depends on the data counts as large."""
+    return float(2**31 if size.node.hint is None else size.node.hint)
+
+
+def as_python(expression: Any) -> str:
+    return str(PythonPrinter().doprint(expression))
+
+
+def new_size(shape_env: Any, name: str, value: int) -> torch.SymInt:
+    """A symbol that is traced with `value`, and may be anything from 1 up."""
+    source = importlib.import_module("torch._dynamo.source").ConstantSource(name)
+    symbol = shape_env.create_symbol(value, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+    size: torch.SymInt = shape_env.create_symintnode(symbol, hint=value, source=source)
+    return size
+
+
+def size_assumptions(shape_env: Any) -> list[tuple[Any, int | None]]:
+    """What a trace took its symbols to satisfy, each with the number of the guard that it comes from, if any."""
+    found: list[tuple[Any, int | None]] = [(guard.expr, number) for number, guard in enumerate(shape_env.guards)]
+    found += [(sympy.Eq(symbol, value, evaluate=False), None) for symbol, value in shape_env.replacements.items()]
+    return [each for each in found if not has_unbacked_symbols(each[0])]
+
+
+@contextlib.contextmanager
+def tracing_symbolic_sizes() -> Iterator[None]:
+    """Without the Python dispatcher, some ops fix their sizes without a word."""
+    with enable_python_dispatcher(), treating_one_as_any_size():
+        yield
+
+
+def treating_one_as_any_size() -> contextlib.AbstractContextManager[Any]:
+    return symbolic_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
+
+
+def without_generated_code() -> contextlib.AbstractContextManager[Any]:
+    """A trace's `GraphModule` then writes no `forward`, which nobody would call."""
+    return _use_lazy_graph_module(True)
+
+
+def has_effect(op: Any) -> bool:
+    return importlib.import_module("torch._higher_order_ops.effects")._get_effect(op) is not None
+
+
+def overload_name(op: Any) -> str:
+    return str(op._overloadname)
+
+
+@contextlib.contextmanager
+def with_plain_dispatch() -> Iterator[None]:
+    """Bring back autograd's kernels, which a running task skips."""
+    keys = torch._C.DispatchKeySet
+    default_in = keys(torch.DispatchKey.BackendSelect) | keys(torch.DispatchKey.ADInplaceOrView)
+    with torch._C._ForceDispatchKeyGuard(default_in, keys(torch.DispatchKey.Undefined)), without_autocast():
+        yield
+
+
+def pack_rnn_weights(weights: list[Tensor], mode: str, width: int, is_bidirectional: bool) -> None:
+    """Make the weights of one layer views of one buffer, as cuDNN wants them."""
+    cudnn = importlib.import_module("torch.backends.cudnn.rnn")
+    stride, projected = len(weights) // (1 + is_bidirectional), weights[1].shape[1]
+    sizes = (weights[0].shape[1], cudnn.get_cudnn_mode(mode.upper()), width, projected * (projected != width))
+    torch._cudnn_rnn_flatten_weight(weights, stride, *sizes, 1, False, is_bidirectional)
+
+
+def set_arguments(node: fx.Node, args: Any, kwargs: Any) -> None:
+    node._update_args_kwargs(args, kwargs)
+
+
+def decomposition(op: Any) -> Callable[..., Any]:
+    return importlib.import_module("torch._decomp").decomposition_table[op]  # type: ignore[no-any-return]
+
+
+def own_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """Its `forward`, with its hooks."""
+    return module._call_impl
+
+
+def is_tracing() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

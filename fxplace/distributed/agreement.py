@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from fxplace.config.options import Options
-from fxplace.core import ir
+from fxplace.core.digest import digest
 from fxplace.core.script import Bindings, Script
 from fxplace.distributed.peers import Peers
 from fxplace.errors import PeerError
@@ -46,7 +46,7 @@ def describe_call(script: Script, bindings: Bindings, graph: fx.Graph) -> dict[s
     for number, optimizer in enumerate(dict.fromkeys(call.optimizer for call in script.calls if call.optimizer)):
         groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
         facts[f"the settings of optimizer {number}"] = f"{type(optimizer).__name__} {groups}"
-    facts["the ops that the step runs: their checksum"] = _digest(_listing(graph))
+    facts["the ops that the step runs: their checksum"] = digest(graph)
     return facts
 
 
@@ -68,19 +68,4 @@ def fingerprint(plan: CompiledPlan) -> int:
         for each in plan.simulation.instructions
         for instruction in each
     ]
-    return int(_digest(_listing(plan.graph) + repr(instructions)), 16)
-
-
-def _listing(graph: fx.Graph) -> str:
-    return repr(
-        [
-            (
-                ir.op_name(node),
-                node.args,
-                {key: value for key, value in node.kwargs.items() if key != "device"},
-                node.meta.get("device"),
-                [(tuple(each.shape), each.stride(), each.dtype) for each in ir.tensors_of(node)],
-            )
-            for node in ir.values(graph)
-        ]
-    )
+    return int(_digest(digest(plan.graph) + repr(instructions)), 16)

@@ -1,16 +1,18 @@
 """How tensors lie in a message. Both ends know every shape from the plan, so only data is sent."""
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, fx
 
 from fxplace.codegen.specialize import local_shape
-from fxplace.core import ir, torch_compat
+from fxplace.core import torch_compat
+from fxplace.core.sizes import ROWS, START, Dim, Extent, dense_strides, evaluator, memory_order
 from fxplace.runtime.copies import Bundles, without_repeats
 
 _SENT_ALONE = 2**18
@@ -29,14 +31,10 @@ class _Item(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, node: fx.Node, rows: int, batch: int) -> Self:
-        value, shape = node.meta["val"], local_shape(node, rows, batch)
-        strides, order, span = [0] * len(shape), ir.memory_order(value), 1
-        for dim in reversed(order):
-            if value.stride(dim):
-                strides[dim] = span
-                span *= max(shape[dim], 1)
-        return cls(shape, tuple(strides), order, span if math.prod(shape) else 0, value.dtype)
+    def of(cls, value: Tensor, shape: Sequence[int]) -> Self:
+        strides = tuple(dense_strides(shape, value))
+        span = math.prod(size for size, stride in zip(shape, strides, strict=True) if stride or not size)
+        return cls(list(shape), strides, memory_order(value), span, value.dtype)
 
     @property
     def is_plain(self) -> bool:
@@ -66,9 +64,11 @@ class _Message:
 class Bucket:
     """Lays some bundles out as flat buffers. torch joins and cuts each in one call: a model has many small tensors."""
 
-    def __init__(self, bundles: Sequence[Sequence[fx.Node]], rows: int, batch: int) -> None:
+    def __init__(self, bundles: Sequence[Sequence[fx.Node]], shapes: Sequence[Sequence[int]]) -> None:
         self._ends = list(itertools.accumulate(map(len, bundles), initial=0))
-        items = [_Item.of(node, rows, batch) for values in bundles for node in values]
+        items = [
+            _Item.of(node.meta["val"], shape) for node, shape in zip(itertools.chain(*bundles), shapes, strict=True)
+        ]
         self._rearranged = {position: item for position, item in enumerate(items) if not item.is_plain}
         messages: dict[object, _Message] = {}
         for position, item in enumerate(items):
@@ -99,3 +99,19 @@ class Bucket:
             flat = found[position] if item.span else torch.empty(0, dtype=item.dtype, device=device)
             found[position] = flat.as_strided(item.shape, item.strides)
         return [tuple(map(found.__getitem__, range(start, end))) for start, end in itertools.pairwise(self._ends)]
+
+
+def bucket_maker(
+    bundles: Sequence[Sequence[fx.Node]], batch: Dim, symbols: tuple[Any, ...]
+) -> Callable[[Extent], Bucket]:
+    """Gives the bucket for a call's sizes. One whose shapes never vary, as those of weights, is made once."""
+    shapes = [tuple(local_shape(node, ROWS, batch)) for node in itertools.chain(*bundles)]
+    formulas = list(dict.fromkeys(size for shape in shapes for size in shape if type(size) is not int))
+    evaluate = evaluator(tuple(formulas), (START, ROWS, *symbols))
+
+    @functools.lru_cache(maxsize=64)
+    def make(values: tuple[int, ...]) -> Bucket:
+        known = dict(zip(formulas, values, strict=True))
+        return Bucket(bundles, [[known.get(size, size) for size in shape] for shape in shapes])
+
+    return lambda extent: make(evaluate(*extent))

@@ -13,12 +13,11 @@ from torch import Tensor, fx, nn
 from fxplace.config.devices import device_of
 from fxplace.config.options import Options
 from fxplace.core import torch_compat
-from fxplace.core.homes import Home, home_of, set_home
-from fxplace.core.ir import Rows
+from fxplace.core.homes import home_of, set_home
 from fxplace.core.script import Bindings, Script
 from fxplace.core.stock_optimizers import treats_parameters_apart
 from fxplace.distributed import agreement, state_dict, state_transfer
-from fxplace.distributed.buckets import Bucket
+from fxplace.distributed.buckets import bucket_maker
 from fxplace.distributed.link_costs import measure_cluster
 from fxplace.distributed.messages import Messenger
 from fxplace.distributed.peers import Peers
@@ -28,7 +27,6 @@ from fxplace.planning.costs import Costs
 from fxplace.planning.schedule.instructions import COMMUNICATION, Instruction
 from fxplace.runtime import state
 from fxplace.runtime.cluster import Cluster, Exchange
-from fxplace.runtime.copies import Bundles
 from fxplace.runtime.state_placement import Move, StatePlacement
 
 
@@ -83,8 +81,9 @@ class RankCluster(Cluster):
 
     def begin(self, placement: StatePlacement, bindings: Bindings, moves: Sequence[Move], seed: int) -> int:
         script = placement.plan.script
+        sizes = abs(hash(tuple(bindings.sizes)))  # Python hashes ints alike in every process.
         crossing = [move for move in moves if _changes_rank(move)]
-        table = self._peers.all_gather_ints([self._fingerprints[placement], len(crossing), seed])
+        table = self._peers.all_gather_ints([self._fingerprints[placement] ^ sizes, len(crossing), seed])
         for rank, theirs in enumerate(table):
             if theirs[:2] != table[0][:2]:
                 raise PeerError(
@@ -100,7 +99,7 @@ class RankCluster(Cluster):
                 state_dict.watch_optimizer(optimizer)
         placement.require_weights([move for move in moves if state_transfer.holder_of(move.tensor) == self.rank])
         for move in moves:
-            state_transfer.relocate(self._peers, move.tensor, [_rank_of(move.home.device)])
+            state_transfer.relocate(self._peers, move.tensor, [_rank_of(move.home)])
         self._may_have_updated |= placement.runs_optimizer
         return table[0][2]
 
@@ -112,23 +111,17 @@ class RankCluster(Cluster):
                 members = [buffer.device for buffer in instance.reads]
                 self._peers.wire(members if instruction.verb == "reduce" else [instance.source, instance.device])
 
-    def exchange(
-        self,
-        instruction: Instruction,
-        values: Sequence[Sequence[fx.Node]],
-        rows: Rows,
-        prepare: Callable[[Bundles], Bundles],
-    ) -> Exchange:
+    def exchange(self, instruction: Instruction, values: Sequence[Sequence[fx.Node]], plan: CompiledPlan) -> Exchange:
         instance, messenger = instruction.instance, self._messenger
         if instruction.verb == "land":
-            return lambda inputs: messenger.finish(inputs[0])
-        bucket = Bucket(values, rows.size, rows.batch)
+            return lambda inputs, _: messenger.finish(inputs[0])
+        bucket = bucket_maker(values, plan.batch_size, tuple(plan.sizes))
         if instruction.verb == "reduce":
             members = [buffer.device for buffer in instance.reads]
-            return lambda inputs: [messenger.reduce(bucket, inputs, instruction.device, members)]
+            return lambda inputs, extent: [messenger.reduce(bucket(extent), inputs, instruction.device, members)]
         if instruction.verb == "receive":
-            return lambda inputs: [messenger.receive(bucket, instance.source, instance.device)]
-        return lambda inputs: [messenger.send(bucket, prepare(inputs), instance.source, instance.device)]
+            return lambda _, extent: [messenger.receive(bucket(extent), instance.source, instance.device)]
+        return lambda inputs, extent: [messenger.send(bucket(extent), inputs, instance.source, instance.device)]
 
     def barrier(self) -> None:
         self._peers.await_arrivals()
@@ -160,7 +153,7 @@ class RankCluster(Cluster):
                 if not tensor.is_meta:
                     state.move(tensor, device)
                 # What one rank holds alone needs a home, so that the next call knows where to find it.
-                set_home(tensor, None if rank is None else Home(f"rank:{rank}/{device}", is_fixed=False))
+                set_home(tensor, None if rank is None else f"rank:{rank}/{device}")
             self.barrier()
 
 
@@ -170,7 +163,7 @@ def _rank_of(device: str) -> int:
 
 def _changes_rank(move: Move) -> bool:
     """The same on every rank, unlike whether a tensor has strayed from its device."""
-    return home_of(move.tensor) is None or state_transfer.holder_of(move.tensor) != _rank_of(move.home.device)
+    return home_of(move.tensor) is None or state_transfer.holder_of(move.tensor) != _rank_of(move.home)
 
 
 def _require_every_rank(options: Options, size: int) -> None:

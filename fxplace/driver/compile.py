@@ -1,7 +1,9 @@
 """The driver: capture, the passes and the search, in order."""
 
+import contextlib
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch import fx
 
@@ -10,47 +12,108 @@ from fxplace.capture.trace import Capture, Request, capture
 from fxplace.config.devices import is_present
 from fxplace.core.homes import inherited_homes
 from fxplace.core.script import Bindings
+from fxplace.driver import strategy_cache
 from fxplace.driver.diagnostics import find_joins, split_share, warn_if_defeated
 from fxplace.driver.pass_list import PASSES, PREPARING, SPLITTING, run_passes
-from fxplace.driver.plan_cache import Entry
-from fxplace.driver.search import Search, Trial
+from fxplace.driver.runnable import Runnable
+from fxplace.driver.search import Search
+from fxplace.driver.strategy_cache import Precedent
+from fxplace.driver.trial import Trial
+from fxplace.errors import MemoryBudgetError
+from fxplace.passes.microbatches import batch_size
 from fxplace.passes.pins import required_homes
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.verifier import verify
 from fxplace.planning.compiled_plan import CompiledPlan
-from fxplace.planning.footprint import footprints
+from fxplace.planning.footprint import Footprint, footprints
 from fxplace.planning.schedule.verify import verify_schedule
 from fxplace.runtime.session import Session
 
 
-def compile_call(
-    request: Request, session: Session, microbatches: int | None, progress: Callable[[str], None]
-) -> tuple[Entry, Bindings]:
-    """Compile the step for one call. Nothing of the user's changes or moves."""
-    options = session.options
-    progress("capturing")
-    captured, bindings = capture(request)
-    verify(captured.graph, after="capture", done=set())
-    refuse_shared_memory(captured.script, bindings, captured.guards.used)
-    session.cluster.agree_on_call(captured.script, bindings, captured.graph)
-    costs, budgets = session.costs(progress), session.budgets(bindings)
+@dataclass
+class Compilation:
+    """Compiles the step for one call. Nothing of the user's changes or moves."""
 
-    progress("planning")
-    context = Context(options, captured.script, captured.module_names, captured.fake_mode, costs)
-    context.locations = session.locations(captured.script)
-    graph = run_passes(captured.graph, PREPARING, context)
-    context.required_homes = required_homes(context, inherited_homes(bindings), captured.is_training)
-    sizes = footprints(captured.script, bindings, options.devices)
-    best = Search(graph, context, sizes, budgets, microbatches, progress).best()
+    session: Session
+    microbatches: int | None
+    progress: Callable[[str], None]
 
-    compiled_plan = finalize(captured, best, budgets)
-    warn_if_defeated(compiled_plan)
-    return Entry(compiled_plan, captured.guards, captured.modules), bindings
+    def compile(self, request: Request, precedent: Precedent | None) -> tuple[Capture, Bindings, Runnable]:
+        self.progress("capturing")
+        captured, bindings = capture(request)
+        verify(captured.graph, after="capture", done=())
+        refuse_shared_memory(captured.script, bindings, captured.guards.used)
+        self.session.cluster.agree_on_call(captured.script, bindings, captured.graph)
+        return captured, bindings, self.plan(captured, bindings, precedent)
+
+    def plan(self, captured: Capture, bindings: Bindings, precedent: Precedent | None = None) -> Runnable:
+        session, script, options = self.session, captured.script, self.session.options
+        costs, budgets = session.costs(self.progress), session.budgets(bindings)
+        self.progress("planning")
+        context = Context(options, script, captured.module_names, captured.fake_mode, costs, session.locations(script))
+        context.sizes = script.by_symbol(bindings.sizes)
+        with captured.fake_mode.shape_env.suppress_guards():  # type: ignore[union-attr]
+            graph = run_passes(captured.graph, PREPARING, context)
+            context.required_homes = required_homes(
+                context, inherited_homes(bindings, session.number), captured.is_training
+            )
+            context.batch_size = batch_size(graph, context)
+            best = self._best(graph, context, bindings, budgets, precedent)
+        verify_schedule(best.simulation.loads, best.simulation.instructions)
+        plan = _finalize(captured, best, budgets)
+        warn_if_defeated(plan)
+        return Runnable(
+            plan, best.context, _state_bytes(best, footprints(script, bindings, options.devices, plan.sizes))
+        )
+
+    def _best(
+        self,
+        graph: fx.Graph,
+        context: Context,
+        bindings: Bindings,
+        budgets: Mapping[str, int],
+        precedent: Precedent | None,
+    ) -> Trial:
+        """For the largest sizes seen so far, so that a short batch does not shape the plan for all that follow."""
+        largest = {each.symbol: max(each.largest, context.sizes[each.symbol]) for each in context.script.variables}
+        if context.batch_size in largest:
+            largest[context.batch_size] = max(largest[context.batch_size], self.microbatches or 1)
+        if largest != context.sizes:
+            with contextlib.suppress(MemoryBudgetError):
+                return self._search(graph, replace(context, sizes=largest), bindings, budgets, precedent)
+        return self._search(graph, context, bindings, budgets, precedent)
+
+    def _search(
+        self,
+        graph: fx.Graph,
+        context: Context,
+        bindings: Bindings,
+        budgets: Mapping[str, int],
+        precedent: Precedent | None,
+    ) -> Trial:
+        sizes = footprints(context.script, bindings, context.options.devices, context.sizes)
+        search = Search(graph, context, sizes, budgets, self.microbatches, self.progress)
+        if precedent and (trial := search.with_known(precedent.carried_over(graph))):
+            return trial
+        key = strategy_cache.key_for(graph, context, sizes, self.microbatches)
+        saved = self.session.agreed(strategy_cache.load(key, budgets))
+        if saved and (trial := search.with_known(strategy_cache.as_strategy(saved))):
+            return trial
+        trial = search.best()
+        strategy_cache.save(key, trial.context.strategy, budgets)
+        return trial
 
 
-def finalize(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> CompiledPlan:
-    context = trial.context
-    verify_schedule(trial.simulation.loads, trial.simulation.instructions)
+def _state_bytes(trial: Trial, sizes: Mapping[int, Footprint]) -> dict[str, float]:
+    totals: Counter[str] = Counter()
+    for slot, home in trial.context.homes.items():
+        if all(type(size) is int for size in trial.context.script.slots[slot].shape):
+            totals[home] += sizes[slot].resident
+    return dict(totals)
+
+
+def _finalize(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> CompiledPlan:
+    context, options = trial.context, trial.context.options
 
     def replay_passes() -> list[tuple[str, fx.Graph]]:
         snapshots = [("capture", captured.graph)]
@@ -58,15 +121,17 @@ def finalize(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> Com
         run_passes(captured.graph, passes, replace(context), snapshots)
         return snapshots
 
-    return CompiledPlan(
+    plan = CompiledPlan(
         graph=trial.graph,
         constants=captured.constants,
         script=captured.script,
         module_names=captured.module_names,
-        options=context.options,
+        options=options,
         costs=context.costs,
         strategy=context.strategy,
-        batch=context.batch,
+        sizes=context.sizes,
+        batch_size=context.batch_size,
+        keeps_eager_draws=False,
         homes=context.homes,
         tasks=trial.tasks,
         simulation=trial.simulation,
@@ -74,6 +139,10 @@ def finalize(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> Com
         joins=find_joins(trial.graph, context),
         split_share=split_share(trial.graph, context),
         is_training=captured.is_training,
-        is_approximate=not all(map(is_present, context.options.devices)),
+        is_approximate=not all(map(is_present, options.devices)),
         replay_passes=replay_passes,
     )
+    # The user's settings decide this, and never a choice of the planner's.
+    is_one_device = len(options.devices) == 1 or (bool(options.rules) and len(plan.busy_devices) == 1)
+    plan.keeps_eager_draws = is_one_device and context.strategy.microbatches == 1 and not options.is_distributed
+    return plan

@@ -9,7 +9,6 @@ from torch import fx
 from fxplace.config.units import format_bytes
 from fxplace.core import ir
 from fxplace.passes.support.context import Context
-from fxplace.passes.support.work import work_of
 from fxplace.planning.compiled_plan import CompiledPlan, Join
 from fxplace.planning.headroom import budget_for
 
@@ -44,7 +43,9 @@ def split_share(graph: fx.Graph, context: Context) -> float:
     seconds = {False: 0.0, True: 0.0}
     for node in ir.values(graph):
         if node.meta["phase"] != "update" and node.target not in ir.OWN_OPS and not ir.is_inlined(node):
-            seconds[ir.runs_per_microbatch(node)] += context.costs.seconds(work_of(node), context.options.devices[0])
+            seconds[ir.runs_per_microbatch(node)] += context.costs.seconds(
+                node.meta["work"], context.options.devices[0]
+            )
     return seconds[True] / (sum(seconds.values()) or 1.0)
 
 
@@ -83,7 +84,9 @@ def explain_shortfall(
     overfull = [name for name, peak in peaks.items() if peak >= budgets.get(name, math.inf)]
     device = max(overfull, key=lambda name: peaks[name] / budgets[name])
     slots = context.script.slots
-    sizes = {slots[slot].name: slots[slot].nbytes for slot, home in context.homes.items() if home == device}
+    sizes = {
+        slots[slot].name: slots[slot].nbytes(context.sizes) for slot, home in context.homes.items() if home == device
+    }
     for node in ir.values(graph):
         is_kernel = node.op == "call_function" and not ir.is_view(node) and node.target not in ir.OWN_OPS
         if is_kernel and device in ir.devices_of(node):

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,15 +20,18 @@ from fxplace.core.script import Bindings
 from fxplace.core.streams import selecting
 from fxplace.core.trace_target import TraceTarget
 from fxplace.distributed.cluster import RankCluster
-from fxplace.driver.compile import compile_call
+from fxplace.driver.compile import Compilation
 from fxplace.driver.plan_cache import Entry, PlanCache
+from fxplace.driver.runnable import Runnable
 from fxplace.errors import MissingKernelError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.costs import Costs
+from fxplace.planning.footprint import footprints
 from fxplace.report.progress import showing_progress
 from fxplace.runtime.executable import Executable
 from fxplace.runtime.rollback import Miss, Rollback
 from fxplace.runtime.session import Session
+from fxplace.runtime.state import can_settle
 
 Watcher = Callable[[CompiledPlan, Bindings], None]
 _dump_numbers = itertools.count()
@@ -38,7 +41,7 @@ class Dispatcher:
     def __init__(self, function: Callable[..., Any], options: Options, costs: Costs | None, group: Any) -> None:
         self.function = function
         self.options = options
-        self.cache = PlanCache(options.max_plans)
+        self.cache = PlanCache(options)
         self.session = Session(options, costs)
         self._group = group
         self._may_plan_alone = costs is not None and group is None
@@ -51,17 +54,23 @@ class Dispatcher:
         with self._lock, self._together(), selecting(self.session.first_device), Rollback() as rollback:
             self.session.require_devices()
             while True:
-                entry, bindings = self._select(arguments, rollback)
-                entry.executable = entry.executable or Executable(entry.compiled_plan, entry.modules, self.session)
+                entry, bindings, runnable = self._select(arguments, rollback)
+                if runnable.executable is None:
+                    runnable.executable = Executable(
+                        runnable.plan, entry.captured.modules, self.session, runnable.functions
+                    )
                 if watch is not None:
-                    watch(entry.compiled_plan, bindings)
-                outcome = entry.executable.run(bindings, rollback, busy)
+                    watch(runnable.plan, bindings)
+                outcome = runnable.executable.run(bindings, rollback, busy)
                 if not isinstance(outcome, Miss):
                     return outcome
 
-    def plan(self, arguments: inspect.BoundArguments) -> Entry:
+    def plan(self, arguments: inspect.BoundArguments) -> Runnable:
+        """Its figures are for the sizes of this very call."""
         with self._lock, self.planning(), selecting(self.session.first_device):
-            return self._select(arguments, Rollback())[0]
+            _, bindings, runnable = self._select(arguments, Rollback())
+            is_exact = list(runnable.plan.sizes.values()) == list(bindings.sizes)
+            return runnable if is_exact else self._resized(runnable, bindings) or runnable
 
     def gather(self, device: torch.device, rank: int | None) -> None:
         with self._lock:
@@ -70,7 +79,7 @@ class Dispatcher:
     def without_plans(self) -> Self:
         """A dispatcher that shares the workers and the state's homes with this one, and captures anew."""
         fresh = copy.copy(self)
-        fresh.cache = PlanCache(self.options.max_plans)
+        fresh.cache = PlanCache(self.options)
         return fresh
 
     def planning(self) -> contextlib.AbstractContextManager[None]:
@@ -83,28 +92,56 @@ class Dispatcher:
             self.session.join(RankCluster(self.options, self._group))
         return self.session.cluster.together()
 
-    def _select(self, arguments: inspect.BoundArguments, rollback: Rollback) -> tuple[Entry, Bindings]:
+    def _select(self, arguments: inspect.BoundArguments, rollback: Rollback) -> tuple[Entry, Bindings, Runnable]:
         found = self.cache.find(arguments.arguments, rollback.known, rollback.sampled)
-        if found is not None:
-            entry, bindings = found
-            if entry.minds_aliases:
-                refuse_shared_memory(entry.compiled_plan.script, bindings, entry.guards.used)
-            return found
-        self.cache.note_miss(arguments.arguments, rollback.missed_branch)
-        count = self.options.microbatches or rollback.microbatches
-        with showing_progress(f"compiling {getattr(self.function, '__name__', 'the step')}") as progress:
-            *faster, last = (self._request(arguments, rollback, target) for target in self.session.trace_targets())
+        entry, bindings = found or self._capture(arguments, rollback)
+        if found and entry.minds_aliases:
+            refuse_shared_memory(entry.captured.script, bindings, entry.captured.guards.used)
+        return entry, bindings, entry.runnable_for(bindings) or self._plan_again(entry, bindings, rollback)
+
+    def _capture(self, arguments: inspect.BoundArguments, rollback: Rollback) -> tuple[Entry, Bindings]:
+        precedent = self.cache.note_miss(arguments.arguments, rollback.missed_branch)
+        *faster, last = (self._request(arguments, rollback, target) for target in self.session.trace_targets())
+        with self._compiling(rollback) as compilation:
             for request in faster:
                 with contextlib.suppress(MissingKernelError):
-                    entry, bindings = compile_call(request, self.session, count, progress)
+                    captured, bindings, runnable = compilation.compile(request, precedent)
                     break
             else:
-                entry, bindings = compile_call(last, self.session, count, progress)
-        self.cache.add(entry)
+                captured, bindings, runnable = compilation.compile(last, precedent)
+        self._dump(runnable)
+        return self.cache.add(captured, runnable), bindings
+
+    def _plan_again(self, entry: Entry, bindings: Bindings, rollback: Rollback) -> Runnable:
+        """For sizes or homes that no plan of the capture is known to suit. The placed graphs are tried first."""
+        entry.runnables = [each for each in entry.runnables if can_settle(each.plan, bindings)]
+        originals = (each for each in entry.runnables if each.original is None)
+        runnable = next(filter(None, (self._resized(each, bindings) for each in originals)), None)
+        if runnable is None:
+            with self._compiling(rollback) as compilation:
+                runnable = compilation.plan(entry.captured, bindings)
+            self._dump(runnable)
+            if not runnable.holds(entry.captured.script.by_symbol(bindings.sizes)):  # It was made for a larger batch.
+                entry.add(runnable)
+                runnable = self._resized(runnable, bindings)
+                assert runnable is not None
+        entry.add(runnable)
+        return runnable
+
+    def _resized(self, runnable: Runnable, bindings: Bindings) -> Runnable | None:
+        script = runnable.plan.script
+        sizes = script.by_symbol(bindings.sizes)
+        return runnable.resized(sizes, footprints(script, bindings, self.options.devices, sizes))
+
+    @contextlib.contextmanager
+    def _compiling(self, rollback: Rollback) -> Iterator[Compilation]:
+        with showing_progress(f"compiling {getattr(self.function, '__name__', 'the step')}") as progress:
+            yield Compilation(self.session, self.options.microbatches or rollback.microbatches, progress)
+
+    def _dump(self, runnable: Runnable) -> None:
         if folder := os.environ.get("FXPLACE_DUMP"):
             rank = "" if self.session.rank is None else f"-rank{self.session.rank}"
-            entry.plan.dump(Path(folder) / f"plan-{next(_dump_numbers)}{rank}")
-        return entry, bindings
+            runnable.public.dump(Path(folder) / f"plan-{next(_dump_numbers)}{rank}")
 
     def _request(self, arguments: inspect.BoundArguments, rollback: Rollback, target: TraceTarget) -> Request:
         return Request(
@@ -117,4 +154,6 @@ class Dispatcher:
             rollback.known,
             rollback.sampled,
             may_guess=self.session.rank is None,  # A rank holds only its own weights.
+            shapes=self.cache.shapes,
+            reads=self.cache.reads,
         )

@@ -1,5 +1,6 @@
 """The compiler's passes, in order, and the one function that runs them."""
 
+import inspect
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from torch import fx
 
 from fxplace.core import ir
 from fxplace.passes.backward_halves import part_backward_ops
+from fxplace.passes.costing import cost_nodes
 from fxplace.passes.grouping import group_tasks
 from fxplace.passes.layers import find_layers
 from fxplace.passes.localization import localize
@@ -32,6 +34,7 @@ PASSES: list[Pass] = [
     # A plan with one micro-batch skips these two.
     expose_sums,
     split_batch,
+    cost_nodes,
     # The search runs these for each strategy that it tries.
     place_nodes,
     fit_memory,
@@ -40,7 +43,7 @@ PASSES: list[Pass] = [
     group_tasks,
 ]
 PREPARING = PASSES[: PASSES.index(expose_sums)]
-SPLITTING = PASSES[PASSES.index(expose_sums) : PASSES.index(place_nodes)]
+SPLITTING = PASSES[PASSES.index(expose_sums) : PASSES.index(cost_nodes)]
 PLACING = PASSES[PASSES.index(place_nodes) :]
 
 
@@ -52,7 +55,7 @@ def run_passes(
     for each in passes:
         start = time.perf_counter()
         each(graph, context)
-        verify(graph, after=each.__name__, done={done.__name__ for done in PASSES[: PASSES.index(each) + 1]})
+        verify(graph, after=each.__name__, done=set(map(inspect.unwrap, PASSES[: PASSES.index(each) + 1])))
         log.debug("%s: %d nodes, %.3f s", each.__name__, len(graph.nodes), time.perf_counter() - start)
         if snapshots is not None:
             snapshots.append((each.__name__, ir.copy_graph(graph)))

@@ -1,9 +1,10 @@
 """Finds the fastest strategy that fits: the planner proposes, the passes build, the simulator prices."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torch import fx
 
@@ -11,39 +12,21 @@ from fxplace.config.devices import device_of
 from fxplace.core import gc_pause, ir
 from fxplace.driver.diagnostics import explain_shortfall
 from fxplace.driver.pass_list import PLACING, SPLITTING, run_passes
-from fxplace.errors import MemoryBudgetError
-from fxplace.passes.microbatches import batch_size
+from fxplace.driver.trial import Trial, price
+from fxplace.errors import MemoryBudgetError, MissingKernelError
+from fxplace.passes.costing import cost_nodes
 from fxplace.passes.support.context import Context
-from fxplace.passes.support.task_graph import build_tasks
 from fxplace.passes.support.workload import summarise
-from fxplace.planning.costs import no_work
 from fxplace.planning.footprint import Footprint
 from fxplace.planning.headroom import usable
 from fxplace.planning.placement.planner import Planner, Proposal
 from fxplace.planning.placement.workload import Strategy
-from fxplace.planning.schedule.simulator import CommitCost, Setting, Simulation, simulate
-from fxplace.planning.schedule.tasks import TaskGraph
 
 _NODES_TO_TRY = 30_000
 """The search is bounded by work: it builds about this many nodes' worth of strategies, and at least three."""
 _HOPELESS = 1.3
 """A proposal is skipped if its estimate is this many times that of one that fits."""
-_WORTH_A_DEVICE = 0.97
 _EVICTION_STEPS = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
-
-
-@dataclass
-class Trial:
-    context: Context
-    graph: fx.Graph
-    tasks: TaskGraph
-    simulation: Simulation
-
-    @property
-    def cost(self) -> float:
-        """Its time, with a small handicap for each doubling of the devices, so that a tie goes to the fewer."""
-        used = {device for task in self.tasks.tasks if task.kind == "compute" for device in task.devices}
-        return float(self.simulation.step_time / _WORTH_A_DEVICE ** math.log2(max(len(used), 1)))
 
 
 def _is_serial(strategy: Strategy) -> bool:
@@ -65,20 +48,28 @@ class Search:
         self._given_budgets = budgets
         self._budgets = {name: usable(name, budget) for name, budget in budgets.items()}
         self._progress = progress
-        self._whole = graph
-        self._split: fx.Graph | None = None
-        options = context.options
-        context.batch = batch_size(graph, context)
-        count = microbatches and min(microbatches, context.batch)
-        if count != 1 and context.batch > 1 and (count or len(options.devices) > 1 or self._may_run_short()):
-            self._split = run_passes(graph, SPLITTING, context)
-        self.planner = Planner(
-            summarise(graph, context, footprints),
-            summarise(self._split, context, footprints) if self._split else None,
+        self._prepared = graph
+        self._count = microbatches and min(microbatches, context.batch)
+
+    @functools.cached_property
+    def _whole(self) -> fx.Graph:
+        return run_passes(self._prepared, [cost_nodes], self._context)
+
+    @functools.cached_property
+    def _split(self) -> fx.Graph:
+        return run_passes(self._prepared, [*SPLITTING, cost_nodes], self._context)
+
+    @functools.cached_property
+    def planner(self) -> Planner:
+        context, options, count = self._context, self._context.options, self._count
+        may_split = count != 1 and context.batch > 1 and (count or len(options.devices) > 1 or self._may_run_short())
+        return Planner(
+            summarise(self._whole, context, self._footprints),
+            summarise(self._split, context, self._footprints) if may_split else None,
             options.devices,
             context.costs,
             self._budgets,
-            count if self._split else 1,
+            count if may_split else 1,
             may_evict=options.offload is not False or options.recompute is not False,
         )
 
@@ -86,6 +77,16 @@ class Search:
         everything = sum(map(ir.nbytes, (node for node in ir.values(self._whole) if not ir.is_view(node))))
         state = sum(footprint.resident for footprint in self._footprints.values())
         return everything + state > min(self._budgets.values(), default=math.inf)
+
+    def with_known(self, strategy: Strategy) -> Trial | None:
+        """A strategy that an earlier search chose, if it suits this graph and fits as it is."""
+        if strategy.microbatches != (self._count or min(strategy.microbatches, self._context.batch)):
+            return None
+        try:
+            trial = self._try(strategy)
+        except MissingKernelError:
+            return None
+        return None if self._overfull(trial) else trial
 
     def best(self) -> Trial:
         fitting: list[Trial] = []
@@ -135,7 +136,7 @@ class Search:
         trial = self._try(self._with_schedule(strategy))
         while overfull := self._overfull(trial):
             evicted = dict(trial.context.strategy.evicted)
-            resident = self._resident(trial.context)
+            resident = defaultdict(float, trial.simulation.setting.resident)
             for device in overfull:
                 room, held = (
                     self._budgets[device] - resident[device],
@@ -175,53 +176,18 @@ class Search:
             if closest is None or self._excess(trial) < self._excess(closest):
                 closest = trial
         assert closest is not None
-        peaks, resident = closest.simulation.peak_memory, self._resident(closest.context)
+        peaks, resident = closest.simulation.peak_memory, defaultdict(float, closest.simulation.setting.resident)
         raise MemoryBudgetError(explain_shortfall(closest.graph, closest.context, peaks, self._given_budgets, resident))
 
     def _excess(self, trial: Trial) -> float:
         return max(trial.simulation.peak_memory[device] / self._budgets[device] for device in self._overfull(trial))
 
     def _overfull(self, trial: Trial) -> list[str]:
-        return [name for name, peak in trial.simulation.peak_memory.items() if peak > self._budgets.get(name, math.inf)]
+        return trial.overfull(self._given_budgets)
 
     @gc_pause.paused()  # It would search the millions of small objects of a large schedule over and over.
     def _try(self, strategy: Strategy) -> Trial:
         self._progress(f"trying {strategy.microbatches} micro-batch(es), {strategy.schedule}")
         context = replace(self._context, strategy=strategy)
-        graph = run_passes(self._split if self._split and strategy.microbatches > 1 else self._whole, PLACING, context)
-        tasks = build_tasks(graph, context)
-        options = context.options
-        setting = Setting(
-            strategy.schedule,
-            self._commits(graph, context),
-            self._resident(context),
-            budgeted=list(filter(context.is_budgeted, options.devices)),
-            priced_as={name: device_of(name).host for name in options.devices if strategy.has_all_cores},
-            prefetches=strategy.prefetches,
-            processes=list({device_of(name).rank: name for name in options.devices}.values()),
-            slots=len(context.script.slots),
-        )
-        return Trial(context, graph, tasks, simulate(tasks, setting, context.costs))
-
-    def _resident(self, context: Context) -> dict[str, float]:
-        resident: dict[str, float] = defaultdict(float)
-        for index, slot in enumerate(context.script.slots):
-            for device in (
-                [context.homes[index]] if index in context.homes else () if slot.has_home else context.everywhere(slot)
-            ):
-                resident[device] += self._footprints[index].resident
-        return resident
-
-    def _commits(self, graph: fx.Graph, context: Context) -> list[CommitCost]:
-        commits = [CommitCost(is_commit=segment.commit is not None) for segment in context.script.segments]
-        updated: dict[tuple[int, str], list[Footprint]] = defaultdict(list)
-        for node in graph.find_nodes(op="call_function", target=ir.update):
-            updated[node.meta["segment"], node.meta["device"]].append(self._footprints[node.meta["slot"]])
-        for (segment, device), footprints in updated.items():
-            # The optimizer runs on the caller's thread, which has all of the host's cores.
-            runner = device_of(device).host if device_of(device).is_host else device
-            work = commits[segment].work
-            work[runner] = sum((each.update for each in footprints), work.get(runner, no_work()))
-            scratch = sum(each.scratch_together for each in footprints) + max(each.scratch_alone for each in footprints)
-            commits[segment].scratch[device] = scratch - sum(each.grad for each in footprints)
-        return commits
+        graph = run_passes(self._split if strategy.microbatches > 1 else self._whole, PLACING, context)
+        return price(graph, context, self._footprints)

@@ -10,6 +10,7 @@ from torch import fx
 from fxplace.config.options import Options
 from fxplace.core import ir
 from fxplace.core.script import Script
+from fxplace.core.sizes import Dim, Values, value_of, varies
 from fxplace.planning.costs import Costs
 from fxplace.planning.placement.workload import Strategy
 from fxplace.planning.schedule.simulator import Simulation
@@ -52,7 +53,12 @@ class CompiledPlan:
     options: Options
     costs: Costs
     strategy: Strategy
-    batch: int
+    sizes: Values
+    """The values of the varying sizes that it is priced for."""
+    batch_size: Dim
+    """1 if the step cannot be split."""
+    keeps_eager_draws: bool
+    """Whether random ops run in the step's own order, on one generator."""
     homes: Mapping[int, str]
     """By slot."""
     tasks: TaskGraph
@@ -66,6 +72,19 @@ class CompiledPlan:
     """Whether it was traced on the host for devices that this machine lacks."""
     replay_passes: Callable[[], list[tuple[str, fx.Graph]]]
     """Runs the passes again, and returns the graph as captured and after each."""
+
+    @property
+    def batch(self) -> int:
+        return int(value_of(self.batch_size, self.sizes))
+
+    def graph_at_its_sizes(self) -> fx.Graph:
+        """A copy of the graph in which no argument is symbolic, so that it can be run."""
+        graph = ir.copy_graph(self.graph)
+        for node in ir.values(graph) if self.sizes else ():
+            node.args, node.kwargs = fx.node.map_aggregate(
+                (node.args, node.kwargs), lambda each: value_of(each, self.sizes) if varies(each) else each
+            )
+        return graph
 
     @functools.cached_property
     def transfers(self) -> list[Transfer]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fxplace.config.devices import Device, DeviceLike, device_of, shares_memory
-from fxplace.config.files import read_document
+from fxplace.config.files import read_document, replace_text
 from fxplace.errors import FxplaceError, suggestion
 
 VERSION = 2
@@ -168,13 +168,9 @@ class Costs:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as versioned JSON. An existing file is replaced only once the new one is whole."""
-        target = Path(path).expanduser()
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
         try:
-            draft.write_text(json.dumps(self.to_json(), indent=2) + "\n", encoding="utf-8")
-            draft.replace(target)
+            replace_text(Path(path).expanduser(), json.dumps(self.to_json(), indent=2) + "\n")
         except OSError as error:
-            draft.unlink(missing_ok=True)
             raise FxplaceError(f"{path}: cannot be written ({error.strerror}). Choose another path.") from error
 
     @classmethod

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fxplace.config.devices import device_of
 from fxplace.core.script import Bindings, Script
+from fxplace.core.sizes import Values
 from fxplace.core.stock_optimizers import EXTRA_STATE, STATE_COPIES, leaves_kernel_open, treats_parameters_apart
 from fxplace.planning.costs import KINDS, Work, no_work
 from fxplace.planning.placement.workload import LayerPhase, Weight
@@ -47,7 +48,7 @@ class Footprint:
         return Weight(self.nbytes, resident, first_use, home, self.is_trained, self.update, self.is_updated_alone)
 
 
-def footprints(script: Script, bindings: Bindings, devices: Sequence[str]) -> dict[int, Footprint]:
+def footprints(script: Script, bindings: Bindings, devices: Sequence[str], sizes: Values) -> dict[int, Footprint]:
     """What each slot costs in a steady run of calls."""
     has_grad = {slot: tensor.is_leaf and tensor.grad is not None for slot, tensor in enumerate(bindings.tensors)}
     trained = set()
@@ -65,7 +66,7 @@ def footprints(script: Script, bindings: Bindings, devices: Sequence[str]) -> di
     is_cuda = any(device_of(name).type == "cuda" for name in devices)
     found = {}
     for index, slot in enumerate(script.slots):
-        size = slot.nbytes
+        size = slot.nbytes(sizes)
         found[index] = Footprint(size, size * (has_grad[index] or keeps_grad[index]), is_trained=index in trained)
         if id(bindings.tensors[index]) in groups and (index in trained or has_grad[index]):
             found[index] = _with_optimizer(

@@ -10,6 +10,7 @@ from fxplace.config.devices import device_of
 
 _FRAGMENTATION = 0.15
 _WORKSPACES = 320 * 2**20
+_WORKSPACE_PARTS = 8
 
 
 def usable(device: str, budget: int) -> int:
@@ -17,7 +18,7 @@ def usable(device: str, budget: int) -> int:
     if device_of(device).type != "cuda":
         return budget
     # The workspaces are the same for any model, and must not rule out a small one.
-    return max(1, int((budget - min(_WORKSPACES, budget // 2)) / (1 + _FRAGMENTATION)))
+    return max(1, int((budget - min(_WORKSPACES, budget // _WORKSPACE_PARTS)) / (1 + _FRAGMENTATION)))
 
 
 def budget_for(device: str, nbytes: int) -> int:
@@ -25,4 +26,4 @@ def budget_for(device: str, nbytes: int) -> int:
     if device_of(device).type != "cuda":
         return nbytes
     reserved = math.ceil(nbytes * (1 + _FRAGMENTATION)) + 1
-    return reserved + min(_WORKSPACES, reserved)
+    return reserved + min(_WORKSPACES, reserved // (_WORKSPACE_PARTS - 1) + 1)

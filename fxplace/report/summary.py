@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fxplace.config.rules import BACKWARD
 from fxplace.config.units import format_bytes, format_seconds
 from fxplace.core import ir
+from fxplace.core.sizes import shape_of
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.report.bottleneck import bottleneck
 from fxplace.report.outline import Row, outline
@@ -47,6 +48,9 @@ def headline(plan: CompiledPlan) -> str:
 
 def notes(plan: CompiledPlan) -> list[str]:
     found = []
+    if varying := [each for each in plan.script.variables if not each.is_stride and each.symbol in _symbols_in(plan)]:
+        named = ", ".join(f"{printable(each.name)} = {plan.sizes[each.symbol]}" for each in varying)
+        found.append(f"These sizes vary between calls, and the figures are for: {named}.")
     if plan.is_approximate:
         found.append("This plan is approximate: it was traced on the host, for devices that this machine lacks.")
     if plan.strategy.has_all_cores:
@@ -61,6 +65,12 @@ def notes(plan: CompiledPlan) -> list[str]:
         joins = counted(len(join_sites(plan)), "join") if plan.joins else "no joins"
         found.append(f"{percent(plan.split_share)} of the work is split into micro-batches, with {joins}.")
     return found
+
+
+def _symbols_in(plan: CompiledPlan) -> set[object]:
+    """Those that the trace has not fixed, or found equal to others."""
+    tensors = (tensor for node in plan.graph.find_nodes(op="placeholder") for tensor in ir.tensors_of(node))
+    return {size for tensor in tensors for size in shape_of(tensor)}
 
 
 def join_sites(plan: CompiledPlan) -> list[JoinSite]:

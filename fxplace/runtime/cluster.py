@@ -10,16 +10,16 @@ from torch import Tensor, fx, nn
 from fxplace.calibration.machine import measure_machine
 from fxplace.config.options import Options
 from fxplace.core.homes import set_home
-from fxplace.core.ir import Rows
 from fxplace.core.script import Bindings, Script
+from fxplace.core.sizes import Extent
 from fxplace.errors import PlacementError
+from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.costs import Costs
 from fxplace.planning.schedule.instructions import Instruction
 from fxplace.runtime import state
-from fxplace.runtime.copies import Bundles
 from fxplace.runtime.state_placement import Move, StatePlacement
 
-Exchange = Callable[[list[Any]], Sequence[Any]]
+Exchange = Callable[[list[Any], Extent], Sequence[Any]]
 """Starts or finishes a message between processes, given the instruction's inputs."""
 
 
@@ -45,14 +45,8 @@ class Cluster(Protocol):
     def begin(self, placement: StatePlacement, bindings: Bindings, moves: Sequence[Move], seed: int) -> int:
         """Check that all are about to run one plan, and bring state to its processes. Returns the seed to use."""
 
-    def exchange(
-        self,
-        instruction: Instruction,
-        values: Sequence[Sequence[fx.Node]],
-        rows: Rows,
-        prepare: Callable[[Bundles], Bundles],
-    ) -> Exchange:
-        """What an instruction that moves `values` between processes does. A sender calls `prepare` first."""
+    def exchange(self, instruction: Instruction, values: Sequence[Sequence[fx.Node]], plan: CompiledPlan) -> Exchange:
+        """What an instruction that moves `values` between processes does."""
 
     def barrier(self) -> None:
         """No process commits unless all have got this far."""

@@ -1,5 +1,6 @@
 """Runs a plan: segment by segment on the workers, with checks and commits on the caller's thread."""
 
+import functools
 from collections import defaultdict
 from typing import Any
 
@@ -9,12 +10,13 @@ from torch import Tensor, nn
 from fxplace.config.devices import device_of, host_threads
 from fxplace.core import ir, torch_compat
 from fxplace.core.script import UNKNOWN, Bindings, Call, Commit, Read, Segment
+from fxplace.core.sizes import Values, value_of
 from fxplace.core.timing import using_threads
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.runtime import optimizers
 from fxplace.runtime.commit import swaps_for_call, swaps_for_writes, write_back
 from fxplace.runtime.executor import Executor
-from fxplace.runtime.program import BoundInstruction, CallState, Program, keeps_eager_draws
+from fxplace.runtime.program import BoundInstruction, CallState, Functions, Program, extents_for
 from fxplace.runtime.rollback import Miss, Rollback
 from fxplace.runtime.scalers import make_scaler_call
 from fxplace.runtime.session import Session
@@ -25,30 +27,31 @@ _IDLE_SPIN_SECONDS = 4e-3
 
 
 class Executable:
-    def __init__(self, plan: CompiledPlan, modules: list[nn.Module], session: Session) -> None:
+    def __init__(self, plan: CompiledPlan, modules: list[nn.Module], session: Session, functions: Functions) -> None:
         self.is_interpreted = False
         """Whether to use the single-threaded reference interpreter in place of the workers."""
         self._plan = plan
         self._script = script = plan.script
         self._session = session
-        self._placement = StatePlacement(plan, session.placed, session.rank)
+        self._placement = StatePlacement(plan, session.placed, session.rank, session.number)
+        self._modules = modules
         session.cluster.admit(self._placement, modules)
         local = [name for name in plan.options.devices if session.owns(name)]
         cores = torch.get_num_threads()
         self._threads = {
             name: cores if plan.strategy.has_all_cores else host_threads(name, local, cores) for name in local
         }
-        self._program = Program(plan, session, self._threads)
+        self._program = Program(plan, session, self._threads, functions)
+        self._extents = functools.lru_cache(maxsize=64)(functools.partial(extents_for, plan))
         self._by_device = [_by_device(instructions) for instructions in self._program.segments]
         self._devices = {name for segment in self._by_device for name in segment}
         self._is_random = any(map(ir.is_random, ir.values(plan.graph)))
-        self._is_seeded = self._is_random and not keeps_eager_draws(plan)
+        self._is_seeded = self._is_random and not plan.keeps_eager_draws
         self._reads_storage = any("as_strided" in ir.op_name(node) for node in ir.values(plan.graph))
         self._last_check = max((number for number, each in enumerate(script.segments) if each.conditions), default=-1)
         host_workers = [name for name in plan.busy_devices if name in local and device_of(name).is_host]
         updating = sum(span.end - span.start for span in plan.simulation.spans if span.instance is None)
         self._commits_alone = len(host_workers) > 1 and updating * (cores - 1) < _IDLE_SPIN_SECONDS
-        self._has_run = False
         self._resident = dict.fromkeys(local, 0.0) | dict(plan.simulation.setting.resident)
         caller = next((index for index, slot in enumerate(script.slots) if slot.argument is not None), None)
         self._due_beside = {
@@ -69,13 +72,17 @@ class Executable:
         """The step's result, or a `Miss`. Adds to `busy` the seconds for which each worker ran tasks."""
         with torch.inference_mode(False):
             moves = self._placement.moves(bindings)
+            if moves and (self._session.rank is not None or self._placement.spreads(moves)):
+                self._session.follow(self._modules)
             seed = self._session.cluster.begin(
                 self._placement, bindings, moves, rollback.seed() if self._is_seeded else 0
             )
             self._placement.settle(moves)
             if self._is_random and not self._is_seeded and self._last_check >= 0:
                 rollback.keep_generators(device_of((self._plan.busy_devices or ["cpu"])[0]).torch)
-            executor = Executor(CallState(seed, bindings.stored), self._devices, busy)
+            executor = Executor(
+                CallState(self._extents(tuple(bindings.sizes)), seed, bindings.stored), self._devices, busy
+            )
             try:
                 return self._follow_script(executor, bindings, rollback)
             finally:
@@ -101,7 +108,6 @@ class Executable:
             if segment.commit is not None and not rollback.redo():
                 with using_threads(1 if self._commits_alone else torch.get_num_threads()):
                     self._commit(segment.commit, bindings, rollback, may_be_taken_back=number < self._last_check)
-        self._has_run = True
         return self._script.result.evaluate(bindings)
 
     def _run_segment(self, number: int, executor: Executor, bindings: Bindings) -> None:
@@ -112,10 +118,8 @@ class Executable:
             executor.load(load.key, tuple(values), load.readers)
         instructions, by_device = self._program.segments[number], self._by_device[number]
         listed = [name for name in by_device if name in self._threads]
-        # Inductor compiles on first use, and tracing is not safe beside other threads.
-        is_compiling = self._plan.options.backend == "inductor" and not self._has_run
         try:
-            if len(listed) > 1 and not (self.is_interpreted or is_compiling or torch_compat.is_profiling_one_thread()):
+            if len(listed) > 1 and not (self.is_interpreted or torch_compat.is_profiling_one_thread()):
                 executor.run(by_device, self._session.workers, self._threads, self._session.cluster.abort)
             elif instructions:
                 with using_threads(self._threads[listed[0]] if listed else torch.get_num_threads()):
@@ -162,7 +166,10 @@ class Executable:
 
     def _commit(self, commit: Commit, bindings: Bindings, rollback: Rollback, may_be_taken_back: bool) -> None:
         if commit.assignments:  # A buffer that is rebound in another process has no storage in this one.
-            blanks = {value: _blank_like(value.meta["val"]) for value in self._elsewhere.values()}
+            blanks = {
+                value: _blank_like(value.meta["val"], self._script.by_symbol(bindings.sizes))
+                for value in self._elsewhere.values()
+            }
             bindings.stored.update({key: blanks[value] for key, value in self._elsewhere.items()})
         swaps = swaps_for_writes(commit, bindings) if may_be_taken_back else []
         forerunners = [each.get(bindings) for each in commit.assignments]
@@ -183,8 +190,9 @@ class Executable:
             optimizers.make_call(call, bindings)
 
 
-def _blank_like(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+def _blank_like(tensor: Tensor, sizes: Values) -> Tensor:
+    shape, strides = ([value_of(size, sizes) for size in part] for part in (tensor.shape, tensor.stride()))
+    return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
 
 
 def _by_device(instructions: list[BoundInstruction]) -> dict[str, list[BoundInstruction]]:

@@ -1,7 +1,7 @@
 """Gives each instruction of a schedule its meaning, and works out where each value goes and when it is dropped."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,10 +9,11 @@ import torch
 
 from fxplace.codegen.lower import TaskFunction
 from fxplace.codegen.rng import derive
-from fxplace.codegen.specialize import Variant
+from fxplace.codegen.specialize import Specialization, Variant
 from fxplace.config.devices import device_of, shares_memory
 from fxplace.core import ir, torch_compat
 from fxplace.core.script import Read
+from fxplace.core.sizes import ROWS, START, Extent, value_of
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.schedule.instructions import Instruction, Key
 from fxplace.planning.schedule.unroll import TaskInstance
@@ -24,10 +25,15 @@ from fxplace.runtime.session import Session
 class CallState:
     """What the instructions of one call share."""
 
+    extents: Mapping[int | None, Extent]
+    """For each micro-batch, and under None for the whole batch."""
     seed: int
     stored: dict[int, Any]
 
 
+Functions = dict[tuple[int, Variant, tuple[int, ...]], TaskFunction]
+"""The tasks that have been lowered. A plan shares them with its forms for other sizes."""
+Prepare = Callable[[Bundles, CallState], Bundles]
 Operation = Callable[[list[Any], CallState], Sequence[Any]]
 
 
@@ -59,11 +65,11 @@ class Load:
 class Program:
     """This process's part of a schedule."""
 
-    def __init__(self, plan: CompiledPlan, session: Session, threads: dict[str, int]) -> None:
+    def __init__(self, plan: CompiledPlan, session: Session, threads: dict[str, int], functions: Functions) -> None:
         self.routes: dict[tuple[str, str], BlockingRoute] = {}
         self.segments: list[list[BoundInstruction]] = []
         self.loads: list[list[Load]] = []
-        self._operations = _Operations(plan, session, threads, self.routes)
+        self._operations = _Operations(plan, session, threads, self.routes, functions)
         self._numbers: dict[Key, int] = {}
         simulation = plan.simulation
         segments = [
@@ -117,14 +123,14 @@ class _Operations:
         session: Session,
         threads: dict[str, int],
         routes: dict[tuple[str, str], BlockingRoute],
+        functions: Functions,
     ):
         self._plan = plan
         self._session = session
         self._threads = threads
         self._routes = routes
         self._rows = ir.micro_rows(plan.batch, plan.strategy.microbatches)
-        self._is_seeded = not keeps_eager_draws(plan)
-        self._functions: dict[tuple[int, Variant], TaskFunction] = {}
+        self._functions = functions
 
     def of(self, instruction: Instruction) -> Operation:
         instance = instruction.instance
@@ -136,22 +142,22 @@ class _Operations:
             return self._exchange(instruction)
         prepare = self._prepare(instance)
         if shares_memory(instance.source, instance.device):
-            return lambda inputs, call: prepare(inputs)
+            return prepare
         ends = (instance.source, instance.device)
         if ends not in self._routes:
             source, target = (device_of(name).torch for name in ends)
             self._routes[ends] = route_between(source, target, self._session.pinned_pool)
         return self._copy(instruction, self._routes[ends], prepare)
 
-    def _copy(self, instruction: Instruction, route: BlockingRoute, prepare: Callable[[Bundles], Bundles]) -> Operation:
+    def _copy(self, instruction: Instruction, route: BlockingRoute, prepare: Prepare) -> Operation:
         if instruction.verb == "depart":
-            return lambda inputs, call: [route.depart(prepare(inputs))]
+            return lambda inputs, call: [route.depart(prepare(inputs, call))]
         if instruction.verb == "land":
             return lambda inputs, call: route.land(inputs[0])
         if instruction.verb == "release":
             return lambda inputs, call: route.release(inputs[0]) or ()  # type: ignore[func-returns-value]
         if device_of(instruction.instance.source).is_host:
-            return lambda inputs, call: route.fetch(InFlight(prepare(inputs), None))[:1]
+            return lambda inputs, call: route.fetch(InFlight(prepare(inputs, call), None))[:1]
         copied = [
             node for node in self._plan.tasks.tasks[instruction.instance.task].nodes if node.target is ir.transfer
         ]
@@ -161,56 +167,61 @@ class _Operations:
     def _exchange(self, instruction: Instruction) -> Operation:
         instance = instruction.instance
         values = [self._plan.tasks.bundles[buffer.bundle].values for buffer in instance.writes]
-        prepare = self._prepare(instance) if instruction.verb == "send" else list
-        exchange = self._session.cluster.exchange(instruction, values, self._rows_of(instance), prepare)
-        return lambda inputs, call: exchange(inputs)
+        exchange, microbatch = self._session.cluster.exchange(instruction, values, self._plan), instance.microbatch
+        if instruction.verb != "send":
+            return lambda inputs, call: exchange(inputs, call.extents[microbatch])
+        prepare = self._prepare(instance)
+        return lambda inputs, call: exchange(prepare(inputs, call), call.extents[microbatch])
 
-    def _rows_of(self, instance: TaskInstance) -> ir.Rows:
-        batch = self._plan.batch
-        return ir.Rows(0, batch, batch) if instance.microbatch is None else self._rows[instance.microbatch]
-
-    def _prepare(self, instance: TaskInstance) -> Callable[[Bundles], Bundles]:
+    def _prepare(self, instance: TaskInstance) -> Prepare:
         """Makes the views that a copy takes at its source."""
         if instance.kind == "relay":
-            return list
-        function, start = self._function(instance, instance.source), self._rows_of(instance).start
-        return lambda bundles: function(list(bundles), start, 0)[0]
+            return lambda bundles, call: list(bundles)
+        function, microbatch = self._function(instance, instance.source), instance.microbatch
+        return lambda bundles, call: function(list(bundles), call.extents[microbatch], 0)[0]
 
     def _compute(self, instance: TaskInstance) -> Operation:
-        function, start = self._function(instance, instance.device), self._rows_of(instance).start
-        part = -1 if instance.microbatch is None else instance.microbatch
+        function, microbatch = self._function(instance, instance.device), instance.microbatch
+        part = -1 if microbatch is None else microbatch
 
         def compute(inputs: list[Any], call: CallState) -> Sequence[Any]:
-            bundles, stored = function(inputs, start, call.seed and derive(call.seed, part))
+            bundles, stored = function(inputs, call.extents[microbatch], call.seed and derive(call.seed, part))
             call.stored.update(stored)
             return bundles
 
         return compute
 
     def _function(self, instance: TaskInstance, device: str) -> TaskFunction:
-        graph, rows = self._plan.tasks, self._rows_of(instance)
-        task = graph.tasks[instance.task]
-        is_first = instance.is_first or not any(graph.bundles[bundle].kind == "running" for bundle in task.outputs)
-        place, threads = device_of(device).torch, self._threads.get(device, 1)
-        is_budgeted = device in self._plan.options.memory
-        variant = Variant(place, rows.size, rows.batch, is_first, self._is_seeded, threads, is_budgeted)
-        if (instance.task, variant) not in self._functions:
-            joined = [
-                len(self._rows) * (not task.is_split and graph.bundles[bundle].kind == "each") for bundle in task.inputs
-            ]
-            function = self._session.backend.compile(task, graph.bundles, self._plan.constants, variant, joined)
-            self._functions[instance.task, variant] = function
-        return self._functions[instance.task, variant]
+        plan, bundles = self._plan, self._plan.tasks.bundles
+        task = plan.tasks.tasks[instance.task]
+        typical_rows = plan.batch if instance.microbatch is None else self._rows[instance.microbatch].size
+        rows = (
+            plan.batch_size if instance.microbatch is None else typical_rows if type(plan.batch_size) is int else ROWS
+        )
+        variant = Variant(
+            device_of(device).torch,
+            rows,
+            plan.batch_size,
+            is_first=instance.is_first or not any(bundles[bundle].kind == "running" for bundle in task.outputs),
+            is_seeded=not plan.keeps_eager_draws,
+            threads=self._threads.get(device, 1),
+            is_budgeted=device in plan.options.memory,
+        )
+        joined = [len(self._rows) * (not task.is_split and bundles[bundle].kind == "each") for bundle in task.inputs]
+        if (key := (instance.task, variant, tuple(joined))) not in self._functions:
+            sizes = {START: 0, ROWS: typical_rows, **plan.sizes}
+            specialized = Specialization(task, bundles, plan.constants, variant, sizes)
+            self._functions[key] = self._session.backend.compile(specialized, joined, is_copy=task.kind != "compute")
+        return self._functions[key]
+
+
+def extents_for(plan: CompiledPlan, sizes: Sequence[int]) -> dict[int | None, Extent]:
+    batch = value_of(plan.batch_size, plan.script.by_symbol(sizes))
+    rows = enumerate(ir.micro_rows(batch, plan.strategy.microbatches))
+    return {None: (0, batch, *sizes)} | {number: (each.start, each.size, *sizes) for number, each in rows}
 
 
 def _add(inputs: list[Any], _: CallState) -> Sequence[Any]:
     totals, terms = inputs
     torch_compat.add_each_(totals, terms)
     return [totals]
-
-
-def keeps_eager_draws(plan: CompiledPlan) -> bool:
-    """Whether random ops run in the step's own order on one generator. A choice of the planner's must not decide."""
-    options = plan.options
-    is_one_device = len(options.devices) == 1 or (bool(options.rules) and len(plan.busy_devices) == 1)
-    return is_one_device and plan.strategy.microbatches == 1 and not options.is_distributed

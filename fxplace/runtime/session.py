@@ -1,25 +1,28 @@
 """What all the plans of one step share: its workers, its cluster, its cost model and its memory budgets."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxplace.calibration.machine import memory_info
 from fxplace.codegen.backends import Backend
 from fxplace.config.devices import device_of, is_present, require_present, shares_memory
 from fxplace.config.options import Options
 from fxplace.core import torch_compat
+from fxplace.core.homes import enrol, home_of
 from fxplace.core.script import Bindings, Script
 from fxplace.core.trace_target import TraceTarget, kind_of, native_device, trace_targets
 from fxplace.planning.costs import Costs
-from fxplace.runtime import state
+from fxplace.runtime import plain_calls, state
 from fxplace.runtime.allocator_cap import AllocatorCap
 from fxplace.runtime.cluster import Cluster, SingleProcess
 from fxplace.runtime.pinned_pool import PinnedPool
 from fxplace.runtime.workers import Workers
 
+T = TypeVar("T")
 _OUTSIDE_THE_ALLOCATOR = 2**30
 """Bytes that a default budget leaves on a GPU, for NCCL's buffers and the kernels that CUDA loads on first use."""
 
@@ -27,6 +30,7 @@ _OUTSIDE_THE_ALLOCATOR = 2**30
 class Session:
     def __init__(self, options: Options, costs: Costs | None) -> None:
         self.options = options
+        self.number = enrol(self)
         self.workers = Workers()
         # Ranks cannot start a call again alone, so for them the plan's headroom must do.
         self.allocator_cap = AllocatorCap({} if options.is_distributed else options.memory)
@@ -35,11 +39,12 @@ class Session:
         self.cluster: Cluster = SingleProcess(options)
         self.placed: dict[int, Tensor] = {}
         """By `id`, the tensors that `gather` must bring back."""
+        self._followed: dict[nn.Module, None] = {}
         self._costs = costs
         self._budgets: dict[str, int] | None = None
         self._trace_targets: list[TraceTarget] | None = None
         self._locations: dict[str, list[str]] | None = None
-        self._has_devices = False
+        self._has_devices = self._has_agreed = False
 
     def join(self, cluster: Cluster) -> None:
         """What was found while planning alone does not hold for the ranks."""
@@ -81,6 +86,16 @@ class Session:
             self._locations = {name: [table.get(name, "cpu") for table in tables] for name in own if len(tables) > 1}
         return self._locations
 
+    def agreed(self, found: T | None) -> T | None:
+        """For what each process may find on its own disk: rank 0's, the first time.
+
+        Later, a rank may be planning alone. Then only a single process uses what it found.
+        """
+        if self.rank is None:
+            return found
+        is_first, self._has_agreed = not self._has_agreed, True
+        return self.cluster.all_gather(found)[0] if is_first else None
+
     def budgets(self, bindings: Bindings) -> dict[str, int]:
         """By default, what a device has free at the first plan, plus the state already on it."""
         if self._budgets is None:
@@ -104,5 +119,11 @@ class Session:
             room -= min(_OUTSIDE_THE_ALLOCATOR, room // 8)
         return max(1, room // sum(shares_memory(name, other) for other in self.options.devices))
 
+    def follow(self, modules: Sequence[nn.Module]) -> None:
+        """Keep these callable in plain PyTorch."""
+        self._followed |= dict.fromkeys(modules)
+        plain_calls.install(modules)
+
     def gather(self, device: torch.device, rank: int | None) -> None:
         self.cluster.gather(list(self.placed.values()), device, rank)
+        plain_calls.uninstall(each for each in self._followed if not any(map(home_of, plain_calls.state_of(each))))

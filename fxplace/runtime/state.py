@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fxplace.core import torch_compat
-from fxplace.core.homes import fixed_device
+from fxplace.core.homes import may_live_on
 from fxplace.core.script import Bindings
 from fxplace.planning.compiled_plan import CompiledPlan
 
@@ -23,7 +23,7 @@ def follow_optimizers(optimizers: Iterable[Optimizer]) -> None:
 
 def can_settle(plan: CompiledPlan, bindings: Bindings) -> bool:
     """Whether no training plan has since fixed a home elsewhere."""
-    return all(fixed_device(bindings.tensors[slot]) in (device, None) for slot, device in plan.homes.items())
+    return all(may_live_on(bindings.tensors[slot], device) for slot, device in plan.homes.items())
 
 
 def optimizers_of(tensor: Tensor) -> list[Optimizer]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fxplace.config.devices import device_of
 from fxplace.core import ir
-from fxplace.core.homes import Home, home_of, set_home, whereabouts
+from fxplace.core.homes import home_of, set_home, trainers_of, whereabouts
 from fxplace.core.script import Bindings, Commit, stored_keys
 from fxplace.errors import PlacementError
 from fxplace.planning.compiled_plan import CompiledPlan
@@ -17,12 +17,13 @@ from fxplace.runtime import state
 class Move(NamedTuple):
     slot: int
     tensor: Tensor
-    home: Home
+    home: str
 
 
 class StatePlacement:
-    def __init__(self, plan: CompiledPlan, placed: dict[int, Tensor], rank: int | None) -> None:
+    def __init__(self, plan: CompiledPlan, placed: dict[int, Tensor], rank: int | None, step: int) -> None:
         """`placed` collects, by `id`, the tensors that `gather` must bring back."""
+        self._trainers = {step} if plan.is_training else set()
         self.plan = plan
         self._placed = placed
         self.runs_optimizer = bool(plan.script.calls)
@@ -68,12 +69,15 @@ class StatePlacement:
                 or id(tensor) not in self._placed
                 or home is None
                 or home.device != name
-                or home.is_fixed < plan.is_training
+                or not self._trainers.issubset(trainers_of(tensor))
             ):
-                is_fixed = plan.is_training or (home is not None and home.is_fixed)
-                moves.append(Move(slot, tensor, Home(name, is_fixed)))
+                moves.append(Move(slot, tensor, name))
         self._when_all_at_home = None if moves else found
         return moves
+
+    def spreads(self, moves: Sequence[Move]) -> bool:
+        """Whether the model will be anywhere else than on the one device where the user's own code expects it."""
+        return len({*self._places.values(), *(move.tensor.device for move in moves)}) > 1
 
     def require_weights(self, moves: Sequence[Move]) -> None:
         for move in moves:
@@ -92,7 +96,7 @@ class StatePlacement:
                 state.move(tensor, place)
                 if place.type == "cpu" and slot in self._fetched_by_gpus:
                     state.pin(tensor)
-            set_home(tensor, home)
+            set_home(tensor, home, self._trainers.union(trainers_of(tensor)))
             self._placed[id(tensor)] = tensor
         self.is_first = False
 
@@ -104,5 +108,5 @@ class StatePlacement:
                 self._placed.pop(id(forerunner), None)
             for key in self._rebound.keys() & stored_keys(each.value):
                 tensor = bindings.stored[key]
-                set_home(tensor, Home(self.plan.homes[self._rebound[key]], self.plan.is_training))
+                set_home(tensor, self.plan.homes[self._rebound[key]], self._trainers)
                 self._placed[id(tensor)] = tensor

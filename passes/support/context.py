@@ -12,6 +12,7 @@ from fxplace.config.options import Options
 from fxplace.core import ir
 from fxplace.core.homes import Home
 from fxplace.core.script import Script, Slot
+from fxplace.core.sizes import Dim, Values, value_of
 from fxplace.core.torch_compat import FakeTensorMode
 from fxplace.planning.costs import Costs
 from fxplace.planning.placement.workload import Strategy
@@ -24,14 +25,21 @@ class Context:
     module_names: Mapping[str, tuple[str, ...]]
     fake_mode: FakeTensorMode
     costs: Costs
-    required_homes: Mapping[int, Home] = field(default_factory=dict)
-    """By slot: what rules and earlier plans have settled."""
     locations: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """Across ranks, for each tensor with no home: its device on each rank."""
-    batch: int = 1
+    required_homes: Mapping[int, Home] = field(default_factory=dict)
+    """By slot: what rules and earlier plans have settled."""
+    sizes: Values = field(default_factory=dict)
+    """The values of the varying sizes that the plan is made for."""
+    batch_size: Dim = 1
+    """1 if the step cannot be split."""
     strategy: Strategy = field(default_factory=Strategy)
     homes: dict[int, str] = field(default_factory=dict)
     """By slot. Filled in when the nodes are placed."""
+
+    @property
+    def batch(self) -> int:
+        return int(value_of(self.batch_size, self.sizes))
 
     @property
     def share(self) -> float:

@@ -9,6 +9,7 @@ from torch import fx
 
 from fxplace.core import ir
 from fxplace.core.ir import OPAQUE, PARTIAL, Layout, Split
+from fxplace.core.sizes import Dim, shape_of
 from fxplace.passes.support import split_rules
 from fxplace.passes.support.split_rules import tensor_arguments
 
@@ -25,7 +26,7 @@ class Choice(NamedTuple):
 
 
 class Labels:
-    def __init__(self, graph: fx.Graph, seeds: Mapping[fx.Node, Split], batch: int, heavy: set[fx.Node]) -> None:
+    def __init__(self, graph: fx.Graph, seeds: Mapping[fx.Node, Split], batch: Dim, heavy: set[fx.Node]) -> None:
         """`seeds` are whole values that their readers should cut. `heavy` ones depend on the weights."""
         self.choices: dict[fx.Node, Choice] = {}
         self.layouts: dict[fx.Node, Any] = {}
@@ -87,7 +88,7 @@ class Labels:
         """The ways to run `node` with `split` on the argument at `position`, or with None on its result."""
         rule = split_rules.rule_for(node)
         if rule is split_rules.reshape:
-            shapes = [ir.operand(node).meta["val"].shape, node.meta["val"].shape][:: -1 if position is None else 1]
+            shapes = [shape_of(each.meta["val"]) for each in (ir.operand(node), node)][:: -1 if position is None else 1]
             if other := split_rules.follow_reshape(shapes[0], shapes[1], split, self._batch):
                 yield Choice([other], [split]) if position is None else Choice([split], [other])
         elif rule is not None:

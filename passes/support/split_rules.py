@@ -6,6 +6,7 @@ those dimensions, returns that subset of its results, or one term of them. So a 
 dimension is the batch, and an op with no rule simply runs whole.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,16 +14,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fxplace.core import ir, torch_compat
+from fxplace.core import ir, rnn_ops, torch_compat
 from fxplace.core.ir import OPAQUE, PARTIAL, Split, Unsplit
+from fxplace.core.sizes import Dim, exact_quotient, expression, shape_of
 from fxplace.passes.reductions import ELEMENTWISE_LOSSES, MEAN, NONE
 
-Dim = int | Unsplit | None
+Axis = int | Unsplit | None
 
 
 class Option(NamedTuple):
-    inputs: Sequence[Dim]
-    outputs: Sequence[Dim]
+    inputs: Sequence[Axis]
+    outputs: Sequence[Axis]
     renumbers_rows: bool = False
     """Its first index is `arange(batch)`, which each micro-batch must count from zero."""
 
@@ -37,16 +39,16 @@ def tensor_arguments(node: fx.Node) -> list[fx.Node]:
     return found
 
 
-def _shape(node: fx.Node) -> tuple[int, ...]:
-    return tuple(ir.tensors_of(node)[0].shape)
+def _shape(node: fx.Node) -> tuple[Dim, ...]:
+    return shape_of(ir.tensors_of(node)[0])
 
 
-def _all_outputs(node: fx.Node, dim: Dim) -> list[Dim]:
+def _all_outputs(node: fx.Node, dim: Axis) -> list[Axis]:
     value = node.meta["val"]
     return [dim] * (len(value) if isinstance(value, tuple | list) else 1)
 
 
-def _by_name(node: fx.Node, **dims: Dim) -> list[Dim]:
+def _by_name(node: fx.Node, **dims: Axis) -> list[Axis]:
     names = [argument.name for argument in torch_compat.schema_of(node.target).arguments]
     given = [*zip(names, node.args, strict=False), *node.kwargs.items()]
     return [
@@ -54,12 +56,12 @@ def _by_name(node: fx.Node, **dims: Dim) -> list[Dim]:
     ]
 
 
-def _broadcast(value: Any, shape: Sequence[int], dim: int) -> int | None:
+def _broadcast(value: Any, shape: Sequence[Dim], dim: int) -> int | None:
     """The dimension of `value` that lines up with `dim` of `shape`, unless it is broadcast there."""
     if not isinstance(value, fx.Node):
         return None
     own = dim - (len(shape) - len(_shape(value)))
-    return own if own >= 0 and _shape(value)[own] == shape[dim] else None
+    return own if own >= 0 and (_shape(value)[own] != 1 or shape[dim] == 1) else None
 
 
 def _dims(given: int | Sequence[int] | None, rank: int) -> set[int]:
@@ -95,13 +97,14 @@ def reshape(node: fx.Node) -> Iterator[Option]:
     yield from ()
 
 
-def follow_reshape(source: Sequence[int], target: Sequence[int], split: Split, batch: int) -> Split | None:
+def follow_reshape(source: Sequence[Dim], target: Sequence[Dim], split: Split, batch: Dim) -> Split | None:
     """Where the batch lies after a reshape, if one dimension still holds all of it."""
     before = math.prod(source[: split.dim]) * split.outer
     leading = 1
     for dim, size in enumerate(target):
-        if leading and before % leading == 0 and before and (leading * size) % (before * batch) == 0:
-            return Split(dim, before // leading)
+        outer = exact_quotient(before, leading) if before != 0 else None
+        if outer is not None and exact_quotient(size, outer * batch) is not None:
+            return Split(dim, outer)
         leading *= size
     return None
 
@@ -112,7 +115,7 @@ def along(busy: Callable[[dict[str, Any], int], set[int]]) -> SplitRule:
     def rule(node: fx.Node) -> Iterator[Option]:
         shape, values = _shape(node), tensor_arguments(node)
         full = [value for value in values if len(_shape(value)) == len(shape)]
-        if any(math.prod(_shape(value)) > 1 for value in values if value not in full):
+        if any(math.prod(_shape(value)) not in (0, 1) for value in values if value not in full):
             return
         for dim in sorted(set(range(len(shape))) - busy(ir.arguments(node), len(shape))):
             if all(_shape(value)[dim] == shape[dim] for value in full):
@@ -138,7 +141,9 @@ def _last(count: int) -> Callable[[dict[str, Any], int], set[int]]:
 def repeat(node: fx.Node) -> Iterator[Option]:
     shape = _shape(node)
     for dim in range(len(shape)):
-        if (own := _broadcast(node.args[0], shape, dim)) is not None:
+        if (own := _broadcast(node.args[0], shape, dim)) is not None and expression(
+            ir.arguments(node)["repeats"][dim]
+        ) == 1:
             yield Option([own], [dim])
 
 
@@ -169,7 +174,7 @@ def reduction(node: fx.Node) -> Iterator[Option]:
 def matmul(node: fx.Node) -> Iterator[Option]:
     shape = _shape(node)
     row = len(shape) - 2
-    options: list[tuple[Dim, Dim, int]] = [(0, 0, 0)] * row + [(row, None, row), (None, row + 1, row + 1)]
+    options: list[tuple[Axis, Axis, int]] = [(0, 0, 0)] * row + [(row, None, row), (None, row + 1, row + 1)]
     has_bias = len(node.args) == 3
     for left, right, dim in options:
         yield Option([*([_broadcast(node.args[0], shape, dim)] if has_bias else []), left, right], [dim])
@@ -194,20 +199,18 @@ def embedding(node: fx.Node) -> Iterator[Option]:
 def layer_norm(node: fx.Node) -> Iterator[Option]:
     arguments = ir.arguments(node)
     for dim in range(len(_shape(arguments["input"])) - len(arguments["normalized_shape"])):
-        outputs: Sequence[int | ir.Unsplit | None] = (
-            [dim, PARTIAL, PARTIAL] if "grad_out" in arguments else _all_outputs(node, dim)
-        )
+        outputs: Sequence[Axis] = [dim, PARTIAL, PARTIAL] if "grad_out" in arguments else _all_outputs(node, dim)
         yield Option(_by_name(node, input=dim, grad_out=dim, mean=dim, rstd=dim), outputs)
 
 
-def leading(inputs: str, *outputs: Dim, opaque: str = "") -> SplitRule:
+def leading(inputs: str, *outputs: Axis, opaque: str = "") -> SplitRule:
     """For ops whose named inputs have the batch first. Results past the listed ones are opaque."""
 
     def rule(node: fx.Node) -> Iterator[Option]:
         arguments, shape = ir.arguments(node), _shape(tensor_arguments(node)[0])
         if arguments.get("training") or arguments.get("train"):  # Batch statistics mix the rows.
             return
-        dims: dict[str, Dim] = dict.fromkeys(inputs.split(), 0) | dict.fromkeys(opaque.split(), OPAQUE)
+        dims: dict[str, Axis] = dict.fromkeys(inputs.split(), 0) | dict.fromkeys(opaque.split(), OPAQUE)
         dims |= {
             mask: 0 if _broadcast(arguments.get(mask), shape, 0) == 0 else None for mask in ("attn_mask", "attn_bias")
         }
@@ -216,6 +219,13 @@ def leading(inputs: str, *outputs: Dim, opaque: str = "") -> SplitRule:
         yield Option(_by_name(node, **dims), [*outputs, *_all_outputs(node, OPAQUE)[len(outputs) :]])
 
     return rule
+
+
+def rnn_layer(node: fx.Node) -> Iterator[Option]:
+    arguments = ir.arguments(node)
+    with_rows = [1] * (1 + len(arguments["state"]))
+    rest = [OPAQUE] if node.target is rnn_ops.forward else [PARTIAL] * len(arguments["weights"])
+    yield Option(_by_name(node, grads=1, input=1, state=1, tape=OPAQUE), [*with_rows, *rest])
 
 
 def elementwise_loss(node: fx.Node) -> Iterator[Option]:
@@ -251,10 +261,11 @@ def index(node: fx.Node) -> Iterator[Option]:
     first, end = used[0], used[-1] + 1
     if len(used) != end - first or any(each.meta["val"].dtype in (torch.bool, torch.uint8) for each in tensors):
         return
-    picked = torch.broadcast_shapes(*map(_shape, tensors))
+    aligned = itertools.zip_longest(*(reversed(_shape(each)) for each in tensors), fillvalue=1)
+    picked = [next((size for size in sizes if size != 1), 1) for sizes in aligned][::-1]
     selection = (*shape[:first], *picked, *shape[end:])
 
-    def option(own: int | None, index_dims: list[Dim], dim: int, renumbers: bool = False) -> Option:
+    def option(own: int | None, index_dims: list[Axis], dim: int, renumbers: bool = False) -> Option:
         if values is None:
             return Option([own, *index_dims], [dim], renumbers)
         return Option([own, *index_dims, _broadcast(values, selection, dim)], [own], renumbers)
@@ -262,20 +273,20 @@ def index(node: fx.Node) -> Iterator[Option]:
     for own in (*range(first), *range(end, len(shape))):
         yield option(own, [None] * len(tensors), own if own < first else own - len(used) + len(picked))
     for dim in range(len(picked)):
-        index_dims: list[Dim] = [_broadcast(each, picked, dim) for each in tensors]
+        index_dims: list[Axis] = [_broadcast(each, picked, dim) for each in tensors]
         if index_dims[0] is not None and picked[dim] == shape[first] and _counts_rows(tensors[0], shape[first]):
             yield option(first, index_dims, first + dim, renumbers=True)
         if values is None:
             yield option(None, index_dims, first + dim)
 
 
-def _counts_rows(node: fx.Node, rows: int) -> bool:
+def _counts_rows(node: fx.Node, rows: Dim) -> bool:
     while RULES.get(ir.op_name(node)) is reshape:
         node = ir.operand(node)
     if ir.op_name(node) != "arange" or _shape(node) != (rows,):
         return False
     arguments = ir.arguments(node)
-    return bool(arguments.get("start", 0) == 0 and arguments.get("step", 1) == 1)
+    return bool(expression(arguments.get("start", 0)) == 0 and expression(arguments.get("step", 1)) == 1)
 
 
 def _table(*rows: tuple[str, SplitRule]) -> dict[str, SplitRule]:
@@ -346,10 +357,12 @@ SIZE_ARGUMENTS = ("size", "input_sizes", "input_size", "N")
 
 def rule_for(node: fx.Node) -> SplitRule | None:
     op = node.target
+    if op is rnn_ops.forward or op is rnn_ops.backward:
+        return None if any(map(ir.is_data_dependent, node.all_input_nodes)) else rnn_layer
     if not isinstance(op, torch_compat.OpOverload) or op.namespace != "aten" or op is torch.ops.aten.view.dtype:
         return None
     if not ir.tensors_of(node) or any(
-        ir.is_dynamic(each) or not ir.tensors_of(each) for each in (node, *node.all_input_nodes)
+        ir.is_data_dependent(each) or not ir.tensors_of(each) for each in (node, *node.all_input_nodes)
     ):
         return None
     return RULES.get(ir.op_name(node)) or (pointwise if torch.Tag.pointwise in op.tags else None)

@@ -11,7 +11,6 @@ from torch import fx
 from fxplace.core import ir
 from fxplace.passes.grouping import is_reduction
 from fxplace.passes.support.context import Context
-from fxplace.passes.support.work import size_of, work_of
 from fxplace.planning.schedule.tasks import Bundle, MemoryStep, Size, Task, TaskGraph
 
 
@@ -125,7 +124,7 @@ def _task(nodes: list[fx.Node], body: list[fx.Node], context: Context) -> Task:
         is_setup=first.meta.get("is_setup", False),
     )
     for node in body:
-        task.work += work_of(node)
+        task.work += node.meta["work"]
     modules = [node.meta["module"] for node in nodes if node.meta["module"]]
     span = " .. ".join(dict.fromkeys(modules[:1] + modules[-1:]))
     phases = {node.meta["phase"] for node in nodes if node.target not in (ir.store, ir.total, operator.getitem)}
@@ -156,7 +155,7 @@ def _bundle(
         grouped[task_of[value], tuple(readers[value]), kind, _is_stored(value)].append(value)
     bundles: list[Bundle] = []
     for (producer, reading, kind, is_kept), values in grouped.items():
-        size = Size(*(sum(amounts) for amounts in zip(*map(size_of, values), strict=True)))
+        size = Size(*(sum(amounts) for amounts in zip(*(value.meta["size"] for value in values), strict=True)))
         tasks[producer].outputs.append(len(bundles))
         for reader in reading:
             tasks[reader].inputs.append(len(bundles))
@@ -178,25 +177,25 @@ def _follow_memory(task: Task, bundle_of: dict[fx.Node, int]) -> None:
     for node in task.nodes:
         is_renaming = node.target in (operator.getitem, ir.total)
         if _allocates(node) and not is_renaming:
-            task.memory.append(MemoryStep(size_of(node)))
-        starts = [MemoryStep(size_of(node), starts_sum=True)] if node.target is ir.accumulate else []
+            task.memory.append(MemoryStep(node.meta["size"]))
+        starts = [MemoryStep(node.meta["size"], starts_sum=True)] if node.target is ir.accumulate else []
         adopts = bool(starts) and ir.adopts_first_term(node, own)
         task.memory += [] if adopts else starts
         if ir.keeps_unreduced(node):
-            terms = size_of(ir.operand(node))
+            terms = ir.operand(node).meta["size"]
             task.memory += [MemoryStep(terms), MemoryStep(released(terms))]
         for value in dying[node]:
             if _is_stored(value):
-                task.kept += size_of(value).at(1.0) if value in own and value not in bundle_of else 0
+                task.kept += value.meta["size"].at(1.0) if value in own and value not in bundle_of else 0
             elif value not in own:
                 is_joined = not task.is_split and ir.differs_per_microbatch(value)
                 task.memory.append(
-                    MemoryStep(released(Size(ir.nbytes(value)) if is_joined else size_of(value)), bundle_of[value])
+                    MemoryStep(released(Size(ir.nbytes(value)) if is_joined else value.meta["size"]), bundle_of[value])
                 )
             elif value not in bundle_of and _allocates(value):
-                task.memory.append(MemoryStep(released(size_of(value))))
+                task.memory.append(MemoryStep(released(value.meta["size"])))
         if is_renaming and _allocates(node):  # It takes over from its input, which has just been released.
-            task.memory.append(MemoryStep(size_of(node)))
+            task.memory.append(MemoryStep(node.meta["size"]))
         task.memory += starts if adopts else []
 
 

@@ -8,7 +8,6 @@ from torch import fx
 from fxplace.config.devices import device_of, is_present
 from fxplace.core import ir, torch_compat
 from fxplace.passes.support.context import Context
-from fxplace.passes.support.work import work_of
 from fxplace.planning.footprint import Footprint
 from fxplace.planning.placement.workload import Block, LayerPhase, Weight, Workload
 
@@ -46,14 +45,14 @@ def summarise(graph: fx.Graph, context: Context, footprints: Mapping[int, Footpr
         if not is_planned(node):
             if node.target in _FOLLOWERS and sources[0] in block_of and node.meta["phase"] != "update":
                 block_of[node] = block_of[sources[0]]
-                blocks[block_of[node]].work += work_of(node)
+                blocks[block_of[node]].work += node.meta["work"]
             continue
         shape = (layer_phase_of(node), node.meta["pin"], ir.runs_per_microbatch(node))
         if not blocks or shape != (blocks[-1].layer_phase, blocks[-1].pin, blocks[-1].is_split):
             blocks.append(Block(*shape))
         block, position = blocks[-1], len(blocks) - 1
         block_of[node] = position
-        block.work += work_of(node)
+        block.work += node.meta["work"]
         missing = {kind for kind, name in kinds.items() if len(kinds) > 1 and lacks_kernel(node, name)}
         block.barred.update(name for name in context.options.devices if missing and device_of(name).type in missing)
         for source in sources:

@@ -10,7 +10,6 @@ from torch import nn
 
 import fxplace
 from fxplace.config import limits
-from fxplace.driver import compile as driver
 from tests.support.harness import (
     A,
     B,
@@ -33,13 +32,6 @@ def run(request):
         return against_eager(build, batches, placement={"0": A, "2": B}, microbatches=request.param)
 
     return run
-
-
-@pytest.fixture
-def captures(monkeypatch):
-    seen, capture = [], driver.capture
-    monkeypatch.setattr(driver, "capture", lambda request: seen.append(request) or capture(request))
-    return seen
 
 
 @pytest.mark.filterwarnings("ignore:fxplace")

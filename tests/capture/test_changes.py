@@ -45,9 +45,9 @@ def usual(loss=regression, **settings):
     return lambda: training(mlp(4, 4, 4), loss, **settings)
 
 
-def test_a_repeated_shape_captures_nothing(run):
+def test_a_length_that_changes_costs_one_more_capture(run):
     world = run(usual(), [random_batches((6, length, 4), (6, length, 4))[0] for length in (8, 12, 5, 8)])
-    assert len(world.step.plans) == 3
+    assert len(world.step.plans) == 2
 
 
 SCHEDULERS = {

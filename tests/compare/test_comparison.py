@@ -63,7 +63,7 @@ def test_check_catches_a_planted_wrong_gradient(monkeypatch):
     def off_by_a_hundredth(self, node):
         total = accumulate(self, node)
         is_planted = node.meta["module"] == "0" and node.meta["val"].shape == (4, 4)
-        return self._call(node, torch.ops.aten.mul.Tensor, total, 1.01) if is_planted else total
+        return self.call(node, torch.ops.aten.mul.Tensor, total, 1.01) if is_planted else total
 
     monkeypatch.setattr(specialize.Specialization, "_accumulate", off_by_a_hundredth)
     world = training(mlp(4, 4, 4), regression, torch.optim.Adam)

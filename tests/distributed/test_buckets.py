@@ -34,7 +34,7 @@ def round_trip(traced, sent):
     nodes = [graph.placeholder(f"value_{number}") for number in range(len(traced))]
     for node, value in zip(nodes, traced, strict=True):
         node.meta["val"] = value
-    bucket = Bucket([nodes[:2], nodes[2:]], rows=1, batch=1)
+    bucket = Bucket([nodes[:2], nodes[2:]], [value.shape for value in traced])
     buffers = bucket.blank(HOST)
     for buffer, packed in zip(buffers, bucket.pack([tuple(sent[:2]), tuple(sent[2:])], HOST), strict=True):
         buffer.view(torch.uint8).copy_(packed.view(torch.uint8))

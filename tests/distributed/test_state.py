@@ -256,3 +256,13 @@ def test_a_buffer_that_the_step_rebinds():
     assert ("2.level" in held(placed.model)) == (dist.get_rank() == 1)
     placed.step.gather()
     assert_same(on_host(placed.model), on_host(eager.model))
+
+
+@on_ranks(2)
+def test_a_plain_call_names_the_ways_out():
+    eager, placed = twins(small, placement=HALVES)
+    train_both(eager, placed)
+    with pytest.raises(fxplace.PlacementError, match=r"another process.*fxplace\.compile.*gather"):
+        placed.model(BATCHES[0][0])
+    placed.step.gather()
+    torch.testing.assert_close(placed.model(BATCHES[0][0]), eager.model(BATCHES[0][0]))

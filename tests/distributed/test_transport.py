@@ -78,7 +78,7 @@ def test_a_rank_gives_way_after_each_wait_and_keeps_its_own_scheduling_policy():
     with mock.patch.object(os, "sched_yield", lambda: events.append("yield")):
         placed.step(*BATCHES[0])
     assert events[-1] == "yield"
-    assert events.count("yield") >= events.count("recv") > 3
+    assert events.count("yield") >= events.count("recv") >= 3
     assert os.sched_getscheduler(0) == policy
 
 

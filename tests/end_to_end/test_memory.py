@@ -50,7 +50,7 @@ def assert_peak_predicted(step, batch, baseline):
     """A worker that fetches early frees its source early. The reference interpreter makes sure of the worst case."""
     for _ in range(2):
         step(*batch)
-    step._dispatcher.cache._entries[0].executable.is_interpreted = True
+    step._dispatcher.cache._entries[0].runnables[0].executable.is_interpreted = True
     step(*batch)
     for device, peak in peaks(baseline).items():
         assert peak <= step.plans[0].peak_memory.get(device, 0) <= 1.1 * peak, device

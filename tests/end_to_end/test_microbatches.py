@@ -94,7 +94,7 @@ def test_batch_norm_sees_the_whole_batch_and_says_so(schedule):
 def test_uneven_and_short_batches(schedule):
     batches = [random_batches((rows, 4), (rows, 4))[0] for rows in (10, 2, 10)]
     world = run(regression, batches, schedule, microbatches=4)
-    assert [plan.microbatches for plan in world.step.plans] == [4, 2]
+    assert [plan.microbatches for plan in world.step.plans] == [4, 4, 2]
 
 
 @every_schedule
@@ -167,7 +167,7 @@ def peak_of(device, model, loss, batch, is_interpreted=False, **settings):
     """The device's peak in a steady step, above what it holds between steps."""
     step = compiled(training(model, loss, lambda each: torch.optim.SGD(each, 0.1)).step, **settings)
     step(*batch)
-    step._dispatcher.cache._entries[0].executable.is_interpreted = is_interpreted
+    step._dispatcher.cache._entries[0].runnables[0].executable.is_interpreted = is_interpreted
     strict.reset()
     before = strict.used(device)
     step(*batch)

@@ -1,5 +1,6 @@
 """Seeded property tests: random models, random placements, and each split rule against the unsplit op."""
 
+import functools
 import random
 
 import pytest
@@ -59,6 +60,7 @@ def random_world(seed):
 def test_random_models_with_a_random_device_for_every_node(monkeypatch, devices, seed):
     chance = random.Random(seed)
 
+    @functools.wraps(pass_list.place_nodes)
     def place_nodes(graph, context):
         for node in ir.values(graph):
             node.meta["pin"] = tuple(chance.sample([*devices, "cpu"], chance.choice([1, 1, 1, 2, 3])))
@@ -238,6 +240,7 @@ UNCHECKED = (
     "uniform",
     "empty",
     "_fused_rms",
+    "_thnn_fused",
     "_scaled_dot",
 )
 

@@ -122,7 +122,10 @@ def test_save_and_load(tmp_path):
 def test_a_cost_model_of_version_1_opens_whole():
     path = Path(__file__).parent / "data" / "cost-model-1.json"
     assert json.loads(path.read_text())["version"] == 1
-    assert CostModel.load(path) == CostModel.preset("a100-pcie")
+    saved, loaded = json.loads(path.read_text()), CostModel.load(path).to_json()
+    assert (loaded["name"], loaded["domain"], loaded["links"]) == (saved["name"], saved["domain"], saved["links"])
+    for kind, rates in saved["devices"].items():
+        assert loaded["devices"][kind].items() >= rates.items()
 
 
 def test_each_probe_is_relieved_of_the_other_work_that_it_does():

@@ -1,5 +1,6 @@
 """Workers, copies, random draws and faults."""
 
+import functools
 import gc
 import os
 import signal
@@ -48,6 +49,7 @@ HOST = ["cpu:0", "cpu:1"]
 def test_the_verifier_and_the_strict_devices_both_catch_a_removed_transfer(monkeypatch):
     insert = pass_list.insert_transfers
 
+    @functools.wraps(insert)
     def insert_transfers(graph, context):
         insert(graph, context)
         lost = next(node for node in graph.nodes if node.target is ir.transfer and node.meta["device"] == B)

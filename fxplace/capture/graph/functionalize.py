@@ -1,4 +1,4 @@
-"""Makes each piece of the trace functional with AOTAutograd, and strings the pieces into one joint graph."""
+"""Makes each piece of the trace functional, and strings the pieces into one joint graph."""
 
 import contextlib
 import operator
@@ -10,22 +10,23 @@ from functorch.compile import aot_function  # type: ignore[import-untyped]
 from torch import Tensor, fx
 from torch.fx import traceback as fx_traceback
 
+from fxplace.capture.graph.out_of_place import ALIASES, rewrite_out_of_place
 from fxplace.capture.graph.split_at_commits import Subtrace, split_at_commits
 from fxplace.capture.recorder import Piece, Recorder
 from fxplace.capture.tensors.dispatch_mode import Tag
 from fxplace.core import ir, torch_compat
 from fxplace.core.script import Read
+from fxplace.core.sizes import is_contiguous, memory_order, varies
 from fxplace.errors import CaptureError
 
 aten = torch.ops.aten
-_ALIASES = (aten.detach.default, aten.alias.default)
 
 
 class JointGraph:
     """Its nodes carry `val`, and either `read` or `tag`. Stores and updates also carry `commit` and `slot`."""
 
     def __init__(self, raw: fx.GraphModule, recorder: Recorder, fake_mode: torch_compat.FakeTensorMode) -> None:
-        self.graph = fx.Graph()
+        self.graph = ir.Graph()
         self.constants: dict[str, Any] = {}
         self._raw = raw
         self._recorder = recorder
@@ -101,17 +102,30 @@ class JointGraph:
         self, subtrace: Subtrace, inputs: dict[fx.Node, fx.Node]
     ) -> tuple[list[fx.Node], dict[fx.Node, fx.Node]]:
         """Copy the piece's functional form into the joint graph. Returns its results and its mutated inputs."""
-        module = self._functionalize(subtrace, [value.meta["val"] for value in inputs.values()])
-        _drop_effect_tokens(module.graph, len(inputs))
-        placeholders = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-        copies = {node: inputs[raw] for node, raw in placeholders.items()}
+        examples = [node.meta["val"] for node in inputs]
+        if not all(isinstance(example, Tensor) or varies(example) for example in examples):
+            raise CaptureError(
+                "a size that depends on the data is used on both sides of `optimizer.step()`. "
+                "Compute what needs it before the optimizer runs."
+            )
+        module, graph = self._raw, rewrite_out_of_place(subtrace, self._fake_mode)
+        if graph is None:
+            module = self._functionalize(
+                subtrace, [getattr(value, "meta", {}).get("val", value) for value in inputs.values()]
+            )
+            graph = module.graph
+            _drop_effect_tokens(graph, len(inputs))
+        placeholders = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        copies: dict[Any, Any] = {node: inputs[raw] for node, raw in placeholders.items()}
         mutated = {}
         tag = Tag()
-        for node in ir.values(module.graph):
+        for node in ir.values(graph):
             if node.target is aten.copy_.default:
                 copies[node] = mutated[placeholders[ir.operand(node)]] = copies[node.args[1]]
-            elif node.target in _ALIASES:
+            elif node.target in ALIASES:
                 copies[node] = copies[ir.operand(node)]
+            elif varies(node.meta.get("val")):  # A size is no node of the joint graph, but a constant in its arguments.
+                copies[node] = node.meta["val"]
             elif node.op != "placeholder":
                 tag = node.meta.get("custom", {}).get("fxplace", tag)
                 copy = copies[node] = self.graph.node_copy(node, copies.__getitem__)
@@ -121,17 +135,11 @@ class JointGraph:
                     self._effects.append(copy)
                 if node.op == "get_attr":
                     copy.target = f"constant_{len(self.constants)}"
-                    self.constants[copy.target] = getattr(module, str(node.target))
-        results: Any = module.graph.output_node().args[0]
+                    self.constants[copy.target] = operator.attrgetter(str(node.target))(module)
+        results: Any = graph.output_node().args[0]
         return [copies[node] for node in results[: len(_results(subtrace))]], mutated
 
     def _functionalize(self, subtrace: Subtrace, examples: list[Any]) -> fx.GraphModule:
-        if not all(isinstance(example, Tensor) for example in examples):
-            raise CaptureError(
-                "a size that depends on the data is used on both sides of `optimizer.step()`. "
-                "Compute what needs it before the optimizer runs."
-            )
-
         def run(*inputs: Any) -> list[Any]:
             values = dict(zip(subtrace.inputs, inputs, strict=True))
             for node in subtrace.nodes:
@@ -155,6 +163,8 @@ class JointGraph:
                 # Separate storages, because what is carried over no longer aliases anything.
                 fresh = [
                     torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device=each.device)
+                    if isinstance(each, Tensor)
+                    else each
                     for each in examples
                 ]
             try:
@@ -166,7 +176,7 @@ class JointGraph:
     def _run_node(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         if node.op == "get_attr":
             return operator.attrgetter(str(node.target))(self._raw)
-        if node.target in _ALIASES:
+        if node.target in ALIASES:
             return values[ir.operand(node)]
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         op: Any = node.target
@@ -210,7 +220,7 @@ def _results(subtrace: Subtrace) -> list[fx.Node]:
 
 def _bernoulli(like: Tensor, p: float = 0.5, *, generator: None = None) -> Any:
     """Draw in the order of `like`'s memory, as eager's in-place op does. The functional op ignores it."""
-    order = ir.memory_order(like)
-    if like.is_contiguous() or not like.permute(order).is_contiguous():
+    order = memory_order(like)
+    if is_contiguous(like) or not is_contiguous(like.permute(order)):
         return NotImplemented
     return aten.bernoulli.p(like.permute(order), p).permute([order.index(dim) for dim in range(like.dim())])

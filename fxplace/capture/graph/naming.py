@@ -6,6 +6,7 @@ from torch import nn
 
 from fxplace.capture.tensors.fake_inputs import FakeInput
 from fxplace.core.script import Slot, SlotKind
+from fxplace.core.sizes import expression
 
 
 def name_modules(found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]) -> dict[nn.Module, list[str]]:
@@ -64,7 +65,8 @@ def describe_slots(
                 name=own_names[0] if own_names else fake_input.name,
                 kind="parameter" if isinstance(real, nn.Parameter) or fake_input.is_optimized else kind,
                 device=real.device,
-                nbytes=real.numel() * real.element_size(),
+                shape=tuple(map(expression, fake_input.layout[0])),
+                itemsize=real.itemsize,
                 names=own_names,
                 argument=argument_of.get(index),
             )

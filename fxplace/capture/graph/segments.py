@@ -71,7 +71,7 @@ def _may_fail(node: fx.Node) -> bool:
     if node.meta["phase"] != "forward" or not isinstance(node.target, OpOverload) or ir.is_view(node):
         return False
     name = ir.op_name(node)
-    if ("linalg" in name and "norm" not in name) or any(map(ir.is_dynamic, node.all_input_nodes)):
+    if ("linalg" in name and "norm" not in name) or any(map(ir.is_data_dependent, node.all_input_nodes)):
         return True
     if name in _FAIL_ON_VALUES:
         return "p" not in ir.arguments(node)

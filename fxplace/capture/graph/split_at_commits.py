@@ -5,6 +5,7 @@ outlives a commit is made again from the fresh tensor; any other value is carrie
 """
 
 import operator
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +15,11 @@ from torch import fx
 from fxplace.capture.recorder import Piece, Recorder
 from fxplace.core import ir, torch_compat
 from fxplace.core.script import Read
+from fxplace.core.sizes import varies
 from fxplace.errors import CaptureError
 
 aten = torch.ops.aten
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
 @dataclass
@@ -77,7 +80,7 @@ def _subtrace(
             subtrace.inputs[node] = read
         elif read and (read.kind == "tensor" or node in found):
             subtrace.inputs[node] = read._replace(commit=position)
-        elif node.op == "get_attr" or _is_view(node):
+        elif node.op == "get_attr" or shares_storage(node):
             for source in node.all_input_nodes:
                 provide(source)
             subtrace.nodes.append(node)
@@ -94,12 +97,12 @@ def _subtrace(
     return subtrace
 
 
-def _is_view(node: fx.Node) -> bool:
+def shares_storage(node: fx.Node) -> bool:
+    """Unlike `ir.is_view`, it also knows the ops that return a view without saying so."""
     if node.target is operator.getitem:
-        return _is_view(ir.operand(node))
-    return isinstance(node.target, torch_compat.OpOverload) and (
-        node.target.is_view or node.target is aten._unsafe_view.default
-    )
+        return shares_storage(ir.operand(node))
+    op = node.target
+    return isinstance(op, torch_compat.OpOverload) and (op.is_view or ir.op_name(node) in _UNDECLARED_VIEWS)
 
 
 def _name_tensors_once(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
@@ -110,7 +113,7 @@ def _name_tensors_once(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
         if not isinstance(op, torch_compat.OpOverload):
             continue
         if torch.Tag.inplace_view in op.tags and hasattr(aten, name := ir.op_name(node)[:-1]) and name != "resize":
-            node.target = getattr(getattr(aten, name), "int" if name == "transpose" else op._overloadname)
+            node.target = getattr(getattr(aten, name), "int" if name == "transpose" else torch_compat.overload_name(op))
             continue
         schema = torch_compat.schema_of(op)
         result = schema.returns[0].alias_info if len(schema.returns) == 1 else None
@@ -127,11 +130,30 @@ def _check_data_assignments(graph: fx.Graph, recorder: Recorder) -> None:
     for copy, line in recorder.data_assignments:
         target, value = ir.operand(ir.operand(copy)), copy.args[1]
         assert isinstance(value, fx.Node)
-        while _is_view(value):
+        while shares_storage(value):
             value = ir.operand(value)
-        aliases = [value, *filter(_is_view, target.users)]
+        aliases = [value, *filter(shares_storage, target.users)]
         for alias in aliases:
-            aliases += filter(_is_view, alias.users)
+            aliases += filter(shares_storage, alias.users)
         older = (alias for alias in aliases if order[alias] < order[copy])
         if value.op == "placeholder" or any(order[user] > order[copy] for alias in older for user in alias.users):
             raise CaptureError(f"{line}: `.data = ...` makes two tensors share memory. Use `.data.copy_(...)`.")
+
+
+def assume_copies_stay_copies(graph: fx.Graph) -> None:
+    """`contiguous` and `reshape` copy nothing where a size is 1. A later write would then reach both tensors."""
+
+    def root(node: Any) -> fx.Node:
+        while shares_storage(node) or (ir.is_mutating(node) and isinstance(node.args[0], fx.Node)):
+            node = node.args[0]
+        return node  # type: ignore[no-any-return]
+
+    copies: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node.target is aten.clone.default and node.kwargs.get("memory_format") is not None:
+            copies[node].append(node)
+            copies[root(node.args[0])].append(node)
+        elif ir.is_mutating(node):
+            written = (copy for each in torch_compat.tree_leaves(node.args[:1]) for copy in copies.get(root(each), ()))
+            for size in (size for copy in written for size in copy.meta["val"].shape if varies(size)):
+                bool(size == 1)

@@ -8,6 +8,7 @@ import argparse
 import dis
 import enum
 import functools
+import inspect
 import random
 import sys
 import types
@@ -24,10 +25,10 @@ from fxplace.capture.python import cells, scalars
 from fxplace.capture.python.authorship import Author, author_of_file, author_of_module
 from fxplace.capture.python.patches import Patches
 from fxplace.capture.python.state_tracker import StateTracker
-from fxplace.core import torch_compat
+from fxplace.core import containers, torch_compat
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_MODULE_OWN = {*torch_compat.MODULE_TABLES, *torch_compat.MODULE_HOOKS}
+_MODULE_OWN = {*torch_compat.MODULE_TABLES, *torch_compat.MODULE_HOOKS, torch_compat.MODULE_CALL}
 _HEAP_TYPE = 1 << 9
 
 
@@ -38,6 +39,7 @@ class Tracked:
     keys: set[str]
     """The attributes that it had when it was found."""
     touched: set[str] = field(default_factory=set)
+    has_own_lookup: bool = False
 
 
 @dataclass
@@ -148,8 +150,10 @@ class Discovery:
         self.adopt(type(owner), name)
         if isinstance(owner, nn.Module):
             self._track_module(owner, name)
-        elif not isinstance(owner, Patches.ALWAYS_WATCHED) and self._patches.has_own_lookup(type(owner)):
-            self._touch_all(tracked)
+        elif not isinstance(owner, Patches.ALWAYS_WATCHED) and (lookup := containers.own_lookup(type(owner))):
+            if self._is_users(lookup.__module__):
+                self._touch_all(tracked)
+            tracked.has_own_lookup = True
         return tracked
 
     def _track_module(self, module: nn.Module, name: str) -> None:
@@ -174,7 +178,21 @@ class Discovery:
         proxy = self.proxy(owner, attribute)
         if proxy is None and attribute not in tracked.touched:
             self._touch(tracked, attribute)
+            if tracked.has_own_lookup:
+                self._touch_aliases(tracked, attribute)
         return proxy
+
+    def _touch_aliases(self, tracked: Tracked, attribute: str) -> None:
+        """Its class may serve `attribute` from under another name, as a Hugging Face config does."""
+        owner, attributes = tracked.owner, getattr(tracked.owner, "__dict__", {})
+        expected = attributes.get(attribute, inspect.getattr_static(owner, attribute, cells.MISSING))
+        if hasattr(type(expected), "__get__") or (value := getattr(owner, attribute, cells.MISSING)) is expected:
+            return
+        aliases = [name for name, each in attributes.items() if each is value]
+        for alias in aliases:
+            self._touch(tracked, alias)
+        if not aliases:
+            self._touch_all(tracked)
 
     def _touch(self, tracked: Tracked, attribute: str) -> None:
         owner, name = tracked.owner, f"{tracked.name}.{attribute}"
@@ -209,6 +227,7 @@ class Discovery:
             return
         self._has_run.add((code, id(scope)))
         is_users = author_of_file(code.co_filename) is Author.USER or self._is_users(scope.get("__name__"))
+        self._tracker.unread.note_code(code, is_users)
         uses = [use for use in dis.get_instructions(code) if use.opname.endswith("_GLOBAL")]
         for use in uses:
             if is_users:
@@ -229,7 +248,7 @@ class Discovery:
     def _watch_global(self, use: dis.Instruction, scope: dict[str, Any]) -> None:
         cell = cells.item_cell(use.argval, scope, use.argval)
         self._tracker.watch(cell)
-        if use.argval in ("float", "int"):
+        if use.argval in ("float", "int", "len"):
             self._patches.shadow_conversion(self._tracker.cells[cell.identity], is_call=bool((use.arg or 0) & 1))
 
     def _watch_closure(self, function: types.FunctionType) -> None:

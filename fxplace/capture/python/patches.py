@@ -3,7 +3,6 @@
 import builtins
 import contextlib
 import copy
-import dis
 import inspect
 import io
 import logging
@@ -23,6 +22,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fxplace.capture.python import scalars
 from fxplace.capture.python.authorship import Author, author_of_file, line_of, step_frames
+from fxplace.capture.python.bytecode import first_mention
 from fxplace.capture.python.cells import MISSING, class_cell
 from fxplace.capture.python.state_tracker import StateTracker, WatchedCell
 from fxplace.core import torch_compat
@@ -39,7 +39,7 @@ _FORBIDDEN_CODE = {
 }
 _SHRINKING = ("clear", "pop", "popleft")
 _MUTATING = ("append", "appendleft", "extend", "insert", "add", "update", *_SHRINKING)
-_CONVERSIONS = {"float": scalars.deferring(float), "int": scalars.deferring(int)}
+_CONVERSIONS = {"float": scalars.deferring(float), "int": scalars.deferring(int), "len": scalars.length}
 
 
 class Patches:
@@ -57,7 +57,6 @@ class Patches:
         self._thread = threading.get_ident()
         self._is_paused = True
         self._patched: set[type] = set()
-        self._own_lookups: set[type] = set()
         self._contents: list[tuple[Any, Any, str]] = []
         self._unshadowed: set[Any] = set()
         self._numpy_state = copy.deepcopy(np.random.get_state())
@@ -100,25 +99,17 @@ class Patches:
             self._tracker.undo.callback(cell.put, cell.get())
         else:
             self._tracker.undo.callback(setattr, owner, name, original)
+        vars(patched)["__wrapped__"] = original
         setattr(owner, name, patched)
 
     def watch_class(self, kind: type) -> None:
         if kind in self._patched or (issubclass(kind, self.ALWAYS_WATCHED) and kind not in self.ALWAYS_WATCHED):
             return
-        if self.has_own_lookup(kind):
-            self._own_lookups.add(kind)
         self._patched.add(kind)
         with contextlib.suppress(TypeError):  # Extension types cannot be patched, and hold no Python state.
             self.patch(kind, "__getattribute__", self._read)
             self.patch(kind, "__setattr__", self._write)
             self.patch(kind, "__delattr__", self._write)
-
-    def has_own_lookup(self, kind: type) -> bool:
-        """Whether the class may serve an attribute from under another name."""
-        return any(
-            base in self._own_lookups or (base not in self._patched and "__getattribute__" in vars(base))
-            for base in kind.__mro__[:-1]
-        )
 
     def _read(self, original: Any, owner: Any, name: str) -> Any:
         with self.paused():
@@ -171,7 +162,7 @@ class Patches:
     def shadow_conversion(self, watched: WatchedCell, is_call: bool) -> None:
         """Let `float(loss)` give a symbolic number, unless the module also uses the name as a type."""
         cell, deferring = watched.cell, _CONVERSIONS[watched.cell.name]
-        if not is_call:
+        if not is_call and cell.name != "len":
             self._unshadowed.add(cell.identity)
         if watched.committed is MISSING or watched.committed is deferring:
             watched.committed = MISSING if cell.identity in self._unshadowed else deferring
@@ -238,13 +229,3 @@ def _put_back(value: Any, before: Any) -> None:
         value.update(before)
     else:
         value[... if isinstance(value, np.ndarray) else slice(None)] = before
-
-
-def first_mention(executed: Iterable[types.CodeType], path: str) -> str:
-    """The first of the user's lines that uses the last name in `path`."""
-    name = path.partition("[")[0].rpartition(".")[2]
-    for code in executed:
-        for use in dis.get_instructions(code):
-            if use.argval == name and use.positions and use.positions.lineno:
-                return f"{code.co_filename}:{use.positions.lineno}"
-    return ""

@@ -13,7 +13,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from fxplace.capture.python.authorship import step_frames
+from fxplace.capture.python.bytecode import goes_straight_to_print
+from fxplace.core import torch_compat
 from fxplace.core.script import Apply, Constant, Expression, Stored
+from fxplace.core.sizes import varies
 from fxplace.core.torch_compat import tree_leaves, tree_map
 
 
@@ -21,6 +25,7 @@ class NumberRecorder(Protocol):
     def decide(self, number: "SymbolicScalar") -> Any: ...
     def number_input(self, expression: Expression, dtype: torch.dtype) -> Tensor: ...
     def deferred_text(self, expression: Expression) -> str: ...
+    def size(self, size: Any) -> "SymbolicScalar": ...
 
 
 class SymbolicScalar:
@@ -68,7 +73,9 @@ class SymbolicScalar:
         return hash(self.settle())
 
     def __format__(self, spec: str) -> str:
-        if self.from_tensors is None:
+        # Text made from a counter may serve as a key, which a mark could not.
+        frame = next(each for each in step_frames() if each.f_globals.get("__name__") != __name__)
+        if self.from_tensors is None and not goes_straight_to_print(frame):
             return format(self.settle(), spec)
         return self.recorder.deferred_text(Apply(format, (self.expression, Constant(spec))))
 
@@ -135,6 +142,7 @@ def apply(function: Callable[..., Any], *operands: Any) -> Any:
 def _add_operators() -> None:
     def binary(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[[SymbolicScalar, Any], Any]:
         def method(self: SymbolicScalar, other: Any) -> Any:
+            other = self.recorder.size(other) if varies(other) else other
             if not isinstance(other, int | float):
                 return NotImplemented if isinstance(other, Tensor) else _settled(function, self, other, reflected)
             return apply(function, other, self) if reflected else apply(function, self, other)
@@ -162,12 +170,22 @@ def _settled(function: Callable[[Any, Any], Any], number: SymbolicScalar, other:
 _add_operators()
 
 
+_OF_SIZES: dict[Any, Callable[[Any], Any]] = {int: torch.sym_int, float: torch.sym_float, math.sqrt: torch.sym_sqrt}
+
+
+def length(value: Any) -> Any:
+    """A version of `len` that keeps a varying size symbolic. The builtin would fix its value."""
+    return value.shape[0] if isinstance(value, torch_compat.FakeTensor) and value.dim() else len(value)
+
+
 def deferring(function: Callable[..., Any]) -> Callable[..., Any]:
     """A version of `float`, `int` or a `math` function that keeps a symbolic number, or a tensor's value, symbolic."""
 
     def deferred(*operands: Any, **keywords: Any) -> Any:
         if keywords:
             return function(*operands, **keywords)
+        if len(operands) == 1 and varies(operands[0]) and function in _OF_SIZES:
+            return _OF_SIZES[function](operands[0])
         return apply(function, *[each.item() if isinstance(each, Tensor) else each for each in operands])
 
     return deferred

@@ -10,6 +10,7 @@ from torch import Size, Tensor
 from fxplace.capture.guards import NUMBERS, Guards, Held, Inventory
 from fxplace.capture.python.cells import MISSING, Cell, computed_cell
 from fxplace.capture.python.scalars import SymbolicScalar
+from fxplace.capture.python.unread import UnreadValues
 from fxplace.capture.recorder import Recorder
 from fxplace.capture.tensors.fake_inputs import hooks_of
 from fxplace.core import containers
@@ -47,6 +48,7 @@ class StateTracker:
         inventory: Inventory,
         guards: Guards,
         changing: Collection[str],
+        unread: UnreadValues,
         undo: contextlib.ExitStack,
     ) -> None:
         """The numbers named in `changing` become symbolic. `undo` collects what restores the user's objects."""
@@ -63,17 +65,28 @@ class StateTracker:
         self.on_object: Callable[[Any, str], Any] = lambda value, name: value
         """Told of every object that is not data. Returns what the step sees in its place."""
         self.inventory = inventory
+        self.unread = unread
+        inventory.choose_unread = self._choose_unread
         self._changing = changing
+        self._is_describing_arguments = False
         self._number_count = 0
+        self._argument: str | None = None
 
     def watch_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        self.guards.arguments = {name: self.inventory.describe(value) for name, value in arguments.items()}
+        self._is_describing_arguments = True
+        unread = self._choose_unread(list(arguments.items()))
+        self.guards.arguments = {
+            name: (self.inventory.skip if name in unread else self.inventory.describe)(value)
+            for name, value in arguments.items()
+        }
+        self._is_describing_arguments = False
         swapped = {}
         with self._adopting_last():
             for name, value in arguments.items():
-                first = len(self.recorder.fakes.all)
-                swapped[name] = self._swap(value, name)
+                first, self._argument = len(self.recorder.fakes.all), name
+                swapped[name] = self.unread.hide(name, value) if name in unread else self._swap(value, name)
                 self.argument_of |= dict.fromkeys(range(first, len(self.recorder.fakes.all)), name)
+            self._argument = None
         return swapped
 
     def watch(self, cell: Cell, *, is_new: bool = False) -> None:
@@ -105,6 +118,10 @@ class StateTracker:
         self.guards.shaped.append((computed_cell(name, get), self.inventory.describe(value)))
         with self._adopting_last():
             return self._swap(value, name)
+
+    def _choose_unread(self, items: containers.Children) -> Collection[Any]:
+        is_argument = self._is_describing_arguments
+        return {key for key, child in items if self.unread.may_hide(key, child, is_argument=is_argument)} or ()
 
     @contextlib.contextmanager
     def _adopting_last(self) -> Iterator[None]:
@@ -143,19 +160,28 @@ class StateTracker:
         self.originals[id(shown)] = (shown, value)
         return shown
 
-    def _swap_children(self, items: containers.Children, name: str) -> containers.Children:
-        return [(key, self._swap(child, containers.child_path(name, key))) for key, child in items]
+    def _swap_children(
+        self, items: containers.Children, name: str, unread: Collection[Any] = ()
+    ) -> containers.Children:
+        return [
+            (
+                key,
+                self.unread.hide(key, child) if key in unread else self._swap(child, containers.child_path(name, key)),
+            )
+            for key, child in items
+        ]
 
     def _swap_content(self, container: Any, name: str) -> None:
         items = containers.children(container)
         watched = WatchedContainer(name, container, items)
+        unread = self.inventory.unread[len(self.containers)]
         self.containers.append(watched)
         self.undo.callback(
             lambda: (
                 containers.same_children(containers.children(container), items) or containers.refill(container, items)
             )
         )
-        watched.committed = self._swap_children(items, name)
+        watched.committed = self._swap_children(items, name, unread)
         if not containers.same_children(items, watched.committed):
             containers.refill(container, watched.committed)
 
@@ -169,7 +195,7 @@ class StateTracker:
     def _swap_tensor(self, tensor: Tensor, slot: int, name: str) -> Tensor:
         fakes = self.recorder.fakes
         if slot == len(fakes.all):
-            fakes.add(tensor, name)
+            fakes.add(tensor, name, self._argument)
             for hook in hooks_of(tensor):
                 self.on_object(hook, f"a hook of {name}")
         return fakes.all[slot].fake

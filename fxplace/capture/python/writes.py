@@ -6,13 +6,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fxplace.capture.python import unread
 from fxplace.capture.python.authorship import Author, author_of_module
+from fxplace.capture.python.bytecode import first_mention
 from fxplace.capture.python.cells import MISSING, Cell, item_cell
 from fxplace.capture.python.discovery import Discovery
-from fxplace.capture.python.patches import Patches, first_mention
+from fxplace.capture.python.patches import Patches
 from fxplace.capture.python.scalars import is_symbolic
 from fxplace.capture.python.state_tracker import StateTracker, WatchedContainer
 from fxplace.capture.tensors.fake_inputs import hooks_of
+from fxplace.capture.tensors.varying_sizes import has_same_layout
 from fxplace.core import containers, torch_compat
 from fxplace.core.script import (
     Assignment,
@@ -26,6 +29,7 @@ from fxplace.core.script import (
     container_of,
     stored_keys,
 )
+from fxplace.core.sizes import varies
 
 _ONCE_OUTSIDE = "Do that once, outside the step."
 
@@ -36,6 +40,7 @@ class Committer:
         self._recorder = tracker.recorder
         self._discovery = discovery
         self._patches = patches
+        self.written: set[str] = set()
         self.has_expressed_history = False
         """Whether the last value expressed held a tensor with a `grad_fn`."""
 
@@ -68,8 +73,12 @@ class Committer:
         self.has_expressed_history = False
 
         def visit(value: Any) -> Expression:
+            if (index := unread.index_of(value)) is not None:
+                return Bound("unread", index)
             if is_symbolic(value):
                 return value.expression  # type: ignore[no-any-return]
+            if varies(value):
+                return self._recorder.size(value).expression
             if isinstance(value, str):
                 return self._recorder.text(value)
             if isinstance(value, Tensor):
@@ -107,7 +116,7 @@ class Committer:
             with torch_compat.outside_trace():
                 fake, real = fake_input.fake, fake_input.real
                 grad, requires_grad = fake.grad if fake.is_leaf else None, fake.requires_grad and fake.is_leaf
-                is_reshaped = (fake.shape, fake.stride()) != (real.shape, real.stride())
+                is_reshaped = not has_same_layout(fake, fake_input.layout)
             if is_reshaped:
                 self._refuse(
                     f"the step reshapes `{fake_input.name}` in place", "Use the out-of-place op.", fake_input.name
@@ -144,6 +153,7 @@ class Committer:
                 watched.committed = value
 
     def assign(self, cell: Cell, value: Expression) -> None:
+        self.written.add(cell.name)
         self.pending.assignments.append(Assignment(lambda _: cell.get(), lambda _, new: cell.put(new), value))
 
     def _commit_container(self, position: int, watched: WatchedContainer) -> None:
@@ -158,6 +168,7 @@ class Committer:
                 self._patches.mutations.get(id(container)) or first_mention(self._discovery.executed, watched.name),
             )
         content = container_of(list, [(key, self.express(child, detach=False)) for key, child in items])
+        self.written.add(watched.name)
         self.pending.assignments.append(_content_assignment(position, content))
         if not stored_keys(content):
             watched.committed = items

@@ -16,10 +16,13 @@ from fxplace.config import limits
 from fxplace.config.devices import Devices
 from fxplace.config.rules import listed_devices
 from fxplace.core import torch_compat
+from fxplace.core.sizes import varies
 from fxplace.errors import PlacementError
 
 aten = torch.ops.aten
 _HEAVY = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.embedding)
+_CHECK_THEMSELVES = (aten.convolution, aten.convolution_backward, aten.copy_)
+"""Their results' shapes have one formula. They ask about sizes only to pick a kernel, or to raise as the op does."""
 _AS_NUMBER = aten._local_scalar_dense.default
 _ENGINE_ENTRIES = ("_engine_run_backward", "_make_grads")
 
@@ -100,7 +103,11 @@ class DispatchMode(torch_compat.TorchDispatchMode):
             return first.shape == second.shape and self._run(_AS_NUMBER, [first.eq(second).all()], {})
         if op is _AS_NUMBER and not args[0].is_floating_point() and args[0].constant is None:
             return self._recorder.item(args[0]).settle()
-        result = op(*args, **kwargs)
+        if op.overloadpacket in (aten.squeeze, aten.squeeze_):
+            _decide_squeezed(*args)
+        environment = self._recorder.fakes.sizes.environment
+        with environment.suppress_guards() if op.overloadpacket in _CHECK_THEMSELVES else contextlib.nullcontext():
+            result = op(*args, **kwargs)
         for tensor in torch_compat.tree_leaves(result):
             if isinstance(tensor, Tensor) and tensor.layout is not torch.strided:
                 self._refuse_sparse()
@@ -197,6 +204,13 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         self._patches.draws = max(self._patches.draws, self._draw)
         self._recorder.has_drawn = True
         return self._draw - 1
+
+
+def _decide_squeezed(tensor: Tensor, dims: int | list[int] | None = None) -> None:
+    """The result's rank depends on whether a size is 1, so the answer must become an assumption."""
+    for dim in range(tensor.dim()) if dims is None else [dims] if isinstance(dims, int) else dims:
+        if tensor.dim() and varies(tensor.shape[dim]):
+            bool(tensor.shape[dim] == 1)
 
 
 def _context() -> tuple[list[nn.Module], str, bool]:

@@ -1,5 +1,6 @@
 """Fake inputs, which stand in for the user's tensors while the step is traced."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,9 +8,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxplace.capture.guards import is_traceable
+from fxplace.capture.tensors.varying_sizes import VaryingSizes
 from fxplace.core import torch_compat
 from fxplace.core.homes import HOME_ATTRIBUTE
 from fxplace.core.script import Read
+from fxplace.core.sizes import dense_strides
 
 
 @dataclass
@@ -17,6 +20,8 @@ class FakeInput:
     real: Tensor
     fake: Tensor
     name: str
+    layout: tuple[list[Any], list[Any]]
+    """The shape and strides that it starts with."""
     grad: Tensor | None
     """The fake that stands for the real `.grad` as of the last commit."""
     requires_grad: bool
@@ -38,7 +43,10 @@ class FakeInput:
 class FakeInputs:
     """One fake input for each slot, made when the step first comes near its tensor."""
 
-    def __init__(self, tracer: Any, fake_mode: torch_compat.FakeTensorMode, device: torch.device) -> None:
+    def __init__(
+        self, tracer: Any, fake_mode: torch_compat.FakeTensorMode, device: torch.device, sizes: VaryingSizes
+    ) -> None:
+        self.sizes = sizes
         self._tracer = tracer
         self._fake_mode = fake_mode
         self.device = device
@@ -53,17 +61,21 @@ class FakeInputs:
         slot = self.slot_of(fake)
         return None if slot is None else self.all[slot]
 
-    def add(self, real: Tensor, name: str) -> None:
+    def add(self, real: Tensor, name: str, argument: str | None) -> None:
         slot = len(self.all)
         with torch_compat.outside_trace():
-            fake = self._fake_like(real).requires_grad_(real.requires_grad)
+            layout = self.sizes.layout_for(real, slot, name, argument)
+            fake = self._empty(*layout, real.dtype).requires_grad_(real.requires_grad)
             if isinstance(real, nn.Parameter):
                 with self._fake_mode:
                     fake = nn.Parameter(fake, real.requires_grad)
             vars(fake).update({key: value for key, value in vars(real).items() if key != HOME_ATTRIBUTE})
-            grad = self._fake_like(real.grad) if real.is_leaf and is_traceable(real.grad) else None
+            grad = None
+            if real.is_leaf and real.grad is not None and is_traceable(real.grad):
+                strides = dense_strides(layout[0], real.grad) if slot in self.sizes.guards.forms else real.grad.stride()
+                grad = self._empty(layout[0], strides, real.grad.dtype)
             fake.grad = grad
-            fake_input = FakeInput(real, fake, name, grad, real.requires_grad)
+            fake_input = FakeInput(real, fake, name, layout, grad, real.requires_grad)
             if real.requires_grad:
                 _copy_hooks(real, fake)
                 fake.register_post_accumulate_grad_hook(fake_input.note_grad_read)
@@ -85,10 +97,10 @@ class FakeInputs:
         self._trace(fake, read)
         return fake
 
-    def _fake_like(self, real: Any) -> Tensor:
+    def _empty(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype) -> Tensor:
         # Built from metadata: `from_tensor` would keep the real device, and a weak reference that blocks moves.
         with self._fake_mode:
-            return torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=self.device)
+            return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
     def _trace(self, fake: Tensor, read: Read) -> None:
         with torch_compat.outside_trace():

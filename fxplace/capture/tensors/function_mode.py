@@ -1,6 +1,7 @@
 """The `TorchFunctionMode` of a trace. It keeps ops on one device, and intercepts reads of a tensor's value."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -12,13 +13,19 @@ from fxplace.capture.python import scalars
 from fxplace.capture.python.authorship import Author, author_of_file, current_line, step_frames
 from fxplace.capture.python.patches import Patches
 from fxplace.capture.recorder import Recorder
+from fxplace.capture.tensors import fused_rnn
+from fxplace.capture.tensors.causal_masks import CausalMasks
 from fxplace.core import torch_compat
 from fxplace.core.script import Apply, Constant, Stored
+from fxplace.core.sizes import varies
 
 _GRAD: Any = Tensor.grad
 _DATA: Any = Tensor.data
 _DEVICE_MOVES = (Tensor.cpu, Tensor.cuda, Tensor.xpu, Tensor.pin_memory)
-_FUSED_RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_CHOOSE_A_LAYOUT = {
+    *("linear", "matmul", "__matmul__", "einsum", "scaled_dot_product_attention", "multi_head_attention_forward"),
+    *("embedding", "layer_norm", "group_norm", "cross_entropy"),
+}
 
 
 class FunctionMode(TorchFunctionMode):
@@ -27,6 +34,7 @@ class FunctionMode(TorchFunctionMode):
         self._recorder = recorder
         self._patches = patches
         self._device = recorder.fakes.device
+        self._causal_masks = CausalMasks(recorder)
         self._handlers: dict[Any, Any] = {
             Tensor.to: self._to,
             Tensor.item: self._item,
@@ -47,6 +55,10 @@ class FunctionMode(TorchFunctionMode):
         patches.patch(torch.autocast, "__init__", self._make_autocast)
         patches.patch(nn.RNNBase, "flatten_parameters", lambda *_: None)
         patches.patch(torch.SymBool, "__bool__", self._branch_on_size)
+        for kind in (torch.SymInt, torch.SymFloat):
+            for name in ("__hash__", "__format__", "__repr__"):
+                patches.patch(kind, name, functools.partial(_as_plain_number, name))
+            patches.patch(kind, "__getattribute__", _size_attribute)
         patches.patch(nn.Module, "_apply", self._convert_module)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,11 +71,23 @@ class FunctionMode(TorchFunctionMode):
             kwargs = {**kwargs, "device": self._device}
         if scalars.has_symbolic(args, kwargs):
             return scalars.call_with_numbers(function, args, kwargs)
-        if getattr(function, "__name__", "") in _FUSED_RNNS:
-            # cuDNN's fused RNN needs the addresses of the weights.
-            with torch_compat.disabled(torch.backends.cudnn):
+        name = getattr(function, "__name__", "")
+        if name in fused_rnn.MODES and not kwargs:
+            return fused_rnn.trace_rnn(name, *args)
+        if function is F.scaled_dot_product_attention:
+            args, kwargs = self._without_causal_mask(args, kwargs)
+        if name in _CHOOSE_A_LAYOUT:
+            with self._recorder.fakes.sizes.environment.choosing_layout():
                 return function(*args, **kwargs)
         return function(*args, **kwargs)
+
+    def _without_causal_mask(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False)) | kwargs
+        if given.get("attn_mask") is None or given.get("is_causal"):
+            return args, kwargs
+        with self._patches.paused():
+            is_causal = self._causal_masks.is_causal(given["attn_mask"], given["query"], given["key"])
+        return ((), given | {"attn_mask": None, "is_causal": True}) if is_causal else (args, kwargs)
 
     def _to(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args and isinstance(args[0], str | int | torch.device):
@@ -134,6 +158,23 @@ class FunctionMode(TorchFunctionMode):
         if any(convert(tensor) is not tensor for tensor in (*module.parameters(), *module.buffers())):
             self._recorder.refuse("the step changes a module's dtype or layout", "Convert it once, outside the step.")
         return module
+
+
+def _is_asked_by_torch() -> bool:
+    """Whose code called the patch that calls this."""
+    return author_of_file(sys._getframe(3).f_code.co_filename) is Author.TORCH
+
+
+def _as_plain_number(method: str, original: Any, size: Any, *args: Any) -> Any:
+    """As a key or as text, a symbol would not stand for its value. So the value becomes an assumption."""
+    if _is_asked_by_torch() or not varies(size):
+        return original(size, *args)
+    return getattr(size.node.pytype(size), method)(*args)
+
+
+def _size_attribute(original: Any, size: Any, name: str) -> Any:
+    """Makes `isinstance(size, int)` hold in the step's own code."""
+    return size.node.pytype if name == "__class__" and not _is_asked_by_torch() else original(size, name)
 
 
 def _adaptive_pool(pool: Any, rank: int, input: Tensor, output_size: Any) -> Tensor:

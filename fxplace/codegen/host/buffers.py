@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from fxplace.core import ir, torch_compat
+from fxplace.core.sizes import is_contiguous, shape_of
 
 aten = torch.ops.aten
 _NEVER_KEPT = 2**25
@@ -53,8 +54,14 @@ def may_overwrite_first(node: fx.Node) -> bool:
     """Whether the first argument is made in this task for this op alone, and lies as the result would."""
     first = node.args[0]
     # In half precision, `mul_.Scalar` rounds its number first, which the plain op does not.
-    is_plain = node.meta["val"].dtype in (torch.float32, torch.float64) and node.meta["val"].is_contiguous()
-    if not isinstance(first, fx.Node) or not is_plain or _form(first) != _form(node) or first in node.args[1:]:
+    is_plain = node.meta["val"].dtype in (torch.float32, torch.float64) and is_contiguous(node.meta["val"])
+    if (
+        not isinstance(first, fx.Node)
+        or "formula" in first.meta
+        or not is_plain
+        or _form(first) != _form(node)
+        or first in node.args[1:]
+    ):
         return False
     while len(first.users) == 1 and _is_view(first):
         first = ir.operand(first)
@@ -73,11 +80,11 @@ def _has_own_storage(node: fx.Node) -> bool:
 
 def _form(node: fx.Node) -> object:
     value = node.meta["val"]
-    return value.shape, value.dtype, value.is_contiguous(), value.is_conj(), value.is_neg(), node.meta.get("layout")
+    return shape_of(value), value.dtype, is_contiguous(value), value.is_conj(), value.is_neg(), node.meta.get("layout")
 
 
 def deserves_huge_pages(node: fx.Node) -> bool:
-    return node.meta["bytes"] >= _NEVER_KEPT and hasattr(mmap, "MADV_HUGEPAGE") and node.meta["val"].is_contiguous()
+    return node.meta["bytes"] >= _NEVER_KEPT and hasattr(mmap, "MADV_HUGEPAGE") and is_contiguous(node.meta["val"])
 
 
 def huge_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

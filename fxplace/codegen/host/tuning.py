@@ -8,6 +8,7 @@ from torch import fx
 from fxplace.codegen.host import buffers, matmul
 from fxplace.codegen.specialize import Specialization, local_shape
 from fxplace.core import ir, torch_compat
+from fxplace.core.sizes import is_contiguous, is_dense, shape_of, strides_of
 
 aten = torch.ops.aten
 
@@ -15,7 +16,7 @@ aten = torch.ops.aten
 def tune_for_host(task: Specialization, has_compiler: bool) -> None:
     """A compiler plans its own buffers, so only the choice of matmul applies to it."""
     for node in list(task.graph.nodes):
-        if node.op != "call_function" or node.meta["is_dynamic"]:
+        if node.op != "call_function" or "formula" in node.meta or node.meta["is_data_dependent"]:
             continue
         with task.graph.inserting_before(node):
             tuned = _with_onednn(task, node) or (None if has_compiler else _with_fewer_page_faults(task, node))
@@ -29,13 +30,15 @@ def _with_onednn(task: Specialization, node: fx.Node) -> fx.Node | None:
     operands: Any = node.args
     *added, left, right = operands
     values, variant = [each.meta["val"] for each in operands], task.variant
-    if any(value.dtype is not torch.float32 or 0 in value.stride() for value in values):
+    if any(value.dtype is not torch.float32 or 0 in strides_of(value) for value in values):
         return None
-    (rows, depth), (_, columns) = (local_shape(each, variant.rows, variant.batch) for each in (left, right))
-    if node.target is aten.addmm.default and (values[0].shape != (columns,) or not values[0].is_contiguous()):
+    (rows, depth), (_, columns) = map(task.typical_shape, (left, right))
+    if node.target is aten.addmm.default and (
+        shape_of(values[0]) != shape_of(values[-1])[1:] or not is_contiguous(values[0])
+    ):
         return None
-    is_dense = values[-1].is_contiguous() or values[-1].t().is_contiguous()
-    if not (is_dense and matmul.prefers_onednn(rows, depth, columns, not values[-2].is_contiguous(), variant.threads)):
+    is_left_transposed = not is_contiguous(values[-2])
+    if not (is_dense(values[-1]) and matmul.prefers_onednn(rows, depth, columns, is_left_transposed, variant.threads)):
         return None
     linear, weight = torch_compat.onednn_linear(), task.call(right, aten.t.default, right)
     if node.target is aten.addmm_.default:

@@ -130,8 +130,12 @@ class Unrolling:
         if len(others) == 1:  # One message does it, with half the traffic of an all-reduce.
             total = yield from self._add(index, total, others[0])
         elif others:
-            total = Buffer(bundle, next(self._spare_ids), root)
-            yield TaskInstance("collective", index, None, root, list(sums.values()), [total])
+            total = total._replace(microbatch=next(self._spare_ids))
+            yield TaskInstance("collective", index, None, total.device, list(sums.values()), [total])
+        if total.device != root:  # A batch with fewer rows than there are replicas may leave the root without any.
+            arrived = Buffer(bundle, next(self._spare_ids), root)
+            yield TaskInstance("relay", index, None, root, [total], [arrived])
+            total = arrived
         yield TaskInstance(
             "compute", index, None, root, [total], [Buffer(output, None, root) for output in task.outputs]
         )

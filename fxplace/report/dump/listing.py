@@ -44,7 +44,7 @@ def as_pass_listing(name: str, graph: fx.Graph, script: Script) -> str:
 
 
 def as_python(plan: CompiledPlan) -> str:
-    graph = plan.graph
+    graph = plan.graph_at_its_sizes()
     lines = [_PRELUDE, "def step("]
     for node in graph.find_nodes(op="placeholder"):
         name = printable(_input_name(node, plan.script))

@@ -1,0 +1,159 @@
+"""Makes a piece of the trace functional without tracing it again, where all of its writes are simple.
+
+Most steps write only to tensors that nothing else shares: dropout's noise, a residual sum, a clipped gradient. For
+those, each in-place op becomes its out-of-place form. AOTAutograd, which takes as long as the trace did, gets the rest.
+"""
+
+import operator
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxplace.capture.graph.split_at_commits import Subtrace, shares_storage
+from fxplace.core import ir, torch_compat
+from fxplace.core.sizes import is_contiguous, shape_of, strides_of
+
+aten = torch.ops.aten
+ALIASES = (aten.detach.default, aten.alias.default)
+_IRREGULAR = {aten.bernoulli_.float: aten.bernoulli.p, aten.normal_.default: aten.normal_functional.default}
+
+
+class _NotSimple(Exception):
+    pass
+
+
+def rewrite_out_of_place(subtrace: Subtrace, fake_mode: torch_compat.FakeTensorMode) -> fx.Graph | None:
+    """A graph in the form that AOTAutograd gives, with a `copy_` into each written input. None if that needs it."""
+    try:
+        return _Rewriter(subtrace, fake_mode).graph
+    except _NotSimple:
+        return None
+
+
+class _Rewriter:
+    def __init__(self, subtrace: Subtrace, fake_mode: torch_compat.FakeTensorMode) -> None:
+        self.graph = ir.Graph()
+        self._fake_mode = fake_mode
+        self._present: dict[fx.Node, fx.Node] = {}
+        """For each raw node, its value now. A view whose base has been written is missing, and is made again."""
+        self._views: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        self._base: dict[fx.Node, fx.Node] = {}
+        for node in subtrace.inputs:
+            self._present[node] = self.graph.placeholder(node.name)
+        inputs, results = dict(self._present), [*subtrace.stored, *subtrace.carried]
+        self._inputs = inputs
+        self._last_read = {
+            _unaliased(source, inputs): position
+            for position, node in enumerate(subtrace.nodes)
+            for source in node.all_input_nodes
+            if node.target not in ALIASES
+        } | {_unaliased(node, inputs): len(subtrace.nodes) for node in results}
+        for position, node in enumerate(subtrace.nodes):
+            if ir.is_mutating(node):
+                self._write(node, position)
+            elif node.target not in ALIASES:
+                self._add(node)
+        returned = list(map(self._read, results))
+        for node, placeholder in inputs.items():
+            if self._present[node] is not placeholder:
+                self.graph.call_function(aten.copy_.default, (placeholder, self._present[node]))
+        self.graph.output(returned)
+
+    def _read(self, node: fx.Node) -> fx.Node:
+        node = _unaliased(node, self._inputs)
+        if node not in self._present:
+            self._present[node] = self._copy(node)
+        return self._present[node]
+
+    def _copy(self, node: fx.Node) -> fx.Node:
+        copy = self.graph.node_copy(node, self._read)
+        copy.meta = {"val": node.meta.get("val"), "custom": {"fxplace": node.meta["tag"]} if "tag" in node.meta else {}}
+        return copy
+
+    def _add(self, node: fx.Node) -> None:
+        op = node.target
+        if node.op == "call_function" and not isinstance(op, torch_compat.OpOverload):
+            is_plain = getattr(op, "__module__", None) in ("_operator", "math", "torch") and "val" in node.meta
+        else:  # Batch norm writes to its statistics without saying so.
+            name = ir.op_name(node)
+            is_plain = node.op == "get_attr" or not (
+                "batch_norm" in name or ("linalg" in name and "norm" not in name) or torch_compat.has_effect(op)
+            )
+        if not is_plain:
+            raise _NotSimple
+        if shares_storage(node):
+            self._base[node] = _unaliased(ir.operand(node), self._inputs)
+            self._views[self._base[node]].append(node)
+        self._present[node] = self._copy(node)
+
+    def _write(self, node: fx.Node, position: int) -> None:
+        op = _out_of_place(node.target)
+        first: Any = node.args[0]
+        targets = [_unaliased(each, self._inputs) for each in (first if isinstance(first, list) else [first])]
+        if len(set(targets)) < len(targets):
+            raise _NotSimple
+        for target in targets:
+            self._detach_from_base(target, position)
+        if op is aten.bernoulli.p and len(node.args) == 1:  # Only the in-place form has a default.
+            node.args = (first, 0.5)
+        fake_args, fake_kwargs = fx.node.map_arg((node.args, node.kwargs), lambda value: value.meta["val"])
+        with self._fake_mode, torch.no_grad(), torch_compat.without_autocast():
+            value = op(*fake_args, **fake_kwargs)
+        written = self._copy(node)
+        written.target, written.meta["val"] = op, value
+        for index, target in enumerate(targets):
+            result = written
+            if isinstance(first, list):
+                result = self.graph.call_function(operator.getitem, (written, index))
+                result.meta = written.meta | {"val": value[index]}
+            if _form(result.meta["val"]) != _form(target.meta["val"]):
+                raise _NotSimple
+            self._present[target] = result
+            for view in self._descendants(target):
+                self._present.pop(view, None)
+
+    def _detach_from_base(self, target: fx.Node, position: int) -> None:
+        """A write through a view is simple if nothing reads that storage later, but through this view."""
+        root = target
+        while root in self._base:
+            root = self._base[root]
+        if root is not target:
+            others = {root, *self._descendants(root)} - {target, *self._descendants(target)}
+            if root in self._inputs or any(self._last_read.get(each, -1) >= position for each in others):
+                raise _NotSimple
+            self._read(target)
+            self._views[self._base.pop(target)].remove(target)
+
+    def _descendants(self, node: fx.Node) -> list[fx.Node]:
+        found = list(self._views.get(node, ()))
+        for view in found:
+            found += self._views.get(view, ())
+        return found
+
+
+def _unaliased(node: fx.Node, inputs: dict[fx.Node, fx.Node]) -> fx.Node:
+    while node.target in ALIASES and node not in inputs:
+        node = ir.operand(node)
+    return node
+
+
+def _out_of_place(op: Any) -> Any:
+    if op in _IRREGULAR:
+        return _IRREGULAR[op]
+    name, arguments = op.overloadpacket.__name__, torch_compat.schema_of(op).arguments
+    other = getattr(getattr(aten, name[:-1], None), torch_compat.overload_name(op) or "default", None)
+    writes_first_alone = not any(each.alias_info and each.alias_info.is_write for each in arguments[1:])
+    if op.namespace != "aten" or not name.endswith("_") or other is None or not writes_first_alone or "resize" in name:
+        raise _NotSimple
+    if [(each.name, each.type) for each in torch_compat.schema_of(other).arguments] != [
+        (each.name, each.type) for each in arguments
+    ]:
+        raise _NotSimple
+    return other
+
+
+def _form(tensor: Tensor) -> object:
+    """An out-of-place op may promote the dtype, or lay its result out in another way."""
+    return shape_of(tensor), tensor.dtype, is_contiguous(tensor) or strides_of(tensor)

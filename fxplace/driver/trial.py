@@ -1,0 +1,82 @@
+"""A placed graph with its simulated time and memory."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import fx
+
+from fxplace.config.devices import device_of
+from fxplace.core import ir
+from fxplace.passes.support.context import Context
+from fxplace.passes.support.task_graph import build_tasks
+from fxplace.planning.costs import no_work
+from fxplace.planning.footprint import Footprint
+from fxplace.planning.headroom import usable
+from fxplace.planning.schedule.simulator import CommitCost, Setting, Simulation, simulate
+from fxplace.planning.schedule.tasks import TaskGraph
+
+_MODEL_ERROR = 0.9
+"""Predictions are off by about a tenth. A plan on several devices must gain more than that over a plan on one."""
+_WORTH_A_DOUBLING = 0.97
+
+
+@dataclass
+class Trial:
+    context: Context
+    graph: fx.Graph
+    tasks: TaskGraph
+    simulation: Simulation
+
+    @property
+    def cost(self) -> float:
+        """Its time, with a handicap for more devices, so that a close call goes to the simpler plan."""
+        used = {
+            device for task in self.tasks.tasks if task.kind == "compute" and task.work.any() for device in task.devices
+        }
+        worth = _MODEL_ERROR * _WORTH_A_DOUBLING ** (math.log2(len(used)) - 1) if len(used) > 1 else 1.0
+        return float(self.simulation.step_time / worth)
+
+    def overfull(self, budgets: Mapping[str, int]) -> list[str]:
+        peaks = self.simulation.peak_memory
+        return [name for name in peaks if name in budgets and peaks[name] > usable(name, budgets[name])]
+
+
+def price(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprint]) -> Trial:
+    tasks, strategy, devices = build_tasks(graph, context), context.strategy, context.options.devices
+    setting = Setting(
+        strategy.schedule,
+        _commits(graph, context, footprints),
+        _resident(context, footprints),
+        budgeted=list(filter(context.is_budgeted, devices)),
+        priced_as={name: device_of(name).host for name in devices if strategy.has_all_cores},
+        prefetches=strategy.prefetches,
+        processes=list({device_of(name).rank: name for name in devices}.values()),
+        slots=len(context.script.slots),
+    )
+    return Trial(context, graph, tasks, simulate(tasks, setting, context.costs))
+
+
+def _resident(context: Context, footprints: Mapping[int, Footprint]) -> dict[str, float]:
+    resident: dict[str, float] = defaultdict(float)
+    for index, slot in enumerate(context.script.slots):
+        homes = [context.homes[index]] if index in context.homes else []
+        for device in homes if slot.has_home else context.everywhere(slot):
+            resident[device] += footprints[index].resident
+    return dict(resident)
+
+
+def _commits(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprint]) -> list[CommitCost]:
+    commits = [CommitCost(is_commit=segment.commit is not None) for segment in context.script.segments]
+    updated: dict[tuple[int, str], list[Footprint]] = defaultdict(list)
+    for node in graph.find_nodes(op="call_function", target=ir.update):
+        updated[node.meta["segment"], node.meta["device"]].append(footprints[node.meta["slot"]])
+    for (segment, device), own in updated.items():
+        # The optimizer runs on the caller's thread, which has all of the host's cores.
+        runner = device_of(device).host if device_of(device).is_host else device
+        work = commits[segment].work
+        work[runner] = sum((each.update for each in own), work.get(runner, no_work()))
+        scratch = sum(each.scratch_together for each in own) + max(each.scratch_alone for each in own)
+        commits[segment].scratch[device] = scratch - sum(each.grad for each in own)
+    return commits

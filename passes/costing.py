@@ -1,0 +1,121 @@
+"""Works out each node's bytes, and its work in the cost model's kinds."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxplace.core import ir, rnn_ops
+from fxplace.core.sizes import Values, strides_of, value_of
+from fxplace.passes.support.context import Context
+from fxplace.planning.costs import KINDS, Work, no_work
+from fxplace.planning.schedule.tasks import Size
+
+_COLUMN = {kind: column for column, kind in enumerate(KINDS)}
+_TRANSCENDENTAL = ("gelu", "silu", "mish", "elu", "exp", "log", "tanh", "sigmoid", "softmax", "sin", "cos", "erf")
+_PLAIN = ("relu", "logical", "sigmoid_backward", "tanh_backward", "vector_norm")
+"""Plain arithmetic, whatever else their names hold."""
+_NORM_SHARE = 0.25
+"""Of a transcendental, for each element: a norm makes two passes over a row that is in cache."""
+_MATMULS = ("mm", "addmm", "bmm", "baddbmm")
+_CACHED = 2**23
+"""Bytes."""
+_FREE = (operator.getitem, ir.store, ir.update, ir.total, ir.transfer, ir.offload)
+
+
+def cost_nodes(graph: fx.Graph, context: Context) -> None:
+    """Set `size` and `work` on every node, for the sizes that the plan is made for.
+
+    Later passes and the planner read only these numbers, so running this again prices a graph for other sizes.
+    """
+    for node in ir.values(graph):
+        node.meta["size"] = _size(node, context.sizes)
+        node.meta["work"] = _work(node, context.sizes)
+
+
+def tensor_bytes(tensor: Tensor, sizes: Values) -> int:
+    """An expanded dimension counts once."""
+    kept = (size for size, stride in zip(tensor.shape, strides_of(tensor), strict=True) if stride != 0)
+    return int(math.prod(value_of(size, sizes) for size in kept)) * tensor.element_size()
+
+
+def _size(node: fx.Node, sizes: Values) -> Size:
+    value, layout = node.meta["val"], node.meta.get("layout")
+    parts = list(value) if isinstance(value, tuple | list) else [value]
+    layouts = list(layout) if type(layout) is tuple else [layout] * len(parts)
+    if node.target is rnn_ops.forward or (node.target is operator.getitem and rnn_ops.is_tape(node)):
+        # The tape stands for what the kernel keeps for its backward.
+        output, output_layout = _rnn_output(node if node.target is rnn_ops.forward else ir.operand(node))
+        parts += [output] * rnn_ops.TAPE_OUTPUTS
+        layouts += [output_layout] * rnn_ops.TAPE_OUTPUTS
+    amounts = [0, 0]
+    for part, label in zip(parts, layouts, strict=True):
+        if isinstance(part, Tensor):
+            amounts[isinstance(label, ir.Split)] += tensor_bytes(part, sizes)
+    return Size(*amounts)
+
+
+def _rnn_output(node: fx.Node) -> tuple[Tensor, ir.Layout]:
+    return node.meta["val"][0], (node.meta.get("layout") or [None])[0]
+
+
+def _work(node: fx.Node, sizes: Values) -> Work:
+    work = no_work()
+    if node.op != "call_function" or node.target in _FREE:
+        return work
+    work[0, _COLUMN["ops"]] = 0.5 if ir.is_view(node) else 1
+    name = ir.op_name(node)
+    if ir.is_view(node) or name == "empty":
+        return work
+    # A lookup touches only the rows that it returns.
+    read = [node] if name in ("embedding", "index", "index_select", "gather") else node.all_input_nodes
+    touching = (node, *read, *([node] if node.target is ir.accumulate else []))
+    touched = [sum(amounts) for amounts in zip(*(value.meta["size"] for value in touching), strict=True)]
+    traffic = "matmul_bytes" if name in _MATMULS else "bytes" if sum(touched) > _CACHED else "cached_bytes"
+    work[:, _COLUMN[traffic]] = touched
+    for kind, amount in (_matmul_work(node, name, sizes) or _elementwise_work(node, name, sizes)).items():
+        work[int(ir.runs_per_microbatch(node)), _COLUMN[kind]] += amount
+    return work
+
+
+def _shape(value: Any, sizes: Values) -> list[int]:
+    tensors = ir.tensors_of(value)
+    return [value_of(size, sizes) for size in tensors[0].shape] if tensors else [0]
+
+
+def _matmul_work(node: fx.Node, name: str, sizes: Values) -> dict[str, float]:
+    tensors = ir.tensors_of(node)
+    is_half = bool(tensors) and tensors[0].dtype in (torch.float16, torch.bfloat16)
+    if name in _MATMULS:
+        flops = 2 * math.prod(_shape(node, sizes)) * _shape(node.args[-1], sizes)[-2]
+        return {"half_matmul" if is_half else "matmul": flops}
+    if node.target in (rnn_ops.forward, rnn_ops.backward):
+        arguments = ir.arguments(node)
+        weights = sum(math.prod(_shape(weight, sizes)) for weight in arguments["weights"])
+        passes = 1 if node.target is rnn_ops.forward else 2
+        tokens = math.prod(_shape(arguments["input"], sizes)[:2])
+        return {"half_matmul" if is_half else "matmul": 2 * passes * tokens * weights}
+    if name in ("convolution", "convolution_backward"):
+        arguments = ir.arguments(node)
+        image = arguments["input"] if arguments["transposed"] else arguments.get("grad_output", node)
+        passes = sum(arguments.get("output_mask", [True])[:2])
+        flops = 2 * passes * math.prod(_shape(image, sizes)) * math.prod(_shape(arguments["weight"], sizes)[1:])
+        return {"half_matmul" if is_half else "convolution": flops}
+    if name.startswith("_scaled_dot_product"):
+        arguments = ir.arguments(node)
+        keys, width = _shape(arguments["key"], sizes)[-2:]
+        rows = (2.5 if "backward" in name else 1) * math.prod(_shape(arguments["query"], sizes)[:-1])
+        seen = keys / 2 if arguments.get("is_causal") else keys  # The kernel skips the blocks above the diagonal.
+        return {"half_matmul" if is_half else "attention": 4 * rows * seen * width, "attention_rows": rows}
+    return {}
+
+
+def _elementwise_work(node: fx.Node, name: str, sizes: Values) -> dict[str, float]:
+    if ir.is_random(node):
+        return {"draws": math.prod(_shape(node, sizes))}
+    if any(word in name for word in _PLAIN):
+        return {}
+    share = _NORM_SHARE if "norm" in name else any(word in name for word in _TRANSCENDENTAL)
+    return {"transcendentals": share * math.prod(_shape(node, sizes))} if share else {}

@@ -37,6 +37,12 @@ def simplify(graph: fx.Graph, context: Context) -> None:
                 _take_apart(node, context)
             elif name in _WITHOUT_SAVED_STATE:
                 _WITHOUT_SAVED_STATE[name](node, context)
+            elif name == "slice_backward" and shape_of(ir.operand(node).meta["val"]) == shape_of(node.meta["val"]):
+                # Of a slice that takes everything, which torch skips only where it knows the size.
+                whole = ir.operand(node)
+                if not is_contiguous(whole.meta["val"]):
+                    whole = context.call(node, aten.clone.default, whole, memory_format=torch.contiguous_format)
+                node.replace_all_uses_with(whole)
             elif ir.is_view(node):
                 _drop_if_idle(node)
     ir.remove_unused(graph)

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from fxplace.calibration.rates import Probe, Recipe, long_enough
 from fxplace.codegen.backends import aten_fuser
 from fxplace.codegen.host import matmul
+from fxplace.codegen.rng import dropout_mask
 from fxplace.core import ir, torch_compat
 
 aten = torch.ops.aten
@@ -115,8 +116,8 @@ class DeviceProbes:
         return Probe(work, {"transcendentals": size, "cached_bytes": 2 * values.nbytes})
 
     def _draws(self, size: int) -> Probe:
-        values, generator = self._filled(size), torch.Generator()
-        return Probe(lambda: values.bernoulli_(0.5, generator=generator), {"draws": size})
+        values = self._filled(size)
+        return Probe(lambda: dropout_mask(0, values, 0.5), {"draws": size})
 
 
 def _assorted_ops(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

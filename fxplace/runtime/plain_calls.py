@@ -46,14 +46,15 @@ class _Call:
         self.earlier = earlier
         self._module = weakref.ref(module)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Call":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Call | None":
         """A copy of the module, such as an average of its weights, is spread over the same devices."""
-        twin = memo[id(self._module())]
+        if (twin := memo.get(id(self._module()))) is None:
+            return None
         call = vars(twin)[torch_compat.MODULE_CALL] = _Call(twin)
         return call
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
+        return type(None), ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
@@ -128,7 +129,7 @@ def _tensors_in(value: Any) -> list[Tensor]:
 def _moved(value: Any, device: torch.device) -> Any:
     """An object that is not plain data, such as a KV cache, stays beside the layers that use it."""
     if isinstance(value, Tensor | nn.utils.rnn.PackedSequence):
-        return value.to(device=device)
+        return value.to(device)  # type: ignore[arg-type]
     if not containers.is_container(value):
         return value
     items = containers.children(value)

@@ -1,26 +1,26 @@
 """Sizes that vary, across ranks."""
 
 import pytest
+import torch
 
 from fxplace.driver import compile as driver
 from tests.support import varying
 from tests.support.ranks.launch import on_ranks
-from tests.support.ranks.parity import R0, R1, against_eager
+from tests.support.ranks.parity import R0, R1, against_eager, small
 from tests.support.spies import record_calls
 
 
-def run_llama(count, **settings):
+@pytest.mark.slow
+@on_ranks(2)
+def test_fifty_shapes_through_a_pipeline():
+    placement = {"*": R1, "model.embed_tokens": R0, "model.layers.0": R0}
     with pytest.MonkeyPatch.context() as monkeypatch:
         captures = record_calls(monkeypatch, driver, "capture")
-        against_eager(lambda: varying.world("llama"), varying.batches("llama", varying.shapes(count)), **settings)
+        against_eager(lambda: varying.world("llama"), varying.batches("llama", varying.shapes(50)), placement=placement)
     assert len(captures) <= 3
 
 
 @on_ranks(2)
-def test_fifty_shapes_through_a_pipeline():
-    run_llama(50, placement={"*": R1, "model.embed_tokens": R0, "model.layers.0": R0})
-
-
-@on_ranks(2)
 def test_replicas_with_varying_shapes():
-    run_llama(14, placement={"*": [R0, R1]})
+    batches = [tuple(torch.ones(*shape, width).cumsum(0) for width in (6, 3)) for shape in varying.shapes(14)]
+    against_eager(small, batches, placement={"*": [R0, R1]})

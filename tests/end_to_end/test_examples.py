@@ -45,9 +45,11 @@ def test_a_small_example_uses_two_devices_and_equals_eager(run, name):
 
 
 def test_quickstart(run, tmp_path):
-    _, text = run("quickstart", "--steps=4", f"--dump={tmp_path}")
+    scope, text = run("quickstart", "--steps=4", f"--dump={tmp_path}")
     assert losses_in(text)[-1] < losses_in(text)[0]
     assert "Speedup" in text
+    assert "sizes vary" in text
+    assert len({transfer.source for transfer in scope["plan"].transfers}) >= 2
     assert (tmp_path / "report.html").exists()
 
 

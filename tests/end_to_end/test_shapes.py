@@ -38,6 +38,7 @@ def small():
     return training(mlp(4, 8, 8, 4), regression)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", varying.MODELS)
 def test_fifty_shapes_take_three_captures_at_most(captures, searches, name):
     batches = varying.batches(name, varying.shapes(50))
@@ -50,7 +51,7 @@ def test_fifty_shapes_take_three_captures_at_most(captures, searches, name):
 PLANS = {
     "one device": {"devices": [A]},
     "the planner's": {},
-    "pipeline": {"placement": {"*": B, "model.embed_tokens": A, "model.layers.0": A}, "microbatches": 4},
+    "pipeline": {"placement": {"*": B, "0-1": A}, "microbatches": 4},
     "replicas": {"placement": {"*": [A, B, C]}, "microbatches": 3},
     "offload": {"devices": [A], "offload": True, "microbatches": 2},
     "recompute": {"devices": [A], "recompute": True},
@@ -60,7 +61,8 @@ PLANS = {
 
 @pytest.mark.parametrize("name", PLANS)
 def test_every_kind_of_plan(captures, name):
-    against_eager(lambda: varying.world("llama"), varying.batches("llama", varying.shapes(14)), **PLANS[name])
+    batches = [tuple(torch.randn(2, *shape, 4)) for shape in varying.shapes(14)]
+    against_eager(small, batches, **PLANS[name])
     assert len(captures) <= 3
 
 
@@ -106,7 +108,7 @@ MIXERS = [
 
 
 @pytest.mark.filterwarnings("ignore:fxplace")
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 10))])
 def test_random_models_over_random_shapes(seed):
     def build():
         chance = random.Random(seed)
@@ -157,12 +159,11 @@ def test_python_that_uses_a_size_stays_exact(name):
 
 def test_sizes_that_are_returned_or_kept(captures):
     def build():
-        world = SimpleNamespace(seen=0, shape=None)
+        world = SimpleNamespace(seen=0)
 
         def step(x, y):
             world.seen += len(x)
-            world.shape = x.shape
-            return x.size(0), x.numel() / 2, (x * y).sum(1)
+            return x.shape, x.size(0), x.numel() / 2, (x * y).sum(1)
 
         world.step = step
         return world

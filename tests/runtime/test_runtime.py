@@ -347,3 +347,12 @@ def test_inductor_equals_eager(name):
         else {"devices": ["cpu"]}
     )
     against_eager(build, [zoo.NEVER_JOIN[name]()[2]] * 3, backend="inductor", schedule="1f1b", **settings)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.1, 0.9, 1.0])
+def test_a_dropout_mask_keeps_its_share_with_no_pattern(share):
+    mask = dropout_mask(1, torch.empty(301, 333), share).flatten()
+    assert set(mask.tolist()) <= {0.0, 1.0}
+    assert mask.mean().item() == pytest.approx(share, abs=0.004)
+    for gap in (1, 2**15):
+        assert (mask[gap:] * mask[:-gap]).mean().item() == pytest.approx(share**2, abs=0.007)

@@ -24,7 +24,7 @@ _DATA: Any = Tensor.data
 _DEVICE_MOVES = (Tensor.cpu, Tensor.cuda, Tensor.xpu, Tensor.pin_memory)
 _CHOOSE_A_LAYOUT = {
     *("linear", "matmul", "__matmul__", "einsum", "scaled_dot_product_attention", "multi_head_attention_forward"),
-    *("embedding", "layer_norm", "group_norm", "cross_entropy"),
+    *("embedding", "layer_norm", "group_norm", "cross_entropy", "contiguous", "reshape", "flatten"),
 }
 
 

@@ -79,7 +79,7 @@ def test_the_planners_choice_comes_back(tmp_path, rows, memory):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"memory": "1200MiB", "clip": 1.0},
+        {"memory": "1600MiB", "clip": 1.0},
         {"placement": {"transformer.h.0-1": A, "transformer.h.2-3": B, "lm_head": C}, "microbatches": 2},
         {"placement": {"*": [A, B], "transformer.h.*.mlp": C, "lm_head:weight_grad": D}, "microbatches": 2},
     ],

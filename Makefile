@@ -6,13 +6,18 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 ON_NULL_GPU := .venv-cuda/bin/python -m tests.support.null_gpu
 
-.PHONY: demo test test-gpu test-cuda-host gpu-check lint wheel-test test-versions bench
+.PHONY: demo test test-all test-slow bench-cuda-host test-gpu test-cuda-host gpu-check lint wheel-test test-versions bench
 
 demo: .venv/installed
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/installed-dev
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m 'not slow'
+
+test-slow: .venv/installed-dev
+	$(BIN)/python $(PYTEST) -m slow
+
+test-all: test test-slow
 
 test-gpu: .venv/installed-dev
 	FXPLACE_TEST_DEVICES=auto $(BIN)/python $(PYTEST)
@@ -51,6 +56,9 @@ test-versions:
 
 bench: .venv/installed-dev
 	$(BIN)/python benchmarks/compare.py
+
+bench-cuda-host: .venv-cuda/installed
+	$(ON_NULL_GPU) benchmarks/host_time.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -28,8 +28,8 @@ from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.costs import Costs
 from fxplace.planning.footprint import footprints
 from fxplace.report.progress import showing_progress
+from fxplace.runtime.commits.rollback import Miss, Rollback
 from fxplace.runtime.executable import Executable
-from fxplace.runtime.rollback import Miss, Rollback
 from fxplace.runtime.session import Session
 from fxplace.runtime.state import can_settle
 

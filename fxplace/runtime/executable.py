@@ -13,12 +13,12 @@ from fxplace.core.script import UNKNOWN, Bindings, Call, Commit, Read, Segment
 from fxplace.core.sizes import Values, value_of
 from fxplace.core.timing import using_threads
 from fxplace.planning.compiled_plan import CompiledPlan
-from fxplace.runtime import optimizers
-from fxplace.runtime.commit import swaps_for_call, swaps_for_writes, write_back
+from fxplace.runtime.commits import optimizers
+from fxplace.runtime.commits.apply import swaps_for_call, swaps_for_writes, write_back
+from fxplace.runtime.commits.rollback import Miss, Rollback
+from fxplace.runtime.commits.scalers import make_scaler_call
 from fxplace.runtime.executor import Executor
 from fxplace.runtime.program import BoundInstruction, CallState, Functions, Program, extents_for
-from fxplace.runtime.rollback import Miss, Rollback
-from fxplace.runtime.scalers import make_scaler_call
 from fxplace.runtime.session import Session
 from fxplace.runtime.state_placement import StatePlacement
 

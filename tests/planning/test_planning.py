@@ -163,3 +163,23 @@ def test_a_damaged_file_is_named(tmp_path, damage, words):
 def test_an_unknown_preset_offers_the_nearest():
     with pytest.raises(fxplace.FxplaceError, match='Did you mean "h100-nvlink"'):
         CostModel.preset("h100-nvlnk")
+
+
+def test_the_workers_of_one_process_share_an_interpreter():
+    def step_time(devices):
+        costs = CostModel.preset("h100-nvlink")
+        world = training(mlp(4, 4), regression)
+        step = fxplace.compile(
+            world.step, devices=devices, placement={"*": devices}, microbatches=256, cost_model=costs
+        )
+        return step.plan(*torch.randn(2, 256, 4)).step_time
+
+    assert step_time([f"cuda:{index}" for index in range(8)]) > 2 * step_time(
+        [f"rank:{rank}/cuda:0" for rank in range(8)]
+    )
+
+
+def test_a_preset_prices_convolutions_with_tf32_where_the_gpu_has_it():
+    new, old = (CostModel.preset(name).rates("cuda:0") for name in ("a100-pcie", "v100-nvlink"))
+    assert new.convolution > 4 * new.matmul
+    assert old.convolution == old.matmul

@@ -357,3 +357,37 @@ def test_a_dropout_mask_keeps_its_share_with_no_pattern(share):
     assert mask.mean().item() == pytest.approx(share, abs=0.004)
     for gap in (1, 2**15):
         assert (mask[gap:] * mask[:-gap]).mean().item() == pytest.approx(share**2, abs=0.007)
+
+
+@pytest.mark.simulated
+def test_the_caller_may_refill_its_pinned_batch_once_the_step_returns():
+    step, batch = compiled(training(mlp(4, 4), regression).step, devices=[A]), torch.ones(4, 4).pin_memory()
+    step(batch, batch)
+    batch.zero_()
+    assert strict.races() == []
+
+
+@pytest.mark.simulated
+def test_devices_with_no_streams_take_a_blocking_route(monkeypatch):
+    monkeypatch.delattr(torch.sim, "current_stream")
+    monkeypatch.delattr(torch.sim, "Stream")
+    world = against_eager(
+        lambda: training(mlp(4, 8, 4), regression),
+        random_batches((4, 4), (4, 4)),
+        devices=[A, "cpu"],
+        placement={"*": A, "2": "cpu"},
+        microbatches=2,
+        offload=True,
+    )
+    assert world.step.plans[0].transfers
+
+
+def test_it_runs_where_torchscript_is_gone(monkeypatch):
+    for owner, name in (
+        (torch, "Graph"),
+        (torch._C, "_create_function_from_graph"),
+        (torch.jit, "optimized_execution"),
+    ):
+        monkeypatch.delattr(owner, name)
+    batches = random_batches((4, 4), (4, 4))
+    against_eager(lambda: training(mlp(4, 8, 4), regression), batches, devices=["cpu:0", "cpu:1"], microbatches=2)

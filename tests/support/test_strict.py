@@ -243,6 +243,8 @@ def test_threads_leave_no_races_and_no_bytes(no_collector):
     before = [strict.used(device) for device in range(4)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(4))) == [[2, 2]] * 4
+    for device in range(4):
+        torch.sim.synchronize(device)
     assert [strict.used(device) for device in range(4)] == before
     assert strict.races() == []
 
@@ -264,3 +266,33 @@ def test_fake_tensors_take_no_memory(no_collector):
     with FakeTensorMode():
         assert (torch.ones(1000, device="sim:1") + 1).to("sim:2").device == torch.device("sim:2")
     assert strict.peak(1) == strict.used(1)
+
+
+def test_conjugated_and_negated_views_can_be_copied():
+    z = torch.randn(4, dtype=torch.complex128)
+    moved = z.to("sim:0")
+    assert_same(moved.conj() * moved, z.conj() * z)
+    assert_same(torch.empty_like(moved, device="sim:1").copy_(moved.conj()), z.conj().resolve_conj())
+    assert_same(moved.conj().imag.cpu(), -z.imag)
+
+
+def test_memory_with_a_recorded_stream_is_free_only_once_the_host_has_waited(no_collector):
+    before, side, value = strict.used(0), torch.sim.Stream(0), torch.ones(256, device="sim:0")
+    side.wait_stream(torch.sim.current_stream(0))
+    with side:
+        value.add_(1)
+    value.record_stream(side)
+    del value
+    assert strict.used(0) == before + 1024
+    side.synchronize()
+    assert strict.used(0) == before
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_pinned_memory_must_not_change_under_an_upload(waits):
+    pinned = torch.ones(4).pin_memory()
+    pinned.to("sim:0", non_blocking=True)
+    if waits:
+        torch.sim.synchronize(0)
+    pinned.zero_()
+    assert len(strict.races()) == (not waits)

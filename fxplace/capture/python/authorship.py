@@ -6,13 +6,12 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType
 
 import torch
 
-import fxplace
-
-_OURS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, fxplace))
+_OURS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
 
 

@@ -10,7 +10,14 @@ from fxplace.planning.costs import Costs, Work
 from fxplace.planning.schedule.instructions import Instruction, Key, Sequencer
 from fxplace.planning.schedule.scheduler import Job, Timeline, schedule
 from fxplace.planning.schedule.tasks import TaskGraph
-from fxplace.planning.schedule.unroll import CALLS_A_MESSAGE, Buffer, TaskInstance, Unrolling, jobs_for
+from fxplace.planning.schedule.unroll import (
+    CALLS_A_MESSAGE,
+    Buffer,
+    TaskInstance,
+    Unrolling,
+    interpreter_seconds,
+    jobs_for,
+)
 
 _CALLS_TO_GUARD_A_SLOT = 8
 
@@ -81,7 +88,7 @@ def simulate(graph: TaskGraph, setting: Setting, costs: Costs) -> Simulation:
             Span(jobs[job].resource, now + timeline.start[job], now + timeline.end[job], instances[job])
             for job in timeline.order
         ]
-        now += timeline.makespan + (barrier if instances else 0.0)
+        now += max(timeline.makespan, interpreter_seconds(instances, graph, costs)) + (barrier if instances else 0.0)
         updates = [Span(device, now, now + costs.seconds(work, device), None) for device, work in commit.work.items()]
         spans += updates
         now = max((span.end for span in updates), default=now)

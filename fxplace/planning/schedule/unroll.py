@@ -1,5 +1,6 @@
 """Unrolls tasks into instances, one for each micro-batch and replica, and prices them for the scheduler."""
 
+from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -191,6 +192,18 @@ def jobs_for(
             duration += costs.python_seconds(handling[position], instance.device)
         jobs.append(Job(instance.device, duration, tuple(sorted(needs)), task.role, microbatch))
     return jobs
+
+
+def interpreter_seconds(instances: Sequence[TaskInstance], graph: TaskGraph, costs: Costs) -> float:
+    """The Python of the busiest process. Its workers share one GIL, so no segment can take less than this."""
+    writer = {buffer: position for position, instance in enumerate(instances) for buffer in instance.writes}
+    calls: dict[str, float] = defaultdict(float)
+    for instance, own in zip(instances, _handling_calls(instances, graph, writer), strict=True):
+        calls[instance.device] += own
+    seconds: dict[int | None, float] = defaultdict(float)
+    for device, count in calls.items():
+        seconds[device_of(device).rank] += costs.python_seconds(count, device)
+    return max(seconds.values(), default=0.0)
 
 
 def _handling_calls(instances: Sequence[TaskInstance], graph: TaskGraph, writer: dict[Buffer, int]) -> list[float]:

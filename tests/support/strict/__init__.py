@@ -15,6 +15,7 @@ __all__ = ["cap", "copies", "install", "peak", "races", "reset", "used"]
 def races() -> list[str]:
     """Describe each unordered pair of accesses seen since the last reset."""
     with memory.ledger():
+        transfers.check_uploads()
         return list(clocks.races)
 
 

@@ -6,7 +6,7 @@ import threading
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from . import autocast, device_module, kernels
+from . import autocast, device_module, kernels, transfers
 
 # Ahead of torch's own deserializers, which would ask for an allocator.
 _DESERIALIZER_PRIORITY = 7
@@ -29,7 +29,7 @@ def install() -> None:
         _keep_backward_on_calling_thread()
         _allocate_storages_through_tensors()
         # DataLoader pins as soon as an accelerator exists, and there is no pinned allocator.
-        aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+        aten.impl("_pin_memory", transfers.pin, "CPU")
 
 
 def _keep_backward_on_calling_thread() -> None:

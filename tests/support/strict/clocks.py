@@ -53,3 +53,7 @@ def wait_on_host(clock: Clock) -> Clock:
 
 def streams_of(device: int) -> list[StreamKey]:
     return [stream for stream in list(_streams) if stream[0] == device]
+
+
+def host_has_passed(clock: Clock) -> bool:
+    return all(_host.get(stream, 0) >= tick for stream, tick in clock.items())

@@ -151,3 +151,5 @@ def register(library: torch.library.Library) -> None:
         if namespace == "aten" and (kernel := _kernel_for(name)):
             library.impl(name, kernel, "PrivateUse1")
     library.impl("_has_compatible_shallow_copy_type", _may_swap_data, "AutogradPrivateUse1")
+    for key in ("Conjugate", "Negative"):  # Their fallbacks resolve the flag by a copy, which would come here again.
+        library.impl("_copy_from", torch.library.fallthrough_kernel, key)

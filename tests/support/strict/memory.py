@@ -23,6 +23,8 @@ class Block(weakref.ref):
 _lock = threading.RLock()
 _blocks: dict[int, Block] = {}
 _released: deque[Block] = deque()
+_awaited: list[tuple[Block, clocks.Clock]] = []
+"""Released blocks with a recorded stream. Their bytes stay taken for as long as the host may be ahead of it."""
 _used = [0] * DEVICE_COUNT
 _peak = [0] * DEVICE_COUNT
 _caps: dict[int, int] = {}
@@ -41,7 +43,8 @@ def ledger():
 
 
 def _book_release(block: Block) -> None:
-    _used[block.device] -= block.nbytes
+    _awaited.append((block, {stream: clocks.now(stream).get(stream, 0) for stream in block.recorded}))
+    free_what_the_host_has_waited_for()
     del _blocks[id(block)]
     # A caching allocator hands the memory straight to the next work on the stream that allocated it.
     clock = clocks.now(block.home)
@@ -51,6 +54,12 @@ def _book_release(block: Block) -> None:
                 f"missing record_stream: {block.nbytes} bytes went back to {clocks.describe(block.home)} "
                 f"while {op} on {clocks.describe(stream)} may still use them"
             )
+
+
+def free_what_the_host_has_waited_for() -> None:
+    for entry in [each for each in _awaited if clocks.host_has_passed(each[1])]:
+        _awaited[:] = (each for each in _awaited if each is not entry)
+        _used[entry[0].device] -= entry[0].nbytes
 
 
 def track(storage: torch.UntypedStorage, device: int) -> Block:

@@ -1,5 +1,6 @@
 """Copies between devices and the host, and the host's waits for them."""
 
+import ctypes
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,8 @@ class _Download(NamedTuple):
 
 
 _downloads: dict[tuple[StreamKey, int], _Download] = {}
+_uploads: list[tuple[clocks.Clock, torch.UntypedStorage, bytes]] = []
+"""Copies from pinned memory that the host has not waited for, each with what its source held."""
 _copies: list[tuple[str, str, int]] = []
 
 
@@ -33,12 +36,15 @@ def copies() -> list[tuple[str, str, int]]:
 
 def forget_copies() -> None:
     _copies.clear()
+    _uploads.clear()
 
 
 def synchronize(clock: clocks.Clock) -> None:
     """Make the host wait for the clock, and deliver the downloads that it has now waited for."""
     with memory.ledger():
         host_clock = clocks.wait_on_host(clock)
+        memory.free_what_the_host_has_waited_for()
+        check_uploads()
         if not _downloads:
             return
         # Delivery is not an op of the caller's, so its autograd and tracing modes must not see it.
@@ -47,6 +53,26 @@ def synchronize(clock: clocks.Clock) -> None:
                 if download.precedes(host_clock):
                     download.target.copy_(download.values)
                     _downloads.pop(key, None)
+
+
+def _content(storage: torch.UntypedStorage) -> bytes:
+    return ctypes.string_at(storage.data_ptr(), storage.nbytes())
+
+
+def check_uploads() -> None:
+    """A copy from pinned memory reads it some time before the host's wait for it ends."""
+    for upload in list(_uploads):
+        clock, storage, content = upload
+        if is_changed := _content(storage) != content:
+            clocks.races.append("missing wait: the host overwrote pinned memory that a copy may still be reading")
+        if is_changed or clocks.host_has_passed(clock):
+            _uploads[:] = (each for each in _uploads if each is not upload)
+
+
+def pin(tensor: torch.Tensor, device=None) -> torch.Tensor:
+    pinned = tensor.clone()
+    pinned.untyped_storage().is_page_locked = True
+    return pinned
 
 
 def _byte_span(tensor: torch.Tensor) -> range:
@@ -83,6 +109,8 @@ def _upload(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> N
                 storages.over_storage(private, download.target).copy_(download.values)
             source = storages.over_storage(private, source)
         storages.host_view(target).copy_(source)
+        if non_blocking and hasattr(storage := source.untyped_storage(), "is_page_locked"):
+            _uploads.append((clock, storage, _content(storage)))
     if not non_blocking:
         synchronize(clock)
 

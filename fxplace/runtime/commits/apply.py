@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fxplace.core.script import Bindings, Commit
-from fxplace.runtime.rollback import Swap
+from fxplace.runtime.commits.rollback import Swap
 
 
 def write_back(commit: Commit, bindings: Bindings) -> None:

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxplace.core import torch_compat
 from fxplace.core.script import Bindings, Call
-from fxplace.runtime import optimizers
+from fxplace.runtime.commits import optimizers
 
 
 def make_scaler_call(call: Call, bindings: Bindings, share_overflow: Callable[[GradScaler, Optimizer], None]) -> None:

@@ -1,0 +1,37 @@
+"""The host's time for a step on GPUs, as a share of eager's on one. With small kernels, that is the step's time.
+
+With no GPU, run it on the null GPU, whose kernels take no time: `make bench-cuda-host`.
+"""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from rounds import as_text, interleave, speedup
+from torch import nn
+from workloads import Workload
+
+import fxplace
+
+PIPELINE = {"devices": ["cuda:0", "cuda:1"], "placement": {"0-1": "cuda:0", "2-3": "cuda:1"}, "microbatches": 8}
+CASES = {"one GPU, one micro-batch": {"devices": ["cuda:0"], "microbatches": 1}, "two GPUs, 8 micro-batches": PIPELINE}
+
+
+def bound(settings=None):
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True) for _ in range(4))).cuda()
+    workload = Workload(model, F.mse_loss, *torch.zeros(2, 16, 64, 256, device="cuda"))
+    step = workload.step()
+    if settings:
+        step = fxplace.compile(step, cost_model=fxplace.CostModel.preset("h100-nvlink"), **settings)
+    return functools.partial(step, workload.x, workload.y)
+
+
+def main():
+    times = interleave({"eager": bound(), **{name: bound(settings) for name, settings in CASES.items()}}, rounds=15)
+    print(f"eager takes {1000 * min(times['eager']):.1f} ms")
+    for name in CASES:
+        print(f"{name}: {as_text(speedup(times['eager'], over=times[name]))} of eager's time")
+
+
+if __name__ == "__main__":
+    main()

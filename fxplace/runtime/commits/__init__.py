@@ -1,0 +1,1 @@
+"""What the caller's thread does at a commit, and how a call takes that back."""

@@ -1,0 +1,136 @@
+"""Each pass on a tiny graph: what it finds, and what it leaves."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fxplace.core import ir
+from fxplace.driver.pass_list import PASSES
+from fxplace.passes.support.verifier import VerificationError, verify
+from fxplace.planning.costs import KINDS
+from tests.support.harness import A, B, compiled
+
+pytestmark = pytest.mark.filterwarnings("ignore:fxplace")
+HALVES = {"*": B, "0-1": A}
+
+
+def two_layers():
+    return nn.Sequential(nn.Linear(4, 8, bias=False), nn.Tanh(), nn.Linear(8, 2, bias=False))
+
+
+def around(name, model=None, loss=torch.mean, shape=(6, 4), **settings):
+    """The graph before and after a pass."""
+    model = model or two_layers()
+
+    def step(x):
+        (value := loss(model(x))).backward()
+        return value
+
+    plan = compiled(step, **{"placement": HALVES, "microbatches": 2} | settings).plan(torch.ones(shape))
+    names, graphs = zip(*plan._compiled_plan.replay_passes(), strict=True)
+    return graphs[names.index(name) - 1], graphs[names.index(name)]
+
+
+def named(graph, name):
+    return [node for node in ir.values(graph) if ir.op_name(node) == name]
+
+
+def by_module(graph, key, phase="forward"):
+    return {node.meta["module"]: node.meta[key] for node in named(graph, "mm") if node.meta["phase"] == phase}
+
+
+def test_every_pass_has_a_test():
+    assert {f"test_{each.__name__}" for each in PASSES} <= set(globals())
+
+
+def test_simplify():
+    before, after = around("simplify")
+    assert named(before, "ones_like")
+    assert not named(after, "ones_like")
+    assert [node.all_input_nodes for node in named(after, "full")] == [[]]
+    assert len(named(after, "t")) < len(named(before, "t"))
+
+
+def test_pin_nodes():
+    _, after = around("pin_nodes", placement=HALVES | {"0:weight_grad": B})
+    assert by_module(after, "pin") == {"0": (A,), "2": (B,)}
+    assert by_module(after, "pin", "weight_grad") == {"0": (B,), "2": (B,)}
+
+
+def test_part_backward_ops():
+    model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Conv1d(2, 2, 1))
+    before, after = (
+        [node.meta["phase"] for node in named(graph, "convolution_backward") if node.meta["module"] == "1"]
+        for graph in around("part_backward_ops", model, shape=(6, 2, 3))
+    )
+    assert (len(before), sorted(after)) == (1, ["input_grad", "weight_grad"])
+
+
+def test_find_layers():
+    _, after = around("find_layers")
+    layers = by_module(after, "layer")
+    assert layers["0"] == named(after, "tanh")[0].meta["layer"] != layers["2"]
+    assert by_module(after, "layer", "weight_grad") == layers
+
+
+def test_expose_sums():
+    before, after = around("expose_sums", loss=lambda output: F.mse_loss(output, output.detach() + 1))
+    assert not named(before, "sum")
+    assert named(after, "sum")
+    assert all(ir.arguments(node)["reduction"] != 1 for node in named(after, "mse_loss")), "1 stands for the mean"
+
+
+def test_split_batch():
+    _, after = around("split_batch")
+    assert {each.dim for each in by_module(after, "layout").values()} == {0}
+    assert set(by_module(after, "layout", "weight_grad").values()) == {ir.PARTIAL}
+    assert not after.find_nodes(op="call_function", target=ir.join)
+    _, coupled = around("split_batch", loss=lambda output: output.cumsum(0).sum(), microbatches=3)
+    assert coupled.find_nodes(op="call_function", target=ir.join)
+
+
+def test_cost_nodes():
+    first = named(around("cost_nodes")[1], "mm")[0]
+    assert ir.nbytes(first) == 2 * ir.local_bytes(first, 0.5) == 6 * 8 * 4
+    assert first.meta["work"][:, KINDS.index("matmul")].sum() == 2 * 6 * 4 * 8
+
+
+def test_place_nodes():
+    _, after = around("place_nodes", placement={"*": [A, B], "0": A})
+    assert by_module(after, "device") == {"0": A, "2": (A, B)}
+
+
+def test_fit_memory():
+    model = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(4, 4), nn.Tanh())))
+    before, after = around("fit_memory", model, placement=None, devices=[A], recompute=True, offload=False)
+    again = [node for node in named(after, "tanh") if node.meta.get("is_recomputed")]
+    assert len(named(after, "tanh")) - len(named(before, "tanh")) == len(again) > 0
+
+
+def test_localize():
+    before, after = around("localize")
+    assert not all("device" in node.meta for node in ir.values(before))
+    assert all(user.meta["device"] == view.meta["device"] for view in named(after, "t") for user in view.users)
+
+
+def test_insert_transfers():
+    copies = around("insert_transfers")[1].find_nodes(op="call_function", target=ir.transfer)
+    between = [
+        (ir.operand(node).meta["device"], node.meta["device"]) for node in copies if ir.nbytes(node) == 6 * 8 * 4
+    ]
+    assert between == [(A, B), (B, A)], "the activation goes over once, though two ops read it, and its gradient back"
+
+
+def test_group_tasks():
+    _, after = around("group_tasks")
+    tasks = by_module(after, "task")
+    assert tasks["0"] == named(after, "tanh")[0].meta["task"] != tasks["2"]
+    assert tasks["0"] != by_module(after, "task", "weight_grad")["0"]
+
+
+def test_the_verifier_refuses_a_key_that_is_not_declared():
+    graph, _ = around("simplify")
+    named(graph, "mm")[0].meta["cache"] = 1
+    with pytest.raises(VerificationError, match="cache"):
+        verify(graph, after="capture", done=())

@@ -8,6 +8,7 @@ from fxplace.errors import CaptureError, FxplaceError, MemoryBudgetError, Mismat
 if TYPE_CHECKING:
     from fxplace.compare.benchmark import benchmark
     from fxplace.compare.check import check
+    from fxplace.config.effect import effect
     from fxplace.config.pinning import on
     from fxplace.cost_model import CostModel
     from fxplace.plan import Plan
@@ -26,6 +27,7 @@ __all__ = [
     "benchmark",
     "check",
     "compile",
+    "effect",
     "on",
 ]
 
@@ -37,6 +39,7 @@ _MODULE_OF = {
     "benchmark": "compare.benchmark",
     "check": "compare.check",
     "compile": "step",
+    "effect": "config.effect",
     "on": "config.pinning",
 }
 

@@ -1,5 +1,6 @@
 """`fxplace.compile`, and the step that it returns."""
 
+import copy
 import functools
 import inspect
 import os
@@ -39,6 +40,15 @@ class Step(Generic[P, R]):
         bound: Step[..., R] = object.__new__(type(self))
         vars(bound).update(vars(self), _receiver=(instance,))
         return bound
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Step[P, R]":
+        """The copy starts with no plans. A bound method's copy is bound to the copy of its object, as in Python."""
+        twin: Step[P, R] = object.__new__(type(self))
+        memo[id(self)] = twin
+        function = copy.deepcopy(self._dispatcher.function, memo)
+        vars(twin).update(vars(self), __wrapped__=function, _dispatcher=self._dispatcher.for_function(function, memo))
+        twin._receiver = copy.deepcopy(self._receiver, memo)
+        return twin
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if pinning.listener.get() is not None:  # Inside another step's capture, this one is ordinary code.

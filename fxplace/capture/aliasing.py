@@ -1,31 +1,35 @@
 """Refuses tensors that share memory where a graph, which sees them as separate, would get it wrong."""
 
-from collections.abc import Collection
-
 from torch import Tensor, fx
 
+from fxplace.capture.trace import Capture
 from fxplace.core.script import Bindings, Script
 from fxplace.errors import CaptureError
 
 
-def refuse_shared_memory(script: Script, bindings: Bindings, used: Collection[int]) -> None:
-    """Among the `used` slots, one that is written to or moved may overlap no other."""
+def refuse_shared_memory(captured: Capture, bindings: Bindings) -> None:
+    """Among the tensors that the graph uses, one that is written to or moved may overlap no other."""
+    script, guards = captured.script, captured.guards
     written = {slot for commit in script.commits for slot in commit.data}
-    reach: dict[object, tuple[int, int]] = {}
-    spans = [
-        (*_span(bindings.tensors[slot]), slot)
-        for slot in used
-        if bindings.tensors[slot].numel() and not bindings.tensors[slot].is_meta
+    tensors = [
+        (bindings.tensors[slot], script.slots[slot].name, slot in written or script.slots[slot].has_home)
+        for slot in guards.used
     ]
-    for start, end, slot in sorted(spans):
-        device = bindings.tensors[slot].device
-        earlier_end, earlier = reach.get(device, (0, slot))
-        if start < earlier_end and any(each in written or script.slots[each].has_home for each in (earlier, slot)):
+    grads = ((bindings.tensors[slot].grad, f"{script.slots[slot].name}.grad") for slot in guards.grads)
+    tensors += [
+        (grad, name, True) for grad, name in grads if grad is not None and grad.nbytes < grad.untyped_storage().nbytes()
+    ]
+    spans = [(*_span(each), number) for number, (each, _, _) in enumerate(tensors) if each.numel() and not each.is_meta]
+    reach: dict[object, tuple[int, int]] = {}
+    for start, end, number in sorted(spans):
+        tensor, name, may_change = tensors[number]
+        earlier_end, earlier = reach.get(tensor.device, (0, number))
+        if start < earlier_end and (may_change or tensors[earlier][2]):
             raise CaptureError(
-                f"`{script.slots[earlier].name}` and `{script.slots[slot].name}` share memory, and one of them is "
+                f"{captured.line_of(name)}: `{tensors[earlier][1]}` and `{name}` share memory, and one of them is "
                 "written to or moved. Use one tensor and take the view inside the step, or clone one."
             )
-        reach[device] = max((earlier_end, earlier), (end, slot))
+        reach[tensor.device] = max((earlier_end, earlier), (end, number))
 
 
 def minds_aliases(script: Script, graph: fx.Graph) -> bool:

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fxplace.capture.python.cells import Cell, Column
+from fxplace.capture.python.cells import Cell, Column, closure_cell
 from fxplace.capture.size_guards import SizeGuards
 from fxplace.core import containers, torch_compat
 from fxplace.core.homes import HOME_ATTRIBUTE
-from fxplace.core.script import Bindings, Condition, Sample
+from fxplace.core.script import Bindings, Condition
 
 NUMBERS = (int, float, np.float64)
 _PLAIN = (bool, str, bytes, type(None), complex, range, torch.dtype, torch.device, torch.Size, np.generic)
@@ -47,7 +47,7 @@ def same_value(old: Any, new: Any) -> bool:
         return False
     if isinstance(old, float):
         return (old == new and math.copysign(1, old) == math.copysign(1, new)) or (old != old and new != new)
-    return isinstance(old, (int, slice, types.MethodType, *_PLAIN)) and bool(old == new)
+    return isinstance(old, (int, slice, types.MethodType, types.BuiltinMethodType, *_PLAIN)) and bool(old == new)
 
 
 def is_traceable(value: object) -> bool:
@@ -62,11 +62,20 @@ def is_traceable(value: object) -> bool:
     )
 
 
+def is_label(attribute: object) -> bool:
+    """Whether an attribute of a tensor is known by its value. Any other is watched as a cell."""
+    return isinstance(attribute, _PLAIN)
+
+
 def tensor_facts(tensor: Tensor, with_device: bool, is_varying: bool) -> tuple[Any, ...]:
     hooks, attributes = _HOOKS(tensor), vars(tensor)
     extras: list[object] = [tuple(table or ()) for table in hooks] if any(hooks) else []
     if len(attributes) > (HOME_ATTRIBUTE in attributes):
-        extras += [(name, Held(value)) for name, value in attributes.items() if name != HOME_ATTRIBUTE]
+        extras += [
+            (name, Held(value) if is_label(value) else None)
+            for name, value in attributes.items()
+            if name != HOME_ATTRIBUTE
+        ]
     device = tensor.device if with_device else None
     layout = (tensor.dim(), None) if is_varying else (tensor.shape, tensor.stride())
     return *layout, tensor.dtype, tensor.requires_grad, tensor.is_leaf, device, extras
@@ -121,23 +130,27 @@ class Inventory:
             return "container", self.index[id(value)]
         children = containers.children(value)
         unread: Collection[Any] = ()
-        if not isinstance(value, tuple):
+        if not containers.is_immutable(value):
             position = self.index[id(value)] = len(self.bindings.containers)
             self.bindings.containers.append(value)
             if self.choose_unread:
                 self.unread[position] = self.choose_unread(children)
             unread = self.unread.get(position, ())
         return kind, [
-            (_key(key), self.skip(child) if key in unread else self.describe(child)) for key, child in children
+            (self._key(key), self.skip(child) if key in unread else self.describe(child)) for key, child in children
         ]
+
+    def describe_as(self, value: Any, shape: Any) -> Any:
+        return self.skip(value) if type(shape) is Unread else self.describe(value)
+
+    def _key(self, key: object) -> object:
+        if isinstance(key, str | int | containers.Attribute):
+            return key
+        return [self.describe(key)] if containers.has_identity(key) else Held(key)
 
     def skip(self, value: object) -> Any:
         self.bindings.unread.append(value)
         return Unread(type(value))
-
-
-def _key(key: object) -> object:
-    return key if isinstance(key, str | int | containers.Attribute) else Held(key)
 
 
 class Change(NamedTuple):
@@ -169,13 +182,14 @@ class Guards:
     """Cells that must hold the same object."""
     equal: list[tuple[str, Callable[[], Any], Any]] = field(default_factory=list)
     modules: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
-    numbers: dict[int, tuple[str, Any]] = field(default_factory=dict)
+    keys: list[tuple[str, Callable[[], Any]]] = field(default_factory=list)
+    """Namespaces and other tables that must gain no name."""
+    numbers: dict[int, tuple[str, Any, tuple[Any, ...]]] = field(default_factory=dict)
     """The numbers that were baked into the graph."""
     tensors: list[tuple[str, bool, tuple[Any, ...]]] = field(default_factory=list)
     grads: dict[int, tuple[Any, ...] | None] = field(default_factory=dict)
     """Only the gradients that the step looks at before it replaces them."""
     conditions: list[Condition] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
     used: set[int] = field(default_factory=set)
     """The slots that the graph reads or writes."""
 
@@ -187,22 +201,34 @@ class Guards:
         self._shapes = [shape for _, shape in self.shaped]
         self._attributes = [attributes for _, attributes in self.modules]
         self._tables = self._table_keys()
+        self._has_unread_cells = Unread in map(type, self._shapes)
+        self.equal += [(name, get, get()) for name, get in self.keys]
 
     def bind(self, arguments: dict[str, Any], sampled: dict[Any, Any]) -> Bindings | None:
         """The call's values, if every assumption holds."""
         inventory = Inventory(self.unread)
         inventory.bindings.sampled = sampled
-        return None if any(self._changes(inventory, arguments)) else inventory.bindings
+        return (
+            None if any(self._changes(inventory, arguments)) or self._failed(inventory.bindings) else inventory.bindings
+        )
 
     def changes(self, arguments: dict[str, Any]) -> tuple[list[Change], Bindings]:
         """Also returns the call's values, as far as they could be read."""
         inventory = Inventory(self.unread)
-        return list(itertools.islice(self._changes(inventory, arguments), 1000)), inventory.bindings
+        found = list(itertools.islice(self._changes(inventory, arguments), 1000))
+        return found or self._failed(inventory.bindings), inventory.bindings
+
+    def _failed(self, bindings: Bindings) -> list[Change]:
+        """Conditions come last, and end at the first that fails, since one may draw a random number."""
+        for condition in self.conditions:
+            if not same_value(condition.expected, value := condition.evaluate(bindings)):
+                return [Change(f"the number used at {condition.source}", f"gave {condition.expected}, gives {value}")]
+        return []
 
     def _changes(self, inventory: Inventory, arguments: dict[str, Any]) -> Iterator[Change]:
         bindings = inventory.bindings
         for name, shape in self.arguments.items():
-            if (found := (inventory.skip if type(shape) is Unread else inventory.describe)(arguments[name])) != shape:
+            if (found := inventory.describe_as(arguments[name], shape)) != shape:
                 yield _reshaped(name, shape, found)
                 return
         if not all(map(operator.is_, self._fixed_cells.read(), self._objects)):
@@ -215,7 +241,13 @@ class Guards:
         for name, get, expected in self.equal:
             if get() != expected:
                 yield Change(name, "has changed")
-        for position, found in enumerate(map(inventory.describe, self._shaped_cells.read())):
+        values = self._shaped_cells.read()
+        shapes = (
+            map(inventory.describe_as, values, self._shapes)
+            if self._has_unread_cells
+            else map(inventory.describe, values)
+        )
+        for position, found in enumerate(shapes):
             if found != self._shapes[position]:
                 # From here on the numbering is off, so further differences would be noise.
                 yield _reshaped(self.shaped[position][0].name, self._shapes[position], found)
@@ -223,10 +255,10 @@ class Guards:
         yield from self._changed_values(bindings)
 
     def _changed_values(self, bindings: Bindings) -> Iterator[Change]:
-        for position, (name, old) in self.numbers.items():
+        for position, (name, old, keys) in self.numbers.items():
             new = bindings.numbers[position]
             if old is not new and not same_value(old, new):
-                yield Change(name, f"was {old}, is {new}", is_number=True)
+                yield Change(name, f"was {old}, is {new}", is_number=True, keys=keys)
         varying, has_ranks = self.sizes.forms, True
         for slot, (tensor, (name, with_device, expected)) in enumerate(
             zip(bindings.tensors, self.tensors, strict=True)
@@ -246,11 +278,6 @@ class Guards:
         for position, expected_grad in self.grads.items():
             if grad_facts(bindings.tensors[position], position in varying) != expected_grad:
                 yield Change(f"{self.tensors[position][0]}.grad", "is new" if expected_grad is None else "has changed")
-        for sample in self.samples:
-            bindings.sampled.setdefault((sample.name, sample.commit), sample.read())
-        for condition in self.conditions:
-            if not same_value(condition.expected, value := condition.evaluate(bindings)):
-                yield Change(f"the number used at {condition.source}", f"gave {condition.expected}, gives {value}")
 
     def _changed_sizes(self, bindings: Bindings) -> Iterator[Change]:
         if misfits := list(self.sizes.misfits(bindings.tensors, bindings.sizes)):
@@ -288,6 +315,7 @@ def ambient_settings() -> tuple[Any, ...]:
         torch.is_grad_enabled(),
         [(kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind)],
         torch.get_default_dtype(),
+        list(map(_behaviour, torch_compat.saved_tensor_hooks())),
         torch.are_deterministic_algorithms_enabled(),
         attention.flash_sdp_enabled(),
         attention.mem_efficient_sdp_enabled(),
@@ -295,3 +323,10 @@ def ambient_settings() -> tuple[Any, ...]:
         attention.math_sdp_enabled(),
         list(map(tuple, torch_compat.global_module_hooks())),
     )
+
+
+def _behaviour(hook: Any) -> object:
+    """A hook is often made anew for each call."""
+    if not isinstance(hook, types.FunctionType):
+        return Held(hook)
+    return hook.__code__, [Held(closure_cell("", cell).get()) for cell in hook.__closure__ or ()]

@@ -1,6 +1,6 @@
 """The record of a trace: the values it stores, the conditions it meets, and its commit points."""
 
-import re
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -9,18 +9,31 @@ import torch
 from torch import Tensor, fx
 
 from fxplace.capture.guards import Guards
-from fxplace.capture.python import scalars
 from fxplace.capture.python.authorship import current_line
-from fxplace.capture.python.scalars import SymbolicScalar
+from fxplace.capture.stand_ins import scalars
+from fxplace.capture.stand_ins.scalars import SymbolicScalar
+from fxplace.capture.stand_ins.texts import Texts
 from fxplace.capture.tensors.branch_eval import BranchEvaluator
 from fxplace.capture.tensors.fake_inputs import FakeInputs
 from fxplace.config import limits
 from fxplace.core import ir, torch_compat
-from fxplace.core.script import UNKNOWN, Apply, Bindings, Commit, Condition, Constant, Expression, OfSizes, Read, Sample
+from fxplace.core.script import (
+    UNKNOWN,
+    Apply,
+    Bindings,
+    Bound,
+    Commit,
+    Condition,
+    Expression,
+    OfSizes,
+    Read,
+    Sample,
+    stored_keys,
+)
 from fxplace.core.sizes import expression as expression_of
 from fxplace.errors import CaptureError
 
-_TEXT_MARK = re.compile("\ue000(\\d+)\ue001")
+_MANY_OUTCOMES = 32
 
 
 class TraceStopped(BaseException):
@@ -34,6 +47,15 @@ class Store(NamedTuple):
     source: str
 
 
+class Keeping(NamedTuple):
+    """A call such as `append`, which keeps its arguments. They are expressed at the commit, as they then are."""
+
+    owner: Expression
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
 @dataclass
 class Piece:
     """The trace from one commit point to the next."""
@@ -45,6 +67,7 @@ class Piece:
     grads: dict[fx.Node, int] = field(default_factory=dict)
     """The nodes that are some slot's `.grad` at its commit."""
     source: str = ""
+    effects: list[Expression | Keeping] = field(default_factory=list)
 
 
 class _StoredValues(dict[int, Tensor]):
@@ -70,17 +93,22 @@ class Recorder:
         self.arguments: set[int] = set()
         """The slots that are tensor arguments, not state."""
         self.condition_count = 0
-        self.has_drawn = False
+        self.draws = 0
+        """How many random ops the step has run."""
         self.has_doubtful_guess = False
         self.refusal: CaptureError | None = None
-        self.unshown_texts: dict[int, str] = {}
+        self.texts = Texts(self.refuse)
+        self.arrays: dict[str, Any] = {}
+        """By name, the user's NumPy arrays that the step has met."""
+        self.thread = threading.get_ident()
+        self.handler: str | None = None
+        """A line where an op ran inside the user's `try`."""
         self.data_assignments: list[tuple[fx.Node, str]] = []
         self._guards = guards
         self._known = known
         self._may_guess = guess
         self._guessed_after_commit: set[str] = set()
         self._stored: list[fx.Node] = []
-        self._texts: list[Expression] = []
         evaluator = BranchEvaluator(tracer, fakes.device, self._real_input)
         self._bindings = Bindings(
             bindings.tensors, bindings.numbers, bindings.containers, fakes.sizes.values, sampled=dict(bindings.sampled)
@@ -144,6 +172,10 @@ class Recorder:
             value = self._bindings.sampled.setdefault((name, sample.commit), read())
         return SymbolicScalar(self, sample, float if isinstance(value, float) else type(value))
 
+    def present_value(self, expression: Expression) -> Any:
+        with torch_compat.outside_trace():
+            return expression.evaluate(self._bindings)
+
     def number_input(self, expression: Expression, dtype: torch.dtype) -> Tensor:
         self.numbers.append((expression, dtype))
         return self.fakes.add_number(Read("number", len(self.numbers) - 1, last_commit(expression)), dtype)
@@ -152,14 +184,18 @@ class Recorder:
         """The number's value on this call, which becomes a condition for the plan."""
         expression, source = number.expression, current_line()
         if number.from_tensors is None and last_commit(expression) == 0:
-            value = expression.evaluate(self._bindings)
+            value = self.present_value(expression)
             self._guards.conditions.append(Condition(expression, value, source))
-            self._guards.samples += [leaf for leaf in expression.leaves() if isinstance(leaf, Sample)]
             return value
         if number.kind is float and number.from_tensors is not None:
             self.refuse(
                 "a tensor's value is needed as a Python float, which would differ on every call",
                 "Keep it a tensor, or return it and use it outside the step.",
+            )
+        if number.kind is int and self._is_drawn_from_many(expression):
+            self.refuse(
+                "a random integer is needed in Python, and each value would take a plan of its own",
+                "Index a tensor with it, or draw it outside the step and pass in what it selects.",
             )
         if self.condition_count >= limits.MAX_BRANCHES:
             self.refuse(f"the step branched on a tensor over {limits.MAX_BRANCHES} times", "Does this loop ever end?")
@@ -171,15 +207,25 @@ class Recorder:
             raise TraceStopped
         return value
 
+    def _is_drawn_from_many(self, expression: Expression) -> bool:
+        """Whether it follows from `randint` over a wide range, and from no input."""
+        ancestors = {self._stored[key]: None for key in stored_keys(expression) if self.draws}
+        for node in (pending := list(ancestors)):
+            if node.op == "placeholder":
+                return False
+            pending += [each for each in node.all_input_nodes if each not in ancestors]
+            ancestors |= dict.fromkeys(node.all_input_nodes)
+        highs = [ir.arguments(node)["high"] for node in ancestors if ir.op_name(node) == "randint"]
+        return any(not isinstance(high, int) or high > _MANY_OUTCOMES for high in highs)
+
     def _guess(self, expression: Expression, source: str) -> Any:
         # The evaluator never sees an optimizer's update, so a loop that waits for training would not end.
         if not self._may_guess or source in self._guessed_after_commit:
             return UNKNOWN
         if self.commit_count:
             self._guessed_after_commit.add(source)
-        self.has_doubtful_guess |= self.has_drawn or self.commit_count > 0
-        with torch_compat.outside_trace():
-            return expression.evaluate(self._bindings)
+        self.has_doubtful_guess |= self.draws > 0 or self.commit_count > 0
+        return self.present_value(expression)
 
     def _real_input(self, node: fx.Node) -> Tensor:
         read = self.fakes.reads[node]
@@ -193,24 +239,15 @@ class Recorder:
             )
         return fake_input.real if read.kind == "tensor" else fake_input.real.grad  # type: ignore[return-value]
 
-    def deferred_text(self, expression: Expression) -> str:
-        """A mark that stands for formatted text until `text` finds it in something printed, stored or returned."""
-        self._texts.append(expression)
-        self.unshown_texts[len(self._texts) - 1] = current_line()
-        return f"\ue000{len(self._texts) - 1}\ue001"
-
-    def text(self, marked: str) -> Expression:
-        parts: list[Any] = _TEXT_MARK.split(marked)
-        if len(parts) == 1:
-            return Constant(marked)
-        for position in parts[1::2]:
-            self.unshown_texts.pop(int(position), None)
-        pieces = [self._texts[int(part)] if odd % 2 else Constant(part) for odd, part in enumerate(parts)]
-        return Apply(lambda *texts: "".join(texts), tuple(pieces))
+    def assume_of_slot(self, slot: int, ask: Callable[[Tensor], int]) -> int:
+        """Something about the user's own tensor, such as its `id`, which becomes a guard."""
+        with torch_compat.outside_trace():
+            answer = ask(self.fakes.all[slot].real)
+        self._guards.conditions.append(Condition(Apply(ask, (Bound("tensors", slot),)), answer, current_line()))
+        return answer
 
     def guessed_text(self, marked: str) -> str:
-        with torch_compat.outside_trace():
-            return str(self.text(marked).evaluate(self._bindings))
+        return str(self.present_value(self.texts.resolve(marked)))
 
     def close_piece(self) -> None:
         piece = self.pieces[-1]

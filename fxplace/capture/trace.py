@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
@@ -14,30 +13,38 @@ from torch import fx, nn
 from torch.nn.attention import sdpa_kernel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from fxplace.capture.effects.cached_functions import CachedFunctions
+from fxplace.capture.effects.draws import Draws
+from fxplace.capture.effects.replay import Effects
 from fxplace.capture.graph import naming, phases
 from fxplace.capture.graph.functionalize import JointGraph
 from fxplace.capture.graph.segments import assign_segments
 from fxplace.capture.graph.split_at_commits import assume_copies_stay_copies
 from fxplace.capture.guards import Guards, Inventory, ambient_settings, grad_facts, tensor_facts
-from fxplace.capture.python.authorship import Author, author_of_file, blame, call_step
+from fxplace.capture.patch_table import PatchTable
+from fxplace.capture.python.authorship import call_step
 from fxplace.capture.python.bytecode import first_mention
 from fxplace.capture.python.discovery import Discovery
-from fxplace.capture.python.optimizer_proxies import OptimizerProxies
+from fxplace.capture.python.listener import Listener
 from fxplace.capture.python.patches import Patches
 from fxplace.capture.python.state_tracker import StateTracker
-from fxplace.capture.python.unread import ReadHistory, TraceRestarted, UnreadValues
 from fxplace.capture.python.writes import Committer
 from fxplace.capture.recorder import Recorder, TraceStopped
+from fxplace.capture.stand_ins import builtin_calls
+from fxplace.capture.stand_ins.optimizer_proxies import OptimizerProxies
+from fxplace.capture.stand_ins.unread import ReadHistory, TraceRestarted, UnreadValues
 from fxplace.capture.tensors.dispatch_mode import DispatchMode
 from fxplace.capture.tensors.fake_inputs import FakeInputs
 from fxplace.capture.tensors.function_mode import FunctionMode
 from fxplace.capture.tensors.varying_sizes import ShapeHistory, SizeEnvironment, VaryingSizes
-from fxplace.config import pinning
+from fxplace.capture.trace_errors import for_the_user
+from fxplace.config import effect, pinning
 from fxplace.config.devices import Devices
 from fxplace.core import gc_pause, ir, torch_compat
+from fxplace.core.readings import Readings
 from fxplace.core.script import Bindings, Constant, Expression, Script, Slot
 from fxplace.core.trace_target import TraceTarget
-from fxplace.errors import CaptureError, FxplaceError
+from fxplace.errors import CaptureError
 
 
 @dataclass(frozen=True)
@@ -55,8 +62,10 @@ class Request:
     may_guess: bool = True
     shapes: ShapeHistory | None = None
     """Decides which sizes are symbols. None fixes them all."""
-    reads: ReadHistory | None = None
-    """Decides which values are taken to be unread. None guards them all."""
+    reads: ReadHistory = field(default_factory=ReadHistory)
+    """Decides which values are taken to be unread."""
+    readings: Readings = field(default_factory=Readings)
+    may_fill_caches: bool = True
 
 
 @dataclass
@@ -87,11 +96,12 @@ def capture(request: Request) -> tuple[Capture, Bindings]:
         try:
             return trace.run() or capture(request)
         except TraceRestarted:
-            return capture(request)
+            for call in trace.missed_in_caches:
+                call()
+            return capture(replace(request, may_fill_caches=False) if trace.missed_in_caches else request)
         except Exception as error:
             if trace.unread.hidden:  # Code in C takes a tripwire for a value of the wrong type.
-                assert request.reads is not None
-                plain = capture(replace(request, reads=None))
+                plain = capture(replace(request, reads=replace(request.reads, hides_nothing=True)))
                 request.reads.hides_nothing = True
                 return plain
             if trace.sizes.variables:
@@ -110,6 +120,7 @@ def capture(request: Request) -> tuple[Capture, Bindings]:
 class _Trace:
     def __init__(self, request: Request) -> None:
         self.has_doubtful_guess = False
+        self.missed_in_caches: list[Callable[[], Any]] = []
         self._request = request
         history = (
             request.shapes if request.shapes and request.shapes.has_changed and not request.shapes.obstacle else None
@@ -136,7 +147,7 @@ class _Trace:
         with _tracing_modes(self._request), self._fake_mode:
             raw = torch_compat.make_fx(lambda: self._trace_step())()
         recorder, tracker = self._recorder, self._tracker
-        names = naming.name_modules(self._discovery.modules, self._request.models)
+        names = naming.name_modules(self._table.discovery.modules, self._request.models)
         slots = naming.describe_slots(recorder.fakes.all, names, tracker.argument_of)
         recorder.arguments = {index for index, slot in enumerate(slots) if slot.kind == "argument"}
         assume_copies_stay_copies(raw.graph)
@@ -154,21 +165,26 @@ class _Trace:
         self._inventory.bindings.sizes = tuple(self.sizes.values)
         phases.share_repeated_draws(joint.graph)
         ir.remove_unused(joint.graph)
-        helpers = naming.helpers(self._discovery.modules, self._request.models)
+        helpers = naming.helpers(self._table.discovery.modules, self._request.models)
         phases.label_nodes(joint.graph, slots, {module: known[0] for module, known in names.items()}, helpers)
         segments = assign_segments(joint.graph, recorder.pieces[:-1])
-        script = Script(slots, segments, recorder.numbers, recorder.samples, self._result, self.sizes.variables)
-        is_training = bool(script.calls) or self._dispatch_mode.has_run_backward
+        script = Script(
+            slots, segments, recorder.numbers, recorder.samples, self._result, self.sizes.variables, recorder.handler
+        )
+        is_training = bool(script.calls) or self._table.ops.has_run_backward
         self._check_autograd_ends_here(joint.graph, is_training)
         for node in joint.graph.nodes:
             node.meta.pop("tag", None)
             node.meta.pop("commit", None)
         for ordinal, node in enumerate(filter(ir.is_random, ir.values(joint.graph))):
             node.meta["draw"] = ordinal
-        self._guards.used = {slot for node in joint.graph.nodes if (slot := ir.slot_index(node)) is not None}
+        # A store that only rebinds a variable leaves the tensor that was there alone.
+        users = (node for node in joint.graph.nodes if node.target is not ir.store)
+        self._guards.used = {slot for node in users if (slot := ir.slot_index(node)) is not None}
+        self._guards.used |= {slot for commit in script.commits for slot in (*commit.data, *commit.grads)}
         self._finish_guards(slots)
         aliases = {known[0]: tuple(known) for known in names.values()}
-        line_of = functools.partial(_line_of, self._discovery.executed, recorder.definition)
+        line_of = functools.partial(_line_of, tracker.executed, recorder.definition)
         captured = Capture(
             joint.graph,
             joint.constants,
@@ -196,52 +212,67 @@ class _Trace:
         self.unread.note_arguments_read_by(code, list(request.arguments.arguments))
         with contextlib.ExitStack() as undo:
             undo.callback(fakes.drop_hooks)
+            patches = Patches(undo)
             tracker = self._tracker = StateTracker(
-                recorder, self._inventory, self._guards, request.changing, self.unread, undo
+                recorder, self._inventory, self._guards, request.changing, self.unread, patches, undo
             )
-            patches = Patches(tracker)
-            discovery = self._discovery = Discovery(tracker, patches, _package_of(request.function))
-            committer = self._committer = Committer(tracker, discovery, patches)
-            proxies = OptimizerProxies(tracker, committer, patches)
-            patches.on_attribute, patches.on_code, discovery.proxy = (
-                discovery.on_attribute,
-                discovery.on_code,
-                proxies.lookup,
-            )
-            patches.defer_prints(committer.record_print)
-            self._dispatch_mode = DispatchMode(recorder, patches, request.devices)
-            undo.callback(pinning.listener.reset, pinning.listener.set(self._dispatch_mode.pinned))
-            undo.enter_context(register_optimizer_step_pre_hook(lambda *_: patches.refuse_real_step()))
+            self._committer = Committer(tracker, patches)
+            table = self._table = self._patch_table(patches)
+            listener = Listener(tracker, patches, table.discovery)
+            undo.callback(builtin_calls.versions.reset, builtin_calls.versions.set(table.install(patches)))
+            undo.callback(pinning.listener.reset, pinning.listener.set(table.ops.pinned))
+            undo.callback(effect.listener.reset, effect.listener.set(table.effects.effect))
+            undo.enter_context(register_optimizer_step_pre_hook(lambda *_: table.proxies.refuse_real_step()))
             try:
                 swapped = inspect.BoundArguments(
                     request.arguments.signature, tracker.watch_arguments(request.arguments.arguments)
                 )
-                function = discovery.adopt(request.function, "self")
-                for name, model in request.models.items():
-                    discovery.adopt(model, name)
-                with self._dispatch_mode, FunctionMode(recorder, patches), patches.listening():
+                function = tracker.watch_value("self", lambda: request.function)
+                others = (*torch_compat.saved_tensor_hooks(), *self.unread.history.functions)
+                tracker.found.extend(
+                    [*((each, name) for name, each in request.models.items()), *((each, "") for each in others)]
+                )
+                table.discovery.adopt_found()
+                with table.ops, table.functions, listener.listening():
                     result = call_step(function, *swapped.args, **swapped.kwargs)
-                self._finish_trace(result, committer, proxies, patches)
+                self._finish_trace(result, listener)
             except TraceStopped:
                 recorder.close_piece()
             except Exception as error:
-                raise recorder.refusal or _explain(error, recorder)  # noqa: B904
+                raise recorder.refusal or for_the_user(error, recorder)  # noqa: B904
             finally:
                 self.has_doubtful_guess = recorder.has_doubtful_guess
                 if self.unread.must_restart:
                     raise TraceRestarted
 
-    def _finish_trace(self, result: object, committer: Committer, proxies: OptimizerProxies, patches: Patches) -> None:
-        recorder = self._recorder
+    def _patch_table(self, patches: Patches) -> PatchTable:
+        recorder, tracker, committer = self._recorder, self._tracker, self._committer
+        proxies = OptimizerProxies(tracker, committer, patches)
+        return PatchTable(
+            recorder,
+            Discovery(tracker, patches, proxies),
+            proxies,
+            Effects(tracker, committer, patches),
+            Draws(tracker, patches, self._request.readings),
+            CachedFunctions(tracker, patches),
+            FunctionMode(recorder, patches),
+            DispatchMode(recorder, patches, self._request.devices),
+        )
+
+    def _finish_trace(self, result: object, listener: Listener) -> None:
+        recorder, table = self._recorder, self._table
         if recorder.refusal:
             raise recorder.refusal
-        patches.refuse_late_effects(self._discovery.executed)
-        self._result = committer.express(result)
-        self._differentiable_result = committer.has_expressed_history
-        proxies.commit(None)
-        for line in recorder.unshown_texts.values():
-            what = "a tensor's value is formatted into text that is neither printed, kept nor returned"
-            recorder.refuse(what, "Return the value, and format it outside the step.", line)
+        if table.cached.missed and self._request.may_fill_caches:
+            self.missed_in_caches = table.cached.missed
+            self.unread.restart()
+        listener.purity.check_baked()
+        table.effects.check_appended()
+        table.draws.check_unseen()
+        self._result = self._committer.express(result)
+        self._differentiable_result = self._committer.has_expressed_history
+        table.proxies.commit(None)
+        recorder.texts.refuse_lost()
 
     def _check_autograd_ends_here(self, graph: fx.Graph, is_training: bool) -> None:
         line = self._recorder.definition
@@ -258,6 +289,16 @@ class _Trace:
                 raise CaptureError(
                     f"{line}: `{fake_input.name}` has a grad_fn, and autograd ends at the step. Pass it detached, or "
                     "compute it inside the step."
+                )
+            if (
+                is_training
+                and fake_input.real.is_leaf
+                and fake_input.real.requires_grad
+                and torch_compat.has_accumulator_hooks(fake_input.real)
+            ):
+                raise CaptureError(
+                    f"{line}: the gradient accumulator of `{fake_input.name}` has a hook, as an optimizer in backward "
+                    "sets, which the graph would not run. Remove it, and call `optimizer.step()` after backward."
                 )
 
     def _finish_guards(self, slots: list[Slot]) -> None:
@@ -280,6 +321,7 @@ def _tracing_modes(request: Request) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad_enabled))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))  # The commit looks for NaN instead.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch_compat.replaying_views())
         stack.enter_context(torch_compat.without_generated_code())
@@ -299,27 +341,3 @@ def _tracing_modes(request: Request) -> Iterator[None]:
 
 def _line_of(executed: list[CodeType], definition: str, name: str) -> str:
     return first_mention(executed, name.rpartition(" ")[2]) or definition
-
-
-def _package_of(function: object) -> str:
-    """A step that was installed with pip is still the user's code."""
-    package = (getattr(function, "__module__", None) or "").partition(".")[0]
-    return "" if package in ("torch", "functools", "transformers") else package
-
-
-def _explain(error: Exception, recorder: Recorder) -> Exception:
-    """Tell the step's own errors, which eager would raise too, from failures of the trace."""
-    lines = [(frame.filename, frame.lineno or 0) for frame in reversed(traceback.extract_tb(error.__traceback__))]
-    if isinstance(error, FxplaceError):
-        return error
-    if isinstance(error, torch_compat.GuardOnDataDependentSymNode):
-        message = "a branch or size depends on the data in a way that cannot be checked. Use `torch.where` or a mask"
-    elif author_of_file(lines[0][0]) is Author.TORCH or "Fake" in str(error) or "SymbolicScalar" in str(error):
-        reason = str(error).strip().partition("\n")[0]
-        message = f"this cannot be traced ({type(error).__name__}: {reason}). If eager runs it, move it out of the step"
-    else:
-        error.args = tuple(recorder.guessed_text(arg) if isinstance(arg, str) else arg for arg in error.args)
-        return error
-    explained = CaptureError(f"{blame(lines) or recorder.definition}: {message}.")
-    explained.__cause__ = error
-    return explained

@@ -2,13 +2,15 @@
 
 import copy
 import functools
+import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fxplace.core import torch_compat
+from fxplace.core import containers, torch_compat
 from fxplace.core.homes import home_of, set_home, trainers_of
 from fxplace.core.script import Bindings, Script
 from fxplace.runtime import state
@@ -40,6 +42,10 @@ class Snapshot:
         self._variables: list[Callable[[], Any]] = []
         self._owners: set[int] = set()
         self._scripts: list[Script] = []
+        self._restorers += [
+            functools.partial(random.setstate, random.getstate()),
+            functools.partial(np.random.set_state, np.random.get_state()),
+        ]
         if torch.cuda.is_initialized():
             self._restorers.append(functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
 
@@ -59,6 +65,8 @@ class Snapshot:
         for assignment in (each for commit in script.commits for each in commit.assignments):
             self._restorers.append(functools.partial(assignment.put, bindings, assignment.get(bindings)))
             self._variables.append(functools.partial(assignment.get, bindings))
+        for sequence in (each.evaluate(bindings) for commit in script.commits for each in commit.appended):
+            self._restorers.append(functools.partial(containers.refill, sequence, containers.children(sequence)))
         for call in script.calls:
             for owner in (call.owner, call.optimizer, getattr(call.owner, "optimizer", None)):
                 self._include_owner(owner)

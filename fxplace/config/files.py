@@ -1,6 +1,7 @@
 """Reading the TOML and JSON files that users keep. They are data: nothing in them is evaluated."""
 
 import codecs
+import contextlib
 import json
 import os
 import tomllib
@@ -15,7 +16,7 @@ from fxplace.errors import FxplaceError
 def read_document(path: str | os.PathLike[str], error: type[FxplaceError]) -> Any:
     """Parse a file by its suffix, else by its first character. Any fault becomes an `error` that names it."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with Path(os.path.expanduser(path)).open("rb") as file:
             raw = file.read(limits.MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as cause:
         raise error(f"{path}: cannot be read ({getattr(cause, 'strerror', cause)}). Check the path.") from cause
@@ -45,9 +46,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def replace_text(path: Path, text: str) -> None:
     """An existing file is replaced only once the new one is whole."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft = path.parent / f".{path.name}.{os.getpid()}"
     try:
         draft.write_text(text, encoding="utf-8")
         draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()

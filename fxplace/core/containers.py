@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import enum
 import functools
 import inspect
 import types
@@ -26,6 +27,10 @@ def is_container(value: object) -> bool:
     """Whether `value` is plain data, known by its content. Other objects are known by their identity."""
     if isinstance(value, tuple | list | dict | collections.deque | types.SimpleNamespace | collections.UserDict):
         return True
+    if isinstance(value, set | frozenset):  # One that holds only plain values is compared as a whole.
+        return any(map(has_identity, value))
+    if isinstance(value, functools.partial):
+        return True
     if not has_attributes(value):
         return False
     held = [child for _, child in _attributes(value)]
@@ -33,6 +38,17 @@ def is_container(value: object) -> bool:
         return False
     is_record = dataclasses.is_dataclass(value) and not own_lookup(type(value))
     return is_record or any(isinstance(child, torch.Tensor) for child in held)
+
+
+def is_immutable(container: object) -> bool:
+    return isinstance(container, tuple | frozenset | functools.partial)
+
+
+def has_identity(key: object) -> bool:
+    """Whether a key or a member of a set is a tensor or an object with state, or a tuple that holds one."""
+    if type(key) is tuple:
+        return any(map(has_identity, key))
+    return hasattr(key, "__dict__") and not isinstance(key, Attribute | enum.Enum | type | str)
 
 
 def own_lookup(kind: type) -> types.FunctionType | None:
@@ -54,6 +70,10 @@ def children(container: Any) -> Children:
         return list(enumerate(container))
     if kind is dict:
         return list(container.items())
+    if isinstance(container, set | frozenset):
+        return list(enumerate(container))
+    if isinstance(container, functools.partial):
+        return list(enumerate((container.func, container.args, container.keywords)))
     if isinstance(container, tuple | list | collections.deque):
         return [*enumerate(container), *_attributes(container)]
     if isinstance(container, dict):
@@ -66,7 +86,9 @@ def builder(container: Any) -> Callable[[Children], Any]:
     kind: Any = type(container)
     if hasattr(kind, "_make"):
         return lambda items: kind._make(child for _, child in items)
-    if isinstance(container, tuple):
+    if isinstance(container, functools.partial):
+        return lambda items: kind(items[0][1], *items[1][1], **items[2][1])
+    if isinstance(container, tuple | frozenset):
         return lambda items: kind([child for _, child in items])
     if isinstance(container, collections.defaultdict | collections.deque):
         emptied = copy.copy(container)
@@ -83,6 +105,9 @@ def refill(container: Any, items: Children) -> Any:
     elif isinstance(container, collections.deque):
         container.clear()
         container.extend(child for _, child in plain)
+    elif isinstance(container, set):
+        container.clear()
+        container.update(child for _, child in plain)
     elif isinstance(container, dict):
         base = _dict_base(container)
         base.clear(container)
@@ -97,15 +122,46 @@ def refill(container: Any, items: Children) -> Any:
     return container
 
 
+def put_child(container: Any, key: Any, child: Any) -> None:
+    """For a dict or a record."""
+    if isinstance(key, Attribute):
+        object.__setattr__(container, key.name, child)
+    else:
+        _dict_base(container).__setitem__(container, key, child)
+
+
+def changed_children(container: Any, old: Children, new: Children) -> Children | None:
+    """Those of `new` that `put_child` must put to get there from `old`. None if that cannot do it."""
+    is_keyed = not isinstance(container, list | set | collections.deque)
+    if not is_keyed or len(new) < len(old) or not same_keys(old, new[: len(old)]):
+        return None
+    return [item for item, before in zip(new, old, strict=False) if item[1] is not before[1]] + new[len(old) :]
+
+
+def change(container: Any, old: Children, new: Children) -> None:
+    """Touches only what differs, so that it does not undo what another thread has just written."""
+    if (changed := changed_children(container, old, new)) is not None:
+        for key, child in changed:
+            put_child(container, key, child)
+    elif not same_children(old, new):
+        refill(container, new)
+
+
 def child_path(path: str, key: object) -> str:
-    return f"{path}.{key.name}" if isinstance(key, Attribute) else f"{path}[{key!r}]"
+    return (
+        f"{path}.{key.name}" if isinstance(key, Attribute) else f"{path}[{'...' if has_identity(key) else repr(key)}]"
+    )
+
+
+def same_keys(first: Children, second: Children) -> bool:
+    return len(first) == len(second) and all(
+        old is new or (not has_identity(old) and not has_identity(new) and old == new)
+        for (old, _), (new, _) in zip(first, second, strict=True)
+    )
 
 
 def same_children(first: Children, second: Children) -> bool:
-    return len(first) == len(second) and all(
-        old is new and (old_key is new_key or old_key == new_key)
-        for (old_key, old), (new_key, new) in zip(first, second, strict=True)
-    )
+    return same_keys(first, second) and all(old[1] is new[1] for old, new in zip(first, second, strict=True))
 
 
 def _dict_base(container: dict[Any, Any]) -> Any:

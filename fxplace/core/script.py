@@ -90,7 +90,9 @@ class Sample(Expression):
     read: Callable[[], Any]
 
     def evaluate(self, bindings: Bindings) -> Any:
-        return bindings.sampled[self.name, self.commit]
+        if (key := (self.name, self.commit)) not in bindings.sampled:
+            bindings.sampled[key] = self.read()
+        return bindings.sampled[key]
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,9 +111,14 @@ def stored_keys(expression: Expression) -> list[int]:
     return [leaf.key for leaf in expression.leaves() if isinstance(leaf, Stored)]
 
 
-def container_of(build: Callable[[Children], Any], items: list[tuple[Any, Expression]]) -> Expression:
-    keys = [key for key, _ in items]
-    return Apply(lambda *values: build(list(zip(keys, values, strict=True))), tuple(value for _, value in items))
+def container_of(build: Callable[[Children], Any], items: list[tuple[Expression, Expression]]) -> Expression:
+    flat = tuple(part for item in items for part in item)
+    return Apply(lambda *parts: build(list(zip(parts[::2], parts[1::2], strict=True))), flat)
+
+
+def call_of(function: Expression, arguments: Expression) -> Expression:
+    """`arguments` gives a tuple and a dict."""
+    return Apply(lambda called, given: called(*given[0], **given[1]), (function, arguments))
 
 
 SlotKind = Literal["parameter", "buffer", "argument", "other"]
@@ -203,9 +210,21 @@ class Commit:
     """Slot -> key of the new content of the gradient that it already has."""
     grads: dict[int, int | None] = field(default_factory=dict)
     """Slot -> key of its new `.grad`."""
+    dropped: set[int] = field(default_factory=set)
+    """The slots whose gradient from before the call it replaces unread. Taking it back need not restore those."""
     assignments: list[Assignment] = field(default_factory=list)
-    prints: list[Expression] = field(default_factory=list)
+    effects: list[Expression] = field(default_factory=list)
+    """Evaluating one makes a call such as `print`."""
+    appended: list[Expression] = field(default_factory=list)
+    """The objects that those add to."""
     call: Call | None = None
+
+    def overwritten_by_call(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The slots whose weights, and those whose old gradients, the call may change in place."""
+        slots = self.call.slots if self.call else ()
+        return () if self.call and self.call.method == "unscale_" else slots, [
+            each for each in slots if each not in self.grads
+        ]
 
 
 @dataclass
@@ -226,6 +245,8 @@ class Script:
     samples: list[Sample]
     result: Expression
     variables: list[Variable]
+    handler: str | None = None
+    """A line where ops run inside a `try`, whose `except` cannot catch what they raise."""
 
     def by_symbol(self, values: Sequence[int]) -> dict[Any, int]:
         return {variable.symbol: value for variable, value in zip(self.variables, values, strict=True)}
@@ -237,6 +258,12 @@ class Script:
     @property
     def commits(self) -> list[Commit]:
         return [segment.commit for segment in self.segments if segment.commit]
+
+    @property
+    def revocable_commits(self) -> list[Commit]:
+        """Those that a later condition may take back, which needs copies of what they overwrite."""
+        last = max((number for number, each in enumerate(self.segments) if each.conditions), default=0)
+        return [segment.commit for segment in self.segments[:last] if segment.commit]
 
     @property
     def calls(self) -> list[Call]:

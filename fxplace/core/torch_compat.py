@@ -267,11 +267,13 @@ def unpin(tensor: Tensor) -> None:
 @contextlib.contextmanager
 def switched(library: Any, is_on: bool) -> Iterator[None]:
     """Turn cuDNN or oneDNN on or off. Their own `flags` also reset TF32, and may raise for that."""
-    was_enabled, library.enabled = library.enabled, is_on
+    put = torch._C._set_cudnn_enabled if library is torch.backends.cudnn else torch._C._set_mkldnn_enabled
+    was_enabled = library.enabled
+    put(is_on)
     try:
         yield
     finally:
-        library.enabled = was_enabled
+        put(was_enabled)
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -375,3 +377,26 @@ def own_call(module: torch.nn.Module) -> Callable[..., Any]:
 
 def is_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def saved_tensor_hooks() -> tuple[Any, ...]:
+    """The innermost pair, if there is one."""
+    return tuple(torch._C._autograd._top_saved_tensors_default_hooks(True) or ())
+
+
+def has_accumulator_hooks(leaf: Tensor) -> bool:
+    """Whether Python hooks sit on the autograd node that adds to its `.grad`. A new hook joins their table."""
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+    with node.register_hook(lambda *_: None) as after, node.register_prehook(lambda *_: None) as before:
+        return len(after.hooks_dict_ref() or ()) + len(before.hooks_dict_ref() or ()) > 2
+
+
+WeakIdKeyDictionary = importlib.import_module("torch.utils.weak").WeakIdKeyDictionary
+TRACE_ONLY_ERRORS = (
+    GuardOnDataDependentSymNode,
+    *(
+        getattr(importlib.import_module("torch._subclasses.fake_tensor"), f"{name}Exception")
+        for name in ("DataDependentOutput", "DynamicOutputShape", "UnsupportedOperator", "UnsupportedFakeTensor")
+    ),
+)

@@ -42,7 +42,7 @@ class Compilation:
         self.progress("capturing")
         captured, bindings = capture(request)
         verify(captured.graph, after="capture", done=())
-        refuse_shared_memory(captured.script, bindings, captured.guards.used)
+        refuse_shared_memory(captured, bindings)
         self.session.cluster.agree_on_call(captured.script, bindings, captured.graph)
         return captured, bindings, self.plan(captured, bindings, precedent)
 

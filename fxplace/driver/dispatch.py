@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import inspect
 import itertools
 import os
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from fxplace.capture.aliasing import refuse_shared_memory
 from fxplace.capture.trace import Request
 from fxplace.config.options import Options
+from fxplace.core.readings import Readings
 from fxplace.core.script import Bindings
 from fxplace.core.streams import selecting
 from fxplace.core.trace_target import TraceTarget
@@ -44,6 +46,8 @@ class Dispatcher:
         self.cache = PlanCache(options)
         self.session = Session(options, costs)
         self._group = group
+        self._readings = Readings()
+        self._given_costs = costs
         self._may_plan_alone = costs is not None and group is None
         self._lock = threading.RLock()
 
@@ -53,6 +57,7 @@ class Dispatcher:
         """`watch` sees each plan before it runs. Each worker's busy seconds are added to `busy`."""
         with self._lock, self._together(), selecting(self.session.first_device), Rollback() as rollback:
             self.session.require_devices()
+            self._readings.start_call(self.session.cluster.all_gather)
             while True:
                 entry, bindings, runnable = self._select(arguments, rollback)
                 if runnable.executable is None:
@@ -68,6 +73,7 @@ class Dispatcher:
     def plan(self, arguments: inspect.BoundArguments) -> Runnable:
         """Its figures are for the sizes of this very call."""
         with self._lock, self.planning(), selecting(self.session.first_device):
+            self._readings.start_call(self.session.cluster.all_gather)
             _, bindings, runnable = self._select(arguments, Rollback())
             is_exact = list(runnable.plan.sizes.values()) == list(bindings.sizes)
             return runnable if is_exact else self._resized(runnable, bindings) or runnable
@@ -75,6 +81,11 @@ class Dispatcher:
     def gather(self, device: torch.device, rank: int | None) -> None:
         with self._lock:
             self.session.gather(device, rank)
+
+    def for_function(self, function: Callable[..., Any], memo: dict[int, Any]) -> "Dispatcher":
+        """One with the same settings, and nothing else in common."""
+        options = dataclasses.replace(self.options, models=copy.deepcopy(self.options.models, memo))
+        return Dispatcher(function, options, self._given_costs, self._group)
 
     def without_plans(self) -> Self:
         """A dispatcher that shares the workers and the state's homes with this one, and captures anew."""
@@ -96,7 +107,7 @@ class Dispatcher:
         found = self.cache.find(arguments.arguments, rollback.known, rollback.sampled)
         entry, bindings = found or self._capture(arguments, rollback)
         if found and entry.minds_aliases:
-            refuse_shared_memory(entry.captured.script, bindings, entry.captured.guards.used)
+            refuse_shared_memory(entry.captured, bindings)
         return entry, bindings, entry.runnable_for(bindings) or self._plan_again(entry, bindings, rollback)
 
     def _capture(self, arguments: inspect.BoundArguments, rollback: Rollback) -> tuple[Entry, Bindings]:
@@ -156,4 +167,5 @@ class Dispatcher:
             may_guess=self.session.rank is None,  # A rank holds only its own weights.
             shapes=self.cache.shapes,
             reads=self.cache.reads,
+            readings=self._readings,
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 from fxplace.capture.aliasing import minds_aliases
 from fxplace.capture.guards import Change, same_value
-from fxplace.capture.python.unread import ReadHistory, name_of
+from fxplace.capture.stand_ins.unread import ReadHistory, name_of
 from fxplace.capture.tensors.varying_sizes import ShapeHistory
 from fxplace.capture.trace import Capture
 from fxplace.config.options import Options

@@ -1,5 +1,6 @@
 """A placed graph with its simulated time and memory."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -64,6 +65,12 @@ def _resident(context: Context, footprints: Mapping[int, Footprint]) -> dict[str
         homes = [context.homes[index]] if index in context.homes else []
         for device in homes if slot.has_home else context.everywhere(slot):
             resident[device] += footprints[index].resident
+    for commit in context.script.revocable_commits:
+        for index in itertools.chain(
+            commit.data, commit.grad_data, commit.grads.keys() - commit.dropped, *commit.overwritten_by_call()
+        ):
+            if index in context.homes:
+                resident[context.homes[index]] += context.script.slots[index].nbytes(context.sizes)
     return dict(resident)
 
 

@@ -169,7 +169,7 @@ class Costs:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as versioned JSON. An existing file is replaced only once the new one is whole."""
         try:
-            replace_text(Path(path).expanduser(), json.dumps(self.to_json(), indent=2) + "\n")
+            replace_text(Path(os.path.expanduser(path)), json.dumps(self.to_json(), indent=2) + "\n")
         except OSError as error:
             raise FxplaceError(f"{path}: cannot be written ({error.strerror}). Choose another path.") from error
 

@@ -12,9 +12,10 @@ from fxplace.core import ir, torch_compat
 from fxplace.core.script import UNKNOWN, Bindings, Call, Commit, Read, Segment
 from fxplace.core.sizes import Values, value_of
 from fxplace.core.timing import using_threads
+from fxplace.errors import CaptureError, FxplaceError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.runtime.commits import optimizers
-from fxplace.runtime.commits.apply import swaps_for_call, swaps_for_writes, write_back
+from fxplace.runtime.commits.apply import detect_anomaly, swaps_for_call, swaps_for_writes, write_back
 from fxplace.runtime.commits.rollback import Miss, Rollback
 from fxplace.runtime.commits.scalers import make_scaler_call
 from fxplace.runtime.executor import Executor
@@ -94,7 +95,7 @@ class Executable:
         for number, segment in enumerate(self._script.segments):
             for sample in self._script.samples:
                 if sample.commit == segment.commits_before:
-                    bindings.sampled.setdefault((sample.name, sample.commit), sample.read())
+                    sample.evaluate(bindings)
             try:
                 # After a commit, the call could not start again without the cap.
                 with self._session.allocator_cap.applied({} if segment.commits_before else self._resident):
@@ -103,6 +104,13 @@ class Executable:
                 if segment.commits_before or not self._session.allocator_cap.lift():
                     raise
                 return Miss()
+            except (RuntimeError, IndexError) as error:
+                if self._script.handler is None or isinstance(error, FxplaceError):
+                    raise
+                raise CaptureError(
+                    f"{self._script.handler}: an op failed ({error}), and the `except` here cannot catch what a plan "
+                    "raises. Branch on a test instead, as with `cholesky_ex`, or catch it around the call of the step."
+                ) from error
             if miss := self._check(segment, bindings, rollback, outcomes):
                 return miss
             if segment.commit is not None and not rollback.redo():
@@ -171,6 +179,9 @@ class Executable:
                 for value in self._elsewhere.values()
             }
             bindings.stored.update({key: blanks[value] for key, value in self._elsewhere.items()})
+        self._refuse_resizing(commit, bindings)
+        if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled():
+            detect_anomaly(commit, bindings, self._script.slots)
         swaps = swaps_for_writes(commit, bindings) if may_be_taken_back else []
         forerunners = [each.get(bindings) for each in commit.assignments]
         write_back(commit, bindings)
@@ -181,6 +192,15 @@ class Executable:
             bindings.stored.pop(key, None)  # type: ignore[arg-type]
         if commit.call is not None:
             self._call(commit.call, bindings, rollback)
+
+    def _refuse_resizing(self, commit: Commit, bindings: Bindings) -> None:
+        """A quantization observer resizes its buffers on first use, which a trace does not show."""
+        for slot, key in commit.data.items():
+            if not bindings.tensors[slot].is_meta and bindings.stored[key].shape != bindings.tensors[slot].shape:
+                stores = self._plan.graph.find_nodes(op="call_function", target=ir.store)
+                line = next(ir.operand(node).meta["source"] for node in stores if node.args[1] == key)
+                name = self._script.slots[slot].name
+                raise CaptureError(f"{line}: an op resizes `{name}`. Run the model once in eager first.")
 
     def _call(self, call: Call, bindings: Bindings, rollback: Rollback) -> None:
         if isinstance(call.owner, torch.amp.GradScaler):

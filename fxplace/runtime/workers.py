@@ -1,5 +1,6 @@
 """One long-lived thread for each device."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -19,6 +20,7 @@ class Workers:
     def __init__(self) -> None:
         self._queues: dict[tuple[str, int | None], SimpleQueue[_Order | None]] = {}
         self._threads: list[threading.Thread] = []
+        self._process = os.getpid()
         # The threads hold no reference to this object, so dropping the step ends them.
         self.close = weakref.finalize(self, _stop, self._queues, self._threads)
 
@@ -27,6 +29,10 @@ class Workers:
 
         On the first error, or a Ctrl-C, `abort` must make the other jobs end. The error is raised once they have.
         """
+        if self._process != os.getpid():  # A fork copies no threads.
+            self._process = os.getpid()
+            self._queues.clear()
+            self._threads.clear()
         queues = {device: self._queue(device, threads.get(device)) for device in jobs}
         outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
         try:

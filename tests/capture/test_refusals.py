@@ -1,8 +1,9 @@
 """What fxplace cannot do faithfully it refuses, naming the line, with the user's state as it was."""
 
+import datetime
 import gc
 import itertools
-import logging
+import os
 import random
 import time
 import weakref
@@ -28,9 +29,14 @@ GENERATOR = torch.Generator()
 
 def swallow_refusal():
     try:
-        return random.random()
+        return random.sample(range(3), 2)
     except Exception:
         return 0.0
+
+
+def time_the_work(loss):
+    start = time.perf_counter()
+    return loss * 2, time.perf_counter() - start
 
 
 def swap_data(world):
@@ -38,13 +44,16 @@ def swap_data(world):
 
 
 EFFECTS = {
-    "`LOG` longer": lambda world, loss: LOG.append(loss),
+    "`LOG` longer": lambda world, loss: LOG.append(loss) or len(LOG),
     "changes `SEEN`": lambda world, loss: SEEN.add(1),
-    "Python's `random`": lambda world, loss: random.random(),
-    "numpy.random": lambda world, loss: np.random.rand(),
+    "Python's `random`": lambda world, loss: random.shuffle([1, 2]),
+    "numpy.random": lambda world, loss: np.random.rand(3),
     "iterator `STREAM`": lambda world, loss: next(STREAM),
-    "`perf_counter`": lambda world, loss: time.perf_counter(),
-    "writes to a log": lambda world, loss: logging.getLogger(__name__).error("loss"),
+    "times its own work": lambda world, loss: time_the_work(loss),
+    "`now`": lambda world, loss: datetime.datetime.now(),
+    "`stat`": lambda world, loss: os.path.exists("stop"),
+    "`urandom`": lambda world, loss: np.random.default_rng(),
+    "a plan of its own": lambda world, loss: range(torch.randint(99, ())),
     "saves a file": lambda world, loss: torch.save(loss, "never-written.pt"),
     "seeds the random": lambda world, loss: torch.manual_seed(0),
     "generator `GENERATOR`": lambda world, loss: torch.rand(2, generator=GENERATOR),
@@ -52,7 +61,7 @@ EFFECTS = {
     "optimizer's state": lambda world, loss: world.optimizer.state,
     "NumPy array": lambda world, loss: loss.detach().numpy(),
     "Python float": lambda world, loss: nn.functional.leaky_relu(loss, loss.item()),
-    "neither printed": lambda world, loss: len(f"{loss:.2f}"),
+    "neither printed": lambda world, loss: f"{loss:.2f}" == "1.00",
     "cannot watch": lambda world, loss: loss * REFERENCE(),
     "sparse": lambda world, loss: loss.expand(2, 2).to_sparse(),
     "dtype or layout": lambda world, loss: world.model.double(),
@@ -60,7 +69,7 @@ EFFECTS = {
     "creates a SGD": lambda world, loss: torch.optim.SGD(world.model.parameters()),
     "adds to": lambda world, loss: world.model.register_forward_hook(print),
     "cannot be traced": lambda world, loss: torch.ones(2, 3) @ torch.ones(2, 3),
-    "`random`, which": lambda world, loss: swallow_refusal(),
+    "no single number": lambda world, loss: swallow_refusal(),
 }
 
 
@@ -211,7 +220,7 @@ def test_ranks_need_a_process_group():
 
 def test_what_the_cycle_collector_calls_is_no_effect_of_the_step():
     def on_collection(*_):
-        time.perf_counter()
+        datetime.datetime.now()
 
     thresholds = gc.get_threshold()
     gc.callbacks.append(on_collection)

@@ -50,6 +50,7 @@ def test_the_state_is_restored(compare, has_run):
     assert math.isfinite(world.step(*(each.clone() for each in BATCH))["loss"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "encoder-batch-first"])
 def test_check_passes_real_models_with_dropout_and_adam(name):
     model, loss, batch = zoo.NEVER_JOIN[name]()
@@ -90,6 +91,7 @@ def test_benchmark_reports_both_sides():
     assert all(word in str(result) for word in ("eager on sim:0", "sim:1", "predicted", "Speedup"))
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 def test_benchmark_says_when_eager_does_not_fit():
     world = training(mlp(*[32] * 9), regression)

@@ -7,6 +7,7 @@ from fxplace.runtime import program
 from tests.support.harness import A, B
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 def test_it_lists_devices_and_links_and_passes(capsys):
     assert self_test.main([A, B]) == 0
@@ -15,6 +16,7 @@ def test_it_lists_devices_and_links_and_passes(capsys):
     assert shown.count("  ok  ") == 6
 
 
+@pytest.mark.slow
 def test_a_mismatch_gives_a_failing_status(capsys, monkeypatch):
     monkeypatch.setattr(program, "_add", lambda inputs, _: inputs[:1])  # One replica's gradients are lost.
     monkeypatch.setattr(self_test, "_trials", lambda devices: {"replicas": {"placement": {"*": devices}}})

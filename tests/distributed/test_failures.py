@@ -65,6 +65,7 @@ def assert_blamed(outcomes, culprit, pattern):
             assert seconds < TIMEOUT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "culprit", "how", "replicates", "pattern"),
     [

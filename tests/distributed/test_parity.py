@@ -1,5 +1,6 @@
 """A step across real processes equals eager."""
 
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -262,3 +263,11 @@ def test_an_unknown_optimizer_must_live_on_one_rank():
     with pytest.raises(fxplace.FxplaceError, match="Normalised is not known to treat each parameter on its own"):
         placed.step(*BATCHES[0])
     assert_same(on_host(placed.model), on_host(eager.model))
+
+
+@on_ranks(2)
+def test_every_rank_uses_the_python_draws_of_rank_0():
+    random.seed(dist.get_rank())
+    step, reference = compiled(lambda x: x * random.random(), microbatches=1), random.Random(0)
+    for _ in range(3):
+        torch.testing.assert_close(step(torch.ones(2)), torch.full((2,), reference.random()))

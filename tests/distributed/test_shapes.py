@@ -22,5 +22,7 @@ def test_fifty_shapes_through_a_pipeline():
 
 @on_ranks(2)
 def test_replicas_with_varying_shapes():
-    batches = [tuple(torch.ones(*shape, width).cumsum(0) for width in (6, 3)) for shape in varying.shapes(14)]
+    batches = [
+        tuple(torch.ones(*shape, width).cumsum(0).cumsum(1).sin() for width in (6, 3)) for shape in varying.shapes(14)
+    ]
     against_eager(small, batches, placement={"*": [R0, R1]})

@@ -70,6 +70,7 @@ def test_evaluation_between_steps(captures, name):
     assert len(world.step.plans) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 @pytest.mark.filterwarnings("ignore:You are calling .generate")
 @pytest.mark.parametrize("settings", [{}, {"num_beams": 2}], ids=["greedy", "beams"])

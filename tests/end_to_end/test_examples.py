@@ -44,6 +44,7 @@ def test_a_small_example_uses_two_devices_and_equals_eager(run, name):
     assert len(scope["step"].plans[0]._compiled_plan.busy_devices) == 2
 
 
+@pytest.mark.slow
 def test_quickstart(run, tmp_path):
     scope, text = run("quickstart", "--steps=4", f"--dump={tmp_path}")
     assert losses_in(text)[-1] < losses_in(text)[0]
@@ -53,6 +54,7 @@ def test_quickstart(run, tmp_path):
     assert (tmp_path / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_finetune(run):
     from huggingface_hub import snapshot_download
 
@@ -80,6 +82,7 @@ def test_whole_data_set_on_a_host_worker_recomputes(run):
     assert "backward recomputes" in run("whole_data_set", "--device=cpu")[1]
 
 
+@pytest.mark.slow
 def test_two_hosts_under_torchrun():
     rendezvous = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [sys.executable, "-m", "torch.distributed.run", *rendezvous, EXAMPLES / "two_hosts.py"]
@@ -88,6 +91,7 @@ def test_two_hosts_under_torchrun():
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.slow
 def test_cutting_the_link_and_resuming():
     done = subprocess.run([sys.executable, EXAMPLES / "cut_the_link.py"], capture_output=True, text=True, timeout=400)
     if done.returncode == 77:

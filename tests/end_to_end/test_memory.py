@@ -172,3 +172,24 @@ def test_evicting_changes_no_result(name, how):
     (evicted, lower), (kept, higher) = outcome(**how), outcome()
     assert_same(evicted, kept)
     assert lower < higher
+
+
+@pytest.mark.parametrize("after", ["unscale_", "step"])
+def test_the_copies_for_taking_a_commit_back_are_avoided_or_counted(baseline, after):
+    model, scaler = mlp(128, 128, 128), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step(x):
+        optimizer.zero_grad()
+        scaler.scale(model(x).square().mean()).backward()
+        scaler.unscale_(optimizer)
+        if after == "step" or nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+            scaler.step(optimizer)
+        scaler.update()
+        return model(x).sum().detach() > 0 and after if after == "step" else None
+
+    placed, weights = compiled(step, devices=[A]), sum(each.nbytes for each in model.parameters())
+    for _ in range(2):
+        placed(torch.ones(2, 128))
+    assert peaks(baseline)[A] <= placed.plans[0].peak_memory[A]
+    assert (placed.plans[0].peak_memory[A] < 3.6 * weights) == (after == "unscale_")

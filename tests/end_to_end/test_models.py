@@ -14,7 +14,9 @@ def batch_dim(name):
 
 
 @pytest.mark.filterwarnings("ignore:fxplace.*needs the whole batch")
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize(
+    "name", [*zoo.NEVER_JOIN, *(pytest.param(name, marks=pytest.mark.slow) for name in zoo.OTHERS)]
+)
 def test_model_trains_as_in_eager(name):
     def build():
         model, loss, _ = ALL[name]()

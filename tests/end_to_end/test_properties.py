@@ -82,6 +82,7 @@ def test_random_models_with_a_random_device_for_every_node(monkeypatch, devices,
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_deleting_rules_at_random_changes_no_result(monkeypatch, seed):
     chance = random.Random(seed)
@@ -245,6 +246,7 @@ UNCHECKED = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_each_rule_against_the_unsplit_op(seed):
     torch.manual_seed(seed)

@@ -108,7 +108,7 @@ MIXERS = [
 
 
 @pytest.mark.filterwarnings("ignore:fxplace")
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 10))])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed != 2)) for seed in range(10)])
 def test_random_models_over_random_shapes(seed):
     def build():
         chance = random.Random(seed)

@@ -89,6 +89,7 @@ def test_planning_is_deterministic():
     assert (first.transfers, first.step_time) == (second.transfers, second.step_time)
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 def test_measurements_are_cached_and_a_damaged_cache_is_measured_again(tmp_path, monkeypatch):
     monkeypatch.setenv("FXPLACE_CACHE", str(tmp_path))

@@ -49,6 +49,7 @@ def test_dumping_again_changes_nothing(tmp_path):
     assert contents(plan.dump(tmp_path / "first")) == contents(plan.dump(tmp_path / "second"))
 
 
+@pytest.mark.slow
 def test_the_bytes_are_the_same_under_any_hash_seed(tmp_path):
     script = (
         "import sys; from tests.report.test_dump import *\n"

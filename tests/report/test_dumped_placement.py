@@ -76,6 +76,7 @@ def test_the_planners_choice_comes_back(tmp_path, rows, memory):
     assert len(plan._compiled_plan.busy_devices) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

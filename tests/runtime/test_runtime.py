@@ -264,6 +264,7 @@ def test_two_threads_calling_one_step_are_serialised():
     assert_same(on_host(vars(world)), on_host(vars(reference)))
 
 
+@pytest.mark.slow
 @using_threads(2)
 def test_2000_steps_leave_memory_and_threads_flat_and_dropping_the_step_frees_its_workers():
     gc.collect()

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import operator
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 
@@ -53,6 +53,15 @@ def item_cell(name: str, table: dict[Any, Any], key: Any) -> Cell:
             table[key] = value
 
     return Cell(name, table, key, dict.get, put)
+
+
+def cells_in(name: str, table: dict[Any, Any]) -> Callable[[Any], Cell]:
+    return lambda key: item_cell(f"{name}.{key}", table, key)
+
+
+def names_in(table: Iterable[str]) -> list[str]:
+    """But for those that Python, torch or fxplace may add."""
+    return [name for name in table if not name.startswith(("__", "_fxplace", "_compiled_call"))]
 
 
 def closure_cell(name: str, cell: types.CellType) -> Cell:

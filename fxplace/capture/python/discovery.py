@@ -4,156 +4,162 @@ An attribute is guarded when the step first reads or writes it, a global or clos
 it first runs. So state that the step never touches, such as a trainer's history, can change freely.
 """
 
-import argparse
-import dis
+import array
 import enum
 import functools
 import inspect
-import random
-import sys
+import io
+import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from fxplace.capture.guards import NUMBERS, is_traceable
-from fxplace.capture.python import cells, scalars
-from fxplace.capture.python.authorship import Author, author_of_file, author_of_module
+from fxplace.capture.guards import is_label
+from fxplace.capture.python import cells
+from fxplace.capture.python.authorship import Author, asker, author_of_module
+from fxplace.capture.python.namespaces import Namespaces
 from fxplace.capture.python.patches import Patches
-from fxplace.capture.python.state_tracker import StateTracker
+from fxplace.capture.python.state_tracker import StateTracker, Tracked
+from fxplace.capture.stand_ins.optimizer_proxies import OptimizerProxies
 from fxplace.core import containers, torch_compat
 
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_ALWAYS_WATCHED = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
 _MODULE_OWN = {*torch_compat.MODULE_TABLES, *torch_compat.MODULE_HOOKS, torch_compat.MODULE_CALL}
 _HEAP_TYPE = 1 << 9
-
-
-@dataclass
-class Tracked:
-    owner: Any
-    name: str
-    keys: set[str]
-    """The attributes that it had when it was found."""
-    touched: set[str] = field(default_factory=set)
-    has_own_lookup: bool = False
-
-
-@dataclass
-class _Namespace:
-    owner: Any
-    is_users: bool
+_MACHINERY = (
+    *("abc", "builtins", "decimal", "fractions", "inspect", "logging", "os", "pathlib", "random", "re", "threading"),
+    *(
+        "_thread",
+        "typing",
+        "uuid",
+        "functools",
+        "numpy",
+        "sympy",
+        "fxplace",
+        "torch.amp",
+        "torch.autograd",
+        "torch.backends",
+    ),
+    *(
+        "torch.cuda",
+        "torch.distributed",
+        "torch.fx",
+        "torch.jit",
+        "torch.library",
+        "torch.nn.attention",
+        "torch.profiler",
+    ),
+)
+"""Objects of these modules are immutable, or their state is no input of a step, or is followed elsewhere."""
 
 
 class Discovery:
-    def __init__(self, tracker: StateTracker, patches: Patches, step_package: str) -> None:
+    def __init__(self, tracker: StateTracker, patches: Patches, proxies: OptimizerProxies) -> None:
         self.modules: dict[nn.Module, str] = {}
-        self.tracked: dict[int, Tracked] = {}
-        self.executed: list[types.CodeType] = []
-        """The user's code that has run."""
-        self.proxy: Callable[[Any, str], Any] = lambda owner, name: None
-        """What the step gets in place of an attribute of an optimizer, scheduler or scaler, or None."""
         self._tracker = tracker
+        self._refuse = tracker.recorder.refuse
         self._patches = patches
-        self._step_package = step_package
+        self._proxies = proxies
+        self._namespaces = Namespaces(tracker)
         self._adopted: dict[int, Any] = {}
-        self._functions: dict[types.CodeType, list[types.FunctionType]] = {}
-        self._has_run: set[tuple[types.CodeType, int]] = set()
-        self._namespaces: list[_Namespace] = []
-        self._names: dict[str, None] = {}
-        tracker.on_object = self.adopt
+        self._patched: set[type] = set()
+        for kind in _ALWAYS_WATCHED:
+            self._watch_class(kind)
 
-    def adopt(self, value: Any, name: str) -> Any:
-        """Start to watch an object. Returns what the step should see in its place."""
-        if id(value) in scalars.PROXIES:
-            return scalars.PROXIES[id(value)]
-        if isinstance(value, types.MethodType):
-            self.adopt(value.__self__, name)
-            self.adopt(value.__func__, name)
-            return self.proxy(value.__self__, value.__name__) or value
-        if isinstance(value, functools.partial):
-            parts = self._tracker.watch_value(name, lambda: (value.func, value.args, value.keywords))
-            return value if parts[1] is value.args else functools.partial(parts[0], *parts[1], **parts[2])
-        if id(value) not in self._adopted:
-            self._adopted[id(value)] = value
-            self._adopt_new(value, name)
-        if hasattr(type(value), "cache_info") and self._is_users(value.__module__):
-            return self._patches.uncached(value)
-        return value
+    def adopt_found(self) -> None:
+        """Start to watch each object that the tracker has come upon, and so on for what those hold."""
+        while self._tracker.found:
+            value, name = self._tracker.found.popleft()
+            if id(value) not in self._adopted:
+                self._adopted[id(value)] = value
+                self._adopt(value, name)
 
-    def _adopt_new(self, value: Any, name: str) -> None:
-        if isinstance(value, types.FunctionType):
-            self._adopt_function(value)
-        elif isinstance(value, staticmethod | classmethod | property):
-            self.adopt(value.fget if isinstance(value, property) else value.__func__, name)
-        elif isinstance(value, type):
-            self._adopt_class(value)
-        elif isinstance(value, types.ModuleType):
-            if author_of_module(value.__name__) in (Author.USER, Author.LIBRARY):
-                self._add_namespace(_Namespace(value, self._is_users(value.__name__)))
-        elif isinstance(value, np.ndarray | set | bytearray):
-            self._patches.guard_content(value, name)
-        elif isinstance(value, _GENERATORS):
-            self._tracker.recorder.refuse(f"the step uses the random generator `{name}`", _DRAW_OUTSIDE)
-        elif isinstance(value, Iterator) and not hasattr(value, "write"):
+    def on_code(self, frame: types.FrameType) -> None:
+        """Some code that is neither torch's nor Python's own is about to run."""
+        self.adopt_found()
+        self._namespaces.on_code(frame)
+        self.adopt_found()
+
+    def asking_by_name(self, original: Callable[..., Any], owner: Any, /, *args: Any) -> Any:
+        """For `getattr`, `hasattr` and `vars`, whose names need not be in the code."""
+        with self._patches.paused():
+            self._namespaces.on_names(owner, args[:1] or None)
+            self.adopt_found()
+        return original(owner, *args)
+
+    def importing(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """What a module does on its first import is no part of the step. What the step then reads from it is."""
+        is_users = asker() is Author.USER
+        with self._patches.paused(), torch_compat.outside_trace():
+            module = original(*args, **kwargs)
+            shown = self._tracker.show(module, module.__name__) if is_users else module
+            self.adopt_found()
+        return shown
+
+    def _adopt(self, value: Any, name: str) -> None:
+        tracker, found = self._tracker, self._tracker.found
+        if isinstance(value, types.FunctionType | type | types.ModuleType):
+            self._namespaces.adopt(value)
+        elif isinstance(value, types.MethodType):
+            found.extend([(value.__self__, name), (value.__func__, name)])
+        elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
+            if containers.is_container(owner := value.__self__) and self._patches.stand_in(value) is value:
+                tracker.watch_value(name, lambda: owner)
+            elif isinstance(owner, set | np.ndarray):
+                found.append((owner, name))
+        elif isinstance(value, staticmethod | classmethod | property | functools.cached_property):
+            found.extend((getattr(value, part, None), name) for part in ("__func__", "fget", "fset", "func"))
+        elif isinstance(value, torch.Tensor):
+            self._watch_tensor_attributes(value, name)
+        elif isinstance(value, weakref.ref):
+            if not isinstance(value(), torch.Tensor):  # The step would get the real one, and be refused on using it.
+                tracker.watch_value(name, value)
+        elif isinstance(value, np.ndarray | set | bytearray | array.array):
+            tracker.watch_content(value, name)
+        elif isinstance(value, types.MappingProxyType | type({}.keys()) | type({}.values()) | type({}.items())):
+            tracker.watch_value(name, lambda: tuple(value.items() if hasattr(value, "items") else value))
+        elif isinstance(value, torch.Generator):
+            way_out = "Draw outside the step and pass the result in, or use torch's default generator."
+            self._refuse(f"the step uses the random generator `{name}`", way_out)
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase) and not hasattr(value, "write"):
             way_out = "Take the next item outside the step, and pass it as an argument."
-            self._tracker.recorder.refuse(f"the step uses the iterator `{name}`", way_out)
-        elif self._is_trackable(value):
+            self._refuse(f"the step uses the iterator `{name}`", way_out)
+        elif isinstance(value, weakref.WeakKeyDictionary | weakref.WeakSet | torch_compat.WeakIdKeyDictionary) and any(
+            isinstance(key, torch.Tensor) for key in value
+        ):
+            self._refuse(f"`{name}` refers weakly to tensors, which fxplace cannot follow", "Use a plain dict or set.")
+        elif _is_trackable(value):
             self._track(value, name)
-        elif hasattr(type(value), "__call__") and hasattr(value, "__wrapped__"):  # noqa: B004
-            self.adopt(value.__wrapped__, name)
+        elif callable(value) and hasattr(value, "__wrapped__"):
+            found.append((value.__wrapped__, name))
 
-    def _is_users(self, module: str | None) -> bool:
-        return author_of_module(module) is Author.USER or (module or "").partition(".")[0] == self._step_package
-
-    def _is_trackable(self, value: object) -> bool:
-        kind = type(value)
-        if isinstance(value, (*Patches.ALWAYS_WATCHED, argparse.Namespace)):
-            return True
-        if isinstance(value, enum.Enum | torch.Tensor) or not kind.__flags__ & _HEAP_TYPE or value is cells.MISSING:
-            return False
-        return author_of_module(kind.__module__) in (Author.USER, Author.LIBRARY)
-
-    def _adopt_function(self, function: types.FunctionType) -> None:
-        if not self._is_users(function.__module__) or author_of_file(function.__code__.co_filename) is Author.TORCH:
-            # A library's decorator may wrap the user's code.
-            for cell in function.__closure__ or ():
-                if callable(wrapped := cells.closure_cell("", cell).get()):
-                    self.adopt(wrapped, function.__name__)
-            return
-        self._functions.setdefault(function.__code__, []).append(function)
-        for attribute in ("__defaults__", "__kwdefaults__"):
-            if getattr(function, attribute):
-                self._tracker.watch(cells.attribute_cell(f"{function.__name__}.{attribute}", function, attribute))
-        if vars(function):
-            self._add_namespace(_Namespace(function, is_users=True))
-        if function.__code__ in self.executed:
-            self._watch_closure(function)
-
-    def _adopt_class(self, kind: type) -> None:
-        for base in kind.__mro__:
-            if base is not kind:
-                self.adopt(base, base.__name__)
-            elif self._is_users(kind.__module__) and not issubclass(kind, enum.Enum):
-                for member in list(vars(kind).values()):
-                    if isinstance(member, types.FunctionType | staticmethod | classmethod | property):
-                        self.adopt(member, kind.__name__)
-                self._add_namespace(_Namespace(kind, is_users=True))
+    def _watch_tensor_attributes(self, real: torch.Tensor, name: str) -> None:
+        recorder, slot = self._tracker.recorder, self._tracker.inventory.index[id(real)]
+        fake_input = recorder.fakes.all[slot]
+        recorder.assume_of_slot(slot, id)
+        for key in [key for key, value in fake_input.attributes.items() if not is_label(value)]:
+            shown = self._tracker.watch_value(f"{name}.{key}", functools.partial(vars(real).get, key))
+            vars(fake_input.fake)[key] = fake_input.attributes[key] = shown
 
     def _track(self, owner: Any, name: str) -> Tracked:
-        attributes = getattr(owner, "__dict__", {})
-        tracked = self.tracked[id(owner)] = Tracked(owner, name, set(attributes))
-        self._patches.watch_class(type(owner))
-        self.adopt(type(owner), name)
+        tracked = self._tracker.tracked[id(owner)] = Tracked(owner, name, set(getattr(owner, "__dict__", ())))
+        can_see_reads = self._watch_class(type(owner))
+        self._tracker.found.append((type(owner), name))
         if isinstance(owner, nn.Module):
             self._track_module(owner, name)
-        elif not isinstance(owner, Patches.ALWAYS_WATCHED) and (lookup := containers.own_lookup(type(owner))):
-            if self._is_users(lookup.__module__):
+        elif not isinstance(owner, _ALWAYS_WATCHED):
+            lookup = containers.own_lookup(type(owner))
+            tracked.has_own_lookup = lookup is not None
+            is_opaque = not can_see_reads or (lookup and author_of_module(lookup.__module__) is Author.USER)
+            if is_opaque and hasattr(owner, "__dict__"):
                 self._touch_all(tracked)
-            tracked.has_own_lookup = True
         return tracked
 
     def _track_module(self, module: nn.Module, name: str) -> None:
@@ -161,26 +167,59 @@ class Discovery:
         self._tracker.guards.modules.append((name, vars(module)))
         for table_name in (*torch_compat.MODULE_TABLES, *torch_compat.MODULE_HOOKS):
             table = vars(module)[table_name]
-            self._tracker.watch_table(f"{name}.{table_name}", table, may_change=table_name == "_buffers")
+            if not isinstance(table, dict):
+                self._refuse(f"`{name}` is a TorchScript module", "Use the module as it was before `torch.jit`.")
+            cell_for = cells.cells_in(name, table)
+            self._tracker.watch_table(f"{name}.{table_name}", table, cell_for, may_grow=table_name == "_buffers")
             for key in list(table):
-                self._tracker.watch(cells.item_cell(f"{name}.{key}", table, key))
+                self._tracker.watch(cell_for(key))
 
-    def on_attribute(self, owner: Any, attribute: str) -> Any:
+    def _watch_class(self, kind: type) -> bool:
+        """False for a class of Python's or of an extension that cannot be patched."""
+        if issubclass(kind, threading.local):
+            return False
+        if kind not in self._patched and (kind in _ALWAYS_WATCHED or not issubclass(kind, _ALWAYS_WATCHED)):
+            try:
+                self._patches.patch(kind, "__getattribute__", self._read)
+            except TypeError:
+                return False
+            self._patches.patch(kind, "__setattr__", self._write)
+            self._patches.patch(kind, "__delattr__", self._write)
+            self._patched.add(kind)
+        return True
+
+    def _read(self, original: Any, owner: Any, name: str) -> Any:
+        proxy = self._on_attribute(owner, name)
+        return original(owner, name) if proxy is None else proxy
+
+    def _write(self, original: Any, owner: Any, name: str, *value: Any) -> None:
+        if self._on_attribute(owner, name) is not None:
+            self._refuse(f"the step replaces `{name}` of a {type(owner).__name__}", "Do that outside the step.")
+        self._tracker.writers.stored.add(name)
+        original(owner, name, *value)
+
+    def _on_attribute(self, owner: Any, attribute: str) -> Any:
         """The step is about to read or write `owner.attribute`. Returns a proxy for it, or None."""
-        tracked = self.tracked.get(id(owner))
-        if tracked is None:
-            if id(owner) in self._adopted or not isinstance(owner, Patches.ALWAYS_WATCHED):
-                return None
-            self._adopted[id(owner)] = owner
-            if not vars(owner):  # Still being constructed, so it belongs to this call.
-                return self._patches.on_construction(owner)
-            tracked = self._track(owner, type(owner).__name__)
-        proxy = self.proxy(owner, attribute)
-        if proxy is None and attribute not in tracked.touched:
-            self._touch(tracked, attribute)
-            if tracked.has_own_lookup:
-                self._touch_aliases(tracked, attribute)
+        with self._patches.paused():
+            tracked = self._tracker.tracked.get(id(owner)) or self._track_if_old(owner)
+            proxy = tracked and self._proxies.lookup(owner, attribute)
+            if tracked and proxy is None and attribute not in tracked.touched:
+                self._touch(tracked, attribute)
+                if tracked.has_own_lookup:
+                    self._touch_aliases(tracked, attribute)
+            self.adopt_found()
         return proxy
+
+    def _track_if_old(self, owner: Any) -> Tracked | None:
+        """A module or an optimizer is watched however the step has reached it, unless the step is making it."""
+        if id(owner) in self._adopted or not isinstance(owner, _ALWAYS_WATCHED):
+            return None
+        self._adopted[id(owner)] = owner
+        if vars(owner):
+            return self._track(owner, type(owner).__name__)
+        if not isinstance(owner, nn.Module):
+            self._refuse(f"the step creates a {type(owner).__name__}", "Create it once, outside the step.")
+        return None
 
     def _touch_aliases(self, tracked: Tracked, attribute: str) -> None:
         """Its class may serve `attribute` from under another name, as a Hugging Face config does."""
@@ -197,7 +236,8 @@ class Discovery:
     def _touch(self, tracked: Tracked, attribute: str) -> None:
         owner, name = tracked.owner, f"{tracked.name}.{attribute}"
         if attribute == "__dict__":
-            if not self._patches.is_module_lookup():
+            # torch reads it on the way to a module's tables.
+            if not isinstance(owner, _ALWAYS_WATCHED) or asker() is not Author.TORCH:
                 self._touch_all(tracked)
             return
         tracked.touched.add(attribute)
@@ -210,70 +250,26 @@ class Discovery:
         if hasattr(owner, "__dict__"):
             is_new = attribute not in tracked.keys and attribute in vars(owner)
             self._tracker.watch(cells.item_cell(name, vars(owner), attribute), is_new=is_new)
-        if definer and self._is_users(definer.__module__):
+        if definer and author_of_module(definer.__module__) is Author.USER:
             self._tracker.watch(cells.class_cell(definer, attribute))
 
     def _touch_all(self, tracked: Tracked) -> None:
         attributes = vars(tracked.owner)
         tracked.touched.add("__dict__")
-        self._tracker.watch_table(tracked.name, attributes, may_change=True)
+        self._tracker.watch_table(tracked.name, attributes, cells.cells_in(tracked.name, attributes), may_grow=True)
+        self._tracker.guards.keys.append(
+            (f"the attributes of {tracked.name}", functools.partial(cells.names_in, attributes))
+        )
         for attribute in list(attributes):
-            if attribute not in tracked.touched and self.proxy(tracked.owner, attribute) is None:
+            if attribute not in tracked.touched and self._proxies.lookup(tracked.owner, attribute) is None:
                 self._touch(tracked, attribute)
 
-    def on_code(self, code: types.CodeType, scope: dict[str, Any]) -> None:
-        """Some code that is neither torch's nor Python's own is about to run."""
-        if (code, id(scope)) in self._has_run or code.co_name == "<module>":
-            return
-        self._has_run.add((code, id(scope)))
-        is_users = author_of_file(code.co_filename) is Author.USER or self._is_users(scope.get("__name__"))
-        self._tracker.unread.note_code(code, is_users)
-        uses = [use for use in dis.get_instructions(code) if use.opname.endswith("_GLOBAL")]
-        for use in uses:
-            if is_users:
-                self._watch_global(use, scope)
-            elif _is_setting(scope.get(use.argval)):
-                self._tracker.watch(cells.item_cell(use.argval, scope, use.argval))
-        if not is_users:
-            return
-        self.executed.append(code)
-        for function in list(self._functions.get(code, ())):
-            self._watch_closure(function)
-        strings = [constant for constant in code.co_consts if isinstance(constant, str)]
-        new_names = [name for name in (*code.co_names, *strings) if name not in self._names]
-        self._names |= dict.fromkeys(new_names)
-        for namespace in list(self._namespaces):
-            self._watch_names(namespace, new_names)
 
-    def _watch_global(self, use: dis.Instruction, scope: dict[str, Any]) -> None:
-        cell = cells.item_cell(use.argval, scope, use.argval)
-        self._tracker.watch(cell)
-        if use.argval in ("float", "int", "len"):
-            self._patches.shadow_conversion(self._tracker.cells[cell.identity], is_call=bool((use.arg or 0) & 1))
-
-    def _watch_closure(self, function: types.FunctionType) -> None:
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            self._tracker.watch(cells.closure_cell(name, cell))
-
-    def _add_namespace(self, namespace: _Namespace) -> None:
-        self._namespaces.append(namespace)
-        self._watch_names(namespace, list(self._names))
-
-    def _watch_names(self, namespace: _Namespace, names: list[str]) -> None:
-        """Reads of a class or a Python module cannot be intercepted, so any name in the code counts as one."""
-        owner = namespace.owner
-        members = vars(owner)
-        for name in names:
-            if name in members and not name.startswith("__") and (namespace.is_users or _is_setting(members[name])):
-                if isinstance(owner, type):
-                    self._tracker.watch(cells.class_cell(owner, name))
-                elif members[name] is not sys.modules.get(owner.__name__):
-                    self._tracker.watch(cells.item_cell(f"{owner.__name__}.{name}", members, name))
-
-
-_DRAW_OUTSIDE = "Draw outside the step and pass the result in, or use torch's default generator."
-
-
-def _is_setting(value: object) -> bool:
-    """Of a library's globals, only these are guarded."""
-    return type(value) in (*NUMBERS, bool) or is_traceable(value)
+def _is_trackable(value: object) -> bool:
+    kind = type(value)
+    if isinstance(value, (*_ALWAYS_WATCHED, threading.Event, threading.local)):
+        return True
+    if isinstance(value, enum.Enum) or not kind.__flags__ & _HEAP_TYPE or value is cells.MISSING:
+        return False
+    module = f"{kind.__module__}."
+    return not module.startswith((*(f"{each}." for each in _MACHINERY), "torch._", "torch.utils._"))

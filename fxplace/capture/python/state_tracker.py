@@ -1,18 +1,23 @@
 """Swaps fake inputs into the cells that the step touches, guards what they held, and puts everything back."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from types import CodeType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Size, Tensor
 
-from fxplace.capture.guards import NUMBERS, Guards, Held, Inventory
+from fxplace.capture.guards import NUMBERS, Guards, Held, Inventory, Unread, is_label
+from fxplace.capture.python.bystanders import Writers
 from fxplace.capture.python.cells import MISSING, Cell, computed_cell
-from fxplace.capture.python.scalars import SymbolicScalar
-from fxplace.capture.python.unread import UnreadValues
-from fxplace.capture.recorder import Recorder
-from fxplace.capture.tensors.fake_inputs import hooks_of
+from fxplace.capture.python.patches import Patches
+from fxplace.capture.recorder import Keeping, Recorder
+from fxplace.capture.stand_ins.scalars import SymbolicScalar
+from fxplace.capture.stand_ins.unread import UnreadValues
 from fxplace.core import containers
 from fxplace.core.script import Bound
 
@@ -33,12 +38,32 @@ class WatchedContainer:
 
 @dataclass
 class WatchedTable:
-    """A dict whose items are watched as cells, such as a module's buffers."""
+    """A namespace whose entries are watched as cells, such as a module's buffers."""
 
     name: str
-    table: dict[Any, Any]
-    keys: tuple[Any, ...]
-    may_change: bool
+    table: Collection[Any]
+    keys: set[Any]
+    cell_for: Callable[[Any], Cell]
+    may_grow: bool
+
+    def new_cells(self) -> list[Cell]:
+        """Python adds some entries itself, such as a submodule on its import."""
+        cells = (
+            self.cell_for(key) for key in list(self.table) if key not in self.keys and not str(key).startswith("__")
+        )
+        return [cell for cell in cells if not isinstance(cell.get(), ModuleType)]
+
+
+@dataclass
+class Tracked:
+    """An object that is known by its identity, and whose attributes are watched as the step reads them."""
+
+    owner: Any
+    name: str
+    keys: set[str]
+    """The attributes that it had when it was found."""
+    touched: set[str] = field(default_factory=set)
+    has_own_lookup: bool = False
 
 
 class StateTracker:
@@ -49,28 +74,35 @@ class StateTracker:
         guards: Guards,
         changing: Collection[str],
         unread: UnreadValues,
+        patches: Patches,
         undo: contextlib.ExitStack,
     ) -> None:
         """The numbers named in `changing` become symbolic. `undo` collects what restores the user's objects."""
         self.recorder = recorder
+        self.inventory = inventory
         self.guards = guards
+        self.unread = unread
         self.undo = undo
+        self.writers = Writers(unread)
         self.cells: dict[Any, WatchedCell] = {}
         self.containers: list[WatchedContainer] = []
         self.tables: list[WatchedTable] = []
+        self.baked: list[tuple[Any, Any, str]] = []
+        self.tracked: dict[int, Tracked] = {}
+        self.executed: list[CodeType] = []
+        """The user's code that has run."""
         self.originals: dict[int, tuple[Any, Any]] = {}
         """By `id`: each object that the step was shown, and the user's object that it stands for."""
         self.argument_of: dict[int, str] = {}
         """Slot -> the argument in which it was found."""
-        self.on_object: Callable[[Any, str], Any] = lambda value, name: value
-        """Told of every object that is not data. Returns what the step sees in its place."""
-        self.inventory = inventory
-        self.unread = unread
-        inventory.choose_unread = self._choose_unread
+        self.found: collections.deque[tuple[Any, str]] = collections.deque()
+        """Objects that are not data, with their names. `Discovery` takes them from here."""
+        self._patches = patches
         self._changing = changing
-        self._is_describing_arguments = False
         self._number_count = 0
         self._argument: str | None = None
+        self._is_describing_arguments = False
+        inventory.choose_unread = self._choose_unread
 
     def watch_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         self._is_describing_arguments = True
@@ -81,12 +113,11 @@ class StateTracker:
         }
         self._is_describing_arguments = False
         swapped = {}
-        with self._adopting_last():
-            for name, value in arguments.items():
-                first, self._argument = len(self.recorder.fakes.all), name
-                swapped[name] = self.unread.hide(name, value) if name in unread else self._swap(value, name)
-                self.argument_of |= dict.fromkeys(range(first, len(self.recorder.fakes.all)), name)
-            self._argument = None
+        for name, value in arguments.items():
+            first, self._argument = len(self.recorder.fakes.all), name
+            swapped[name] = self._swap(value, self.guards.arguments[name], name, name)
+            self.argument_of |= dict.fromkeys(range(first, len(self.recorder.fakes.all)), name)
+        self._argument = None
         return swapped
 
     def watch(self, cell: Cell, *, is_new: bool = False) -> None:
@@ -95,107 +126,136 @@ class StateTracker:
             return
         original = MISSING if is_new else cell.get()
         watched = self.cells[cell.identity] = WatchedCell(cell, original)
-        self.undo.callback(lambda: cell.get() is original or cell.put(original))
-        shape = self.inventory.describe(original)
-        if isinstance(shape, Held):
-            self.guards.fixed.append((cell, original))
-            watched.committed = self._swap(original, cell.name)
-        else:
-            self.guards.shaped.append((cell, shape))
-            with self._adopting_last():
-                watched.committed = self._swap(original, cell.name)
-        if watched.committed is not original:
-            cell.put(watched.committed)
+        shown = watched.committed = self._guard(cell, original)
 
-    def watch_table(self, name: str, table: dict[Any, Any], may_change: bool) -> None:
-        keys = tuple(table)
-        self.tables.append(WatchedTable(name, table, keys, may_change))
-        self.undo.callback(lambda: [table.pop(key) for key in list(table) if key not in keys])
+        def restore() -> None:
+            if (value := cell.get()) is not original and (value is shown or self.writers.is_steps(cell, value)):
+                cell.put(original)
+
+        self.undo.callback(restore)
+        if shown is not original:
+            cell.put(shown)
 
     def watch_value(self, name: str, get: Callable[[], Any]) -> Any:
         """Guard a value that the step cannot rebind, and return its swapped form."""
-        value = get()
-        self.guards.shaped.append((computed_cell(name, get), self.inventory.describe(value)))
-        with self._adopting_last():
-            return self._swap(value, name)
+        return self._guard(computed_cell(name, get), get())
+
+    def _guard(self, cell: Cell, value: Any) -> Any:
+        shape = (self.inventory.skip if self.unread.is_only_appended(value) else self.inventory.describe)(value)
+        if isinstance(shape, Held):
+            self.guards.fixed.append((cell, value))
+        else:
+            self.guards.shaped.append((cell, shape))
+        return self._swap(value, shape, cell.name, None)
+
+    def watch_table(self, name: str, table: Collection[Any], cell_for: Callable[[Any], Cell], may_grow: bool) -> None:
+        watched = WatchedTable(name, table, set(table), cell_for, may_grow)
+        self.tables.append(watched)
+
+        def drop_new() -> None:
+            for cell in watched.new_cells():
+                if not may_grow or self.writers.is_steps(cell, cell.get()):
+                    cell.put(MISSING)
+
+        self.undo.callback(drop_new)
+
+    def watch_content(self, value: Any, name: str) -> None:
+        """For arrays and sets of plain values, whose content is baked into the graph."""
+        before = copy.copy(value)
+        self.guards.equal.append((name, lambda: content_of(value), content_of(before)))
+        self.baked.append((value, before, name))
+        if isinstance(value, np.ndarray):
+            self.recorder.arrays[name] = value
+        self.undo.callback(_put_back, value, before)
 
     def _choose_unread(self, items: containers.Children) -> Collection[Any]:
         is_argument = self._is_describing_arguments
         return {key for key, child in items if self.unread.may_hide(key, child, is_argument=is_argument)} or ()
 
-    @contextlib.contextmanager
-    def _adopting_last(self) -> Iterator[None]:
-        """Adopting an object watches more cells, which must not be numbered in the middle of another value."""
-        adopt = self.on_object
-        found: list[tuple[Any, str]] = []
-
-        def put_off(value: Any, name: str) -> Any:
-            found.append((value, name))
-            return value
-
-        self.on_object = put_off
-        try:
-            yield
-        finally:
-            self.on_object = adopt
-        for value, name in found:
-            adopt(value, name)
-
-    def _swap(self, value: Any, name: str) -> Any:
-        """Follows `Inventory.describe` step for step, so that both count alike."""
-        if type(value) in NUMBERS:
-            return self._swap_number(value, name)
-        position = self.inventory.index.get(id(value))
+    def _swap(self, value: Any, shape: Any, name: str, key: object) -> Any:
+        """What the step sees for `value`. `Inventory.describe` has walked it, and `shape` says what it found."""
+        if isinstance(shape, Unread):
+            return self.unread.hide(key, value, self._keep)
+        if isinstance(shape, Held):
+            return self.show(value, name)
         if isinstance(value, Tensor):
-            return value if position is None else self._swap_tensor(value, position, name)
-        if position is not None:
-            if position == len(self.containers):
-                self._swap_content(value, name)
+            return self._swap_tensor(value, shape, name)
+        if shape in NUMBERS:
+            return self._swap_number(value, name, key)
+        if shape[0] == "container":  # It was met before.
             return value
-        if isinstance(value, tuple) and not isinstance(value, Size):
+        if containers.is_immutable(value):
             items = containers.children(value)
-            swapped = self._swap_children(items, name)
+            swapped = self._swap_children(items, shape[1], name)
             return value if containers.same_children(items, swapped) else containers.builder(value)(swapped)
-        shown = self.on_object(value, name)
+        self._swap_content(value, shape[1], name)
+        return value
+
+    def show(self, value: Any, name: str) -> Any:
+        if isinstance(value, Tensor | Size):
+            return value
+        self.found.append((value, name))
+        shown = self._patches.stand_in(value)
         self.originals[id(shown)] = (shown, value)
         return shown
 
-    def _swap_children(
-        self, items: containers.Children, name: str, unread: Collection[Any] = ()
-    ) -> containers.Children:
-        return [
-            (
-                key,
-                self.unread.hide(key, child) if key in unread else self._swap(child, containers.child_path(name, key)),
-            )
-            for key, child in items
-        ]
+    def _swap_children(self, items: containers.Children, shapes: list[Any], name: str) -> containers.Children:
+        swapped = []
+        for (key, child), (key_shape, shape) in zip(items, shapes, strict=False):
+            path = containers.child_path(name, key)
+            shown_key = self._swap(key, key_shape[0], f"a key of {name}", None) if type(key_shape) is list else key
+            swapped.append((shown_key, self._swap(child, shape, path, key)))
+        return swapped + items[len(swapped) :]
 
-    def _swap_content(self, container: Any, name: str) -> None:
+    def _swap_content(self, container: Any, shapes: list[Any], name: str) -> None:
         items = containers.children(container)
         watched = WatchedContainer(name, container, items)
-        unread = self.inventory.unread[len(self.containers)]
         self.containers.append(watched)
-        self.undo.callback(
-            lambda: (
-                containers.same_children(containers.children(container), items) or containers.refill(container, items)
-            )
-        )
-        watched.committed = self._swap_children(items, name, unread)
-        if not containers.same_children(items, watched.committed):
-            containers.refill(container, watched.committed)
+        self.found.append((type(container), name))
+        shown = self._swap_children(items, shapes, name)
 
-    def _swap_number(self, value: Any, name: str) -> Any:
+        def restore() -> None:
+            view = self.writers.steps_view(container, watched.committed)
+            if (changed := containers.changed_children(container, view, items)) is None:
+                containers.change(container, view, items)
+                return
+            viewed, present = dict(view), dict(containers.children(container))
+            for key, child in changed:
+                if present.get(key, MISSING) is viewed.get(key, MISSING):  # Else another thread has written since.
+                    containers.put_child(container, key, child)
+
+        self.undo.callback(restore)
+        containers.change(container, items, shown)
+        watched.committed = containers.children(container) if isinstance(container, set) else shown
+
+    def _swap_number(self, value: Any, name: str, key: object) -> Any:
         position, self._number_count = self._number_count, self._number_count + 1
         if name in self._changing:
             return SymbolicScalar(self.recorder, Bound("numbers", position), float if isinstance(value, float) else int)
-        self.guards.numbers[position] = (name, value)
+        self.guards.numbers[position] = (name, self.inventory.bindings.numbers[position], (key,))
         return value
 
     def _swap_tensor(self, tensor: Tensor, slot: int, name: str) -> Tensor:
         fakes = self.recorder.fakes
         if slot == len(fakes.all):
-            fakes.add(tensor, name, self._argument)
-            for hook in hooks_of(tensor):
-                self.on_object(hook, f"a hook of {name}")
+            fakes.add(tensor, name, self._argument, lambda hook: self.show(hook, f"a hook of {name}"))
+            if not all(map(is_label, fakes.all[slot].attributes.values())):
+                self.found.append((tensor, name))
         return fakes.all[slot].fake
+
+    def _keep(self, index: int, method: str, *args: Any) -> None:
+        self.recorder.pieces[-1].effects.append(Keeping(Bound("unread", index), method, args, {}))
+
+
+def content_of(value: Any) -> Any:
+    return (value.shape, value.dtype, value.tobytes()) if isinstance(value, np.ndarray) else value
+
+
+def _put_back(value: Any, before: Any) -> None:
+    if content_of(value) == content_of(before):
+        return
+    if isinstance(value, set):
+        value.clear()
+        value.update(before)
+    else:
+        value[... if isinstance(value, np.ndarray) else slice(None)] = before

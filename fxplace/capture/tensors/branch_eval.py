@@ -4,7 +4,8 @@ Fake tensors cannot say which way a branch goes, so the trace so far is run on h
 The answer only picks the path to capture. The plan checks it again on every call.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,16 +23,27 @@ class BranchEvaluator:
         self._real_input = real_input
         self._values: dict[fx.Node, Any] = {}
         self._last: fx.Node | None = None
+        with torch_compat.outside_trace():
+            self._generator_state = torch.default_generator.get_state()
 
     def value(self, node: fx.Node) -> Any:
         graph = self._tracer.graph
-        with torch_compat.outside_trace(), torch_compat.without_autocast(), torch.no_grad(), torch.random.fork_rng([]):
+        with torch_compat.outside_trace(), torch_compat.without_autocast(), torch.no_grad():
             end = ir.last_node(graph)
             while self._last is not end:
                 self._last = next(iter(graph.nodes)) if self._last is None else self._last.next
                 if self._last.op == "call_function":
-                    self._values[self._last] = self._run(self._last)
+                    with self._own_draws() if ir.is_random(self._last) else contextlib.nullcontext():
+                        self._values[self._last] = self._run(self._last)
             return self._read(node)
+
+    @contextlib.contextmanager
+    def _own_draws(self) -> Iterator[None]:
+        """Only around a random op, since putting the state back would also rewind another thread's draws."""
+        with torch.random.fork_rng([]):
+            torch.default_generator.set_state(self._generator_state)
+            yield
+            self._generator_state = torch.default_generator.get_state()
 
     def _read(self, node: fx.Node) -> Any:
         if node not in self._values:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fxplace.capture.python.authorship import Author, author_of_file, current_line, line_of, step_frames
+from fxplace.capture.python.bytecode import is_inside_try
 from fxplace.capture.python.patches import Patches
 from fxplace.capture.recorder import Recorder
 from fxplace.config import limits
@@ -58,8 +59,8 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         self._sequences: list[int] = []
         self._tags: list[Tag] = []
         self._draw = 0
-        patches.patch(torch, "get_rng_state", lambda _: self._draw)
-        patches.patch(torch, "set_rng_state", self._rewind_draws)
+        self._from_numpy: dict[object, str] = {}
+        """The storages that stand for the memory of one of the user's arrays."""
 
     @contextlib.contextmanager
     def pinned(self, device: object) -> Iterator[None]:
@@ -72,7 +73,10 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         finally:
             self._pins.pop()
 
-    def _rewind_draws(self, _: object, state: object) -> None:
+    def draw_position(self, _: object) -> int:
+        return self._draw
+
+    def rewind_draws(self, _: object, state: object) -> None:
         if not isinstance(state, int):
             self._recorder.refuse("the step sets the random generator's state", "Set it outside the step.")
         self._draw = state
@@ -108,6 +112,14 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         environment = self._recorder.fakes.sizes.environment
         with environment.suppress_guards() if op.overloadpacket in _CHECK_THEMSELVES else contextlib.nullcontext():
             result = op(*args, **kwargs)
+        if op is aten.lift_fresh.default and not isinstance(args[0], torch_compat.FakeTensor):
+            for name, array in self._recorder.arrays.items():
+                if (
+                    0
+                    <= args[0].data_ptr() - array.ctypes.data
+                    < max(array.nbytes, array.strides[0] * len(array) if array.ndim else 0)
+                ):
+                    self._from_numpy[result.untyped_storage()] = name
         for tensor in torch_compat.tree_leaves(result):
             if isinstance(tensor, Tensor) and tensor.layout is not torch.strided:
                 self._refuse_sparse()
@@ -125,8 +137,12 @@ class DispatchMode(torch_compat.TorchDispatchMode):
             refuse(
                 "the step calls torch.distributed itself", "Drop DDP and the collectives, and list ranks in `devices`."
             )
-        if "sparse" in op.__name__:
+        is_sparse_table = op is aten.embedding.default and args[4:] == (True,) and args[0].requires_grad
+        if "sparse" in op.__name__ or (is_sparse_table and torch.is_grad_enabled()):
             self._refuse_sparse()
+        is_written = self._from_numpy and torch_compat.schema_of(op).is_mutable and isinstance(args[0], Tensor)
+        if is_written and (name := self._from_numpy.get(args[0].untyped_storage())):
+            refuse(f"the step writes through a tensor to the array `{name}`", "Keep a tensor in its place.")
         if op.overloadpacket is aten.set_:
             refuse("the step rebinds a tensor's storage with `set_`", "Use `copy_`.")
         for value in torch_compat.tree_leaves((args, kwargs)):
@@ -138,6 +154,7 @@ class DispatchMode(torch_compat.TorchDispatchMode):
 
     def _tag(self, op: Any, args: Any, kwargs: Any) -> Tag:
         modules, source, engine_entry = _context()
+        self._recorder.handler = self._recorder.handler or _enclosing_try()
         module = modules[0] if modules else None
         autograd_node = torch_compat.current_autograd_node()
         if autograd_node is not None:
@@ -196,13 +213,12 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         names = [argument.name for argument in torch_compat.schema_of(op).arguments]
         if "dropout_p" in names and not (dict(zip(names, args, strict=False)) | kwargs).get("dropout_p"):
             return None
-        if self._draw < self._patches.draws and not tag.is_backward:
+        if self._draw < self._recorder.draws and not tag.is_backward:
             self._recorder.refuse(
                 "the step rewinds the random generator and draws again", "Keep the first draw instead."
             )
         self._draw += 1
-        self._patches.draws = max(self._patches.draws, self._draw)
-        self._recorder.has_drawn = True
+        self._recorder.draws = max(self._recorder.draws, self._draw)
         return self._draw - 1
 
 
@@ -211,6 +227,11 @@ def _decide_squeezed(tensor: Tensor, dims: int | list[int] | None = None) -> Non
     for dim in range(tensor.dim()) if dims is None else [dims] if isinstance(dims, int) else dims:
         if tensor.dim() and varies(tensor.shape[dim]):
             bool(tensor.shape[dim] == 1)
+
+
+def _enclosing_try() -> str | None:
+    frames = (each for each in step_frames() if author_of_file(each.f_code.co_filename) is Author.USER)
+    return next(map(line_of, filter(is_inside_try, frames)), None)
 
 
 def _context() -> tuple[list[nn.Module], str, bool]:

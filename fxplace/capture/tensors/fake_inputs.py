@@ -1,6 +1,6 @@
 """Fake inputs, which stand in for the user's tensors while the step is traced."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,10 @@ class FakeInput:
     """The fake that stands for the real `.grad` as of the last commit."""
     requires_grad: bool
     """Of the real tensor, as of the last commit."""
+    attributes: dict[str, Any]
+    """Those that the user has put on it, as of the last commit."""
+    own_attributes: set[str]
+    """Those that every fake tensor has."""
     is_grad_assigned: bool = False
     """Since the last commit."""
     is_first_grad_gone: bool = False
@@ -61,7 +65,8 @@ class FakeInputs:
         slot = self.slot_of(fake)
         return None if slot is None else self.all[slot]
 
-    def add(self, real: Tensor, name: str, argument: str | None) -> None:
+    def add(self, real: Tensor, name: str, argument: str | None, show: Callable[[Any], Any]) -> None:
+        """`show` gives what the step should call in place of a hook."""
         slot = len(self.all)
         with torch_compat.outside_trace():
             layout = self.sizes.layout_for(real, slot, name, argument)
@@ -69,15 +74,19 @@ class FakeInputs:
             if isinstance(real, nn.Parameter):
                 with self._fake_mode:
                     fake = nn.Parameter(fake, real.requires_grad)
-            vars(fake).update({key: value for key, value in vars(real).items() if key != HOME_ATTRIBUTE})
+            own = set(vars(fake))
+            attributes = {key: value for key, value in vars(real).items() if key != HOME_ATTRIBUTE}
+            vars(fake).update(attributes)
+            if real.requires_grad and real.is_leaf and getattr(real, "grad_dtype", real.dtype) != real.dtype:
+                fake.grad_dtype = real.grad_dtype
             grad = None
             if real.is_leaf and real.grad is not None and is_traceable(real.grad):
                 strides = dense_strides(layout[0], real.grad) if slot in self.sizes.guards.forms else real.grad.stride()
                 grad = self._empty(layout[0], strides, real.grad.dtype)
             fake.grad = grad
-            fake_input = FakeInput(real, fake, name, layout, grad, real.requires_grad)
+            fake_input = FakeInput(real, fake, name, layout, grad, real.requires_grad, attributes, own)
             if real.requires_grad:
-                _copy_hooks(real, fake)
+                _copy_hooks(real, fake, show)
                 fake.register_post_accumulate_grad_hook(fake_input.note_grad_read)
         self.all.append(fake_input)
         self._slots[id(fake)] = slot
@@ -107,12 +116,12 @@ class FakeInputs:
             self.reads[torch_compat.add_trace_input(self._tracer, fake)] = read
 
 
-def _copy_hooks(real: Tensor, fake: Tensor) -> None:
+def _copy_hooks(real: Tensor, fake: Tensor, show: Callable[[Any], Any]) -> None:
     on_grad, on_accumulate = (getattr(real, name) or {} for name in torch_compat.TENSOR_HOOKS)
     for hook in on_grad.values():
-        fake.register_hook(hook)
+        fake.register_hook(show(hook))
     for hook in on_accumulate.values():
-        fake.register_post_accumulate_grad_hook(hook)
+        fake.register_post_accumulate_grad_hook(show(hook))
 
 
 def hooks_of(tensor: Tensor) -> list[Any]:

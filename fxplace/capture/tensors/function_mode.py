@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fxplace.capture.python import scalars
-from fxplace.capture.python.authorship import Author, author_of_file, current_line, step_frames
+from fxplace.capture.python.authorship import Author, asker, author_of_file, current_line, step_frames
 from fxplace.capture.python.patches import Patches
 from fxplace.capture.recorder import Recorder
+from fxplace.capture.stand_ins import scalars
 from fxplace.capture.tensors import fused_rnn
 from fxplace.capture.tensors.causal_masks import CausalMasks
 from fxplace.core import torch_compat
@@ -41,6 +41,7 @@ class FunctionMode(TorchFunctionMode):
             Tensor.__float__: lambda tensor: float(self._item(tensor)),
             Tensor.__format__: self._format,
             Tensor.__repr__: lambda tensor, **_: self._format(tensor, None),
+            Tensor.data_ptr: self._data_ptr,
             Tensor.numpy: self._numpy,
             Tensor.__array__: self._numpy,
             _GRAD.__get__: self._get_grad,
@@ -52,14 +53,6 @@ class FunctionMode(TorchFunctionMode):
             self._handlers[pool] = functools.partial(_adaptive_pool, pool, rank)
         self._handlers |= dict.fromkeys(_DEVICE_MOVES, lambda tensor, *_, **__: tensor)
         self._handlers |= dict.fromkeys((torch.allclose, Tensor.allclose), _allclose)
-        patches.patch(torch.autocast, "__init__", self._make_autocast)
-        patches.patch(nn.RNNBase, "flatten_parameters", lambda *_: None)
-        patches.patch(torch.SymBool, "__bool__", self._branch_on_size)
-        for kind in (torch.SymInt, torch.SymFloat):
-            for name in ("__hash__", "__format__", "__repr__"):
-                patches.patch(kind, name, functools.partial(_as_plain_number, name))
-            patches.patch(kind, "__getattribute__", _size_attribute)
-        patches.patch(nn.Module, "_apply", self._convert_module)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -69,6 +62,8 @@ class FunctionMode(TorchFunctionMode):
             return self._handlers[function](*args, **kwargs)
         if (function in torch_compat.factory_functions() or "device" in kwargs) and str(kwargs.get("device")) != "meta":
             kwargs = {**kwargs, "device": self._device}
+        if function in (torch.tensor, torch.as_tensor) and args and _is_list_of_traced(args[0]):
+            return _stacked(args[0], kwargs.get("dtype")).requires_grad_(kwargs.get("requires_grad", False))
         if scalars.has_symbolic(args, kwargs):
             return scalars.call_with_numbers(function, args, kwargs)
         name = getattr(function, "__name__", "")
@@ -102,9 +97,20 @@ class FunctionMode(TorchFunctionMode):
 
     def _format(self, tensor: Tensor, spec: str | None) -> str:
         stored = Stored(self._recorder.store(tensor.detach().clone()))
-        return self._recorder.deferred_text(
+        return self._recorder.texts.defer(
             Apply(repr, (stored,)) if spec is None else Apply(format, (stored, Constant(spec)))
         )
+
+    def _data_ptr(self, tensor: Tensor) -> int:
+        """It serves to tell tied weights."""
+        fake_input, slot = self._recorder.fakes.find(tensor), self._recorder.fakes.slot_of(tensor)
+        if asker() is Author.TORCH:
+            return tensor.data_ptr()
+        if slot is None or fake_input is None or fake_input.real.is_meta:
+            self._recorder.refuse(
+                "the step uses the address of a tensor that has none yet", "Compare with `is` or `id`."
+            )
+        return self._recorder.assume_of_slot(slot, Tensor.data_ptr)
 
     def _numpy(self, *_: Any, **__: Any) -> None:
         self._recorder.refuse(
@@ -132,7 +138,7 @@ class FunctionMode(TorchFunctionMode):
         written = tensor.data.copy_(value.detach())
         self._recorder.data_assignments.append((self._recorder.node_of(written), current_line()))
 
-    def _make_autocast(self, original: Any, context: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+    def make_autocast(self, original: Any, context: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
         """Whichever device the user's autocast names, it is meant for the one that the model is traced on."""
         if device_type != self._device.type:
             enabled = args[1] if len(args) > 1 else kwargs.get("enabled", True)
@@ -144,7 +150,7 @@ class FunctionMode(TorchFunctionMode):
                 device_type = self._device.type
         original(context, device_type, *args, **kwargs)
 
-    def _branch_on_size(self, original: Any, condition: torch.SymBool) -> bool:
+    def branch_on_size(self, original: Any, condition: torch.SymBool) -> bool:
         """As in `if selected.numel() > 0`."""
         try:
             return bool(original(condition))
@@ -154,7 +160,7 @@ class FunctionMode(TorchFunctionMode):
             torch_compat.assume(condition if outcome else torch.sym_not(condition))
         return outcome
 
-    def _convert_module(self, _: object, module: nn.Module, convert: Any, recurse: bool = True) -> nn.Module:
+    def convert_module(self, _: object, module: nn.Module, convert: Any, recurse: bool = True) -> nn.Module:
         if any(convert(tensor) is not tensor for tensor in (*module.parameters(), *module.buffers())):
             self._recorder.refuse("the step changes a module's dtype or layout", "Convert it once, outside the step.")
         return module
@@ -165,14 +171,14 @@ def _is_asked_by_torch() -> bool:
     return author_of_file(sys._getframe(3).f_code.co_filename) is Author.TORCH
 
 
-def _as_plain_number(method: str, original: Any, size: Any, *args: Any) -> Any:
+def as_plain_number(method: str, original: Any, size: Any, *args: Any) -> Any:
     """As a key or as text, a symbol would not stand for its value. So the value becomes an assumption."""
     if _is_asked_by_torch() or not varies(size):
         return original(size, *args)
     return getattr(size.node.pytype(size), method)(*args)
 
 
-def _size_attribute(original: Any, size: Any, name: str) -> Any:
+def size_attribute(original: Any, size: Any, name: str) -> Any:
     """Makes `isinstance(size, int)` hold in the step's own code."""
     return size.node.pytype if name == "__class__" and not _is_asked_by_torch() else original(size, name)
 
@@ -181,6 +187,21 @@ def _adaptive_pool(pool: Any, rank: int, input: Tensor, output_size: Any) -> Ten
     """Global pooling is a mean. torch's own adds an `as_strided` for channels-last, which cannot be split."""
     is_global = output_size in (1, (1,) * rank, [1] * rank)
     return input.mean(tuple(range(-rank, 0)), keepdim=True) if is_global else pool(input, output_size)
+
+
+def _is_list_of_traced(data: object) -> bool:
+    leaves = torch_compat.tree_leaves(data) if isinstance(data, list | tuple) else []
+    return any(isinstance(each, Tensor) or scalars.is_symbolic(each) for each in leaves)
+
+
+def _stacked(data: Any, dtype: torch.dtype | None) -> Tensor:
+    """`torch.tensor` would read the values of a list's members."""
+    if isinstance(data, list | tuple):
+        return torch.stack([_stacked(each, dtype) for each in data])
+    if isinstance(data, Tensor):
+        return data.detach().reshape(()).to(dtype or data.dtype)
+    dtype = dtype or torch.result_type(data.__class__(1), data.__class__(1))
+    return data.as_tensor(dtype) if scalars.is_symbolic(data) else torch.full((), data, dtype=dtype)
 
 
 def _allclose(*args: Any, **kwargs: Any) -> bool:

@@ -1,5 +1,6 @@
 """Writes every file needed to inspect a plan into one folder."""
 
+import os
 from pathlib import Path
 
 from fxplace.errors import FxplaceError
@@ -15,7 +16,7 @@ from fxplace.report.summary import as_text
 def write_files(plan: CompiledPlan, folder: Path) -> Path:
     files = _contents(plan)
     try:
-        folder = folder.expanduser()
+        folder = Path(os.path.expanduser(folder))
         folder.mkdir(parents=True, exist_ok=True)
         for path in folder.glob("[0-9][0-9]-*.txt"):
             if path.name not in files and _is_pass_listing(path):

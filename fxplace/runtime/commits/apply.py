@@ -1,13 +1,13 @@
 """Makes a commit's writes visible to the user."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxplace.core.script import Bindings, Commit
+from fxplace.core.script import Bindings, Commit, Slot
 from fxplace.runtime.commits.rollback import Swap
 
 
@@ -19,9 +19,17 @@ def write_back(commit: Commit, bindings: Bindings) -> None:
     except KeyboardInterrupt:
         _write(commit, bindings, values)  # Every write can be repeated.
         raise
-    for expression in commit.prints:
-        printed, options = expression.evaluate(bindings)
-        print(*printed, **options)
+    for effect in commit.effects:
+        effect.evaluate(bindings)
+
+
+def detect_anomaly(commit: Commit, bindings: Bindings, slots: Sequence[Slot]) -> None:
+    """What is left of `torch.autograd.detect_anomaly` with no autograd: the gradients that a commit would write."""
+    for slot, key in (commit.grad_data | commit.grads).items():
+        if key in bindings.stored and not (grad := bindings.stored[key]).is_meta and grad.isnan().any():
+            raise RuntimeError(
+                f"The gradient of {slots[slot].name} has nan values. Run the step in eager to find the op."
+            )
 
 
 def _write(commit: Commit, bindings: Bindings, values: list[Any]) -> None:
@@ -54,6 +62,7 @@ def swaps_for_writes(commit: Commit, bindings: Bindings) -> list[Swap]:
         *(
             _swap(functools.partial(getattr, tensors[slot], "grad"), functools.partial(setattr, tensors[slot], "grad"))
             for slot in commit.grads
+            if slot not in commit.dropped
         ),
         *(
             _swap(functools.partial(each.get, bindings), functools.partial(each.put, bindings))
@@ -64,8 +73,12 @@ def swaps_for_writes(commit: Commit, bindings: Bindings) -> list[Swap]:
 
 def swaps_for_call(commit: Commit, bindings: Bindings) -> list[Swap]:
     """Call after `write_back`, before the optimizer runs."""
-    parameters = [bindings.tensors[slot] for slot in commit.call.slots] if commit.call else []
-    return [_content_swap(each) for tensor in parameters if tensor.grad is not None for each in (tensor, tensor.grad)]
+    tensors, (weights, grads) = bindings.tensors, commit.overwritten_by_call()
+    changed = [
+        *(tensors[slot] for slot in weights if tensors[slot].grad is not None),
+        *(tensors[slot].grad for slot in grads),
+    ]
+    return [_content_swap(each) for each in changed if each is not None]
 
 
 def _swap(get: Callable[[], Any], put: Callable[[Any], object]) -> Swap:

@@ -5,6 +5,7 @@ point, and the runtime makes the real call there.
 """
 
 import functools
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -32,7 +33,18 @@ class OptimizerProxies:
         self._groups: dict[Optimizer, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
         """For each group that the step has looked at: the dict it was shown, and a copy as of the last commit."""
         self._called: set[int] = set()
-        patches.patch(nn.Module, "zero_grad", self._zero_module_grad)
+
+    def stand_in(self, value: object) -> Any:
+        """For a method such as `optimizer.step` that is kept in a variable."""
+        is_ours = isinstance(value, types.MethodType) and isinstance(
+            value.__self__, Optimizer | LRScheduler | GradScaler
+        )
+        return self._patches.redirected(value, self._call_by_name) if is_ours else None
+
+    def _call_by_name(self, method: types.MethodType, /, *args: Any, **kwargs: Any) -> Any:
+        with self._patches.paused():
+            proxy = self.lookup(method.__self__, method.__name__)
+        return (proxy or method)(*args, **kwargs)
 
     def lookup(self, owner: Any, name: str) -> Any:
         """What the step gets for `owner.name`, or None if it gets the real thing."""
@@ -41,6 +53,12 @@ class OptimizerProxies:
         if isinstance(owner, LRScheduler):
             return self._of_scheduler(owner, name)
         return self._of_scaler(owner, name) if isinstance(owner, GradScaler) else None
+
+    def refuse_real_step(self) -> None:
+        if self._patches.is_listening:
+            self._recorder.refuse(
+                "an optimizer is stepped in a way that fxplace cannot follow", "Write `optimizer.step()`."
+            )
 
     def commit(self, call: Call | None) -> None:
         for optimizer, groups in self._groups.items():
@@ -63,6 +81,8 @@ class OptimizerProxies:
             if optimizer not in self._groups:
                 self._groups[optimizer] = [({}, {}) for _ in self._fake_parameters(optimizer)]
                 self._refresh_groups(optimizer)
+                keys = functools.partial(_group_keys, optimizer)
+                self._tracker.guards.keys.append((f"the keys of {type(optimizer).__name__}.param_groups", keys))
             return [shown for shown, _ in self._groups[optimizer]]
         if name == "state":
             self._recorder.refuse("the step reads an optimizer's state", "Read it outside the step.")
@@ -113,6 +133,9 @@ class OptimizerProxies:
         self._call(optimizer, "step", optimizer, **kwargs)
 
     def _call(self, owner: Any, method: str, optimizer: Optimizer | None, /, *args: Any, **kwargs: Any) -> None:
+        if torch_compat.current_autograd_node() is not None:
+            what = f"`{method}` of a {type(owner).__name__} is called from a hook during backward"
+            self._recorder.refuse(what, "Call it after `backward()`.")
         with self._patches.paused():
             fakes, slots = self._recorder.fakes, []
             for parameter in [] if optimizer is None else self._flat_parameters(optimizer):
@@ -165,8 +188,9 @@ class OptimizerProxies:
             parameters = self._flat_parameters(optimizer)
         _zero_grads(parameters, set_to_none)
 
-    def _zero_module_grad(self, _: object, module: nn.Module, set_to_none: bool = True) -> None:
-        _zero_grads(module.parameters(), set_to_none)
+
+def zero_module_grad(_: object, module: nn.Module, set_to_none: bool = True) -> None:
+    _zero_grads(module.parameters(), set_to_none)
 
 
 def _zero_grads(parameters: Iterable[Tensor], set_to_none: bool) -> None:
@@ -176,6 +200,10 @@ def _zero_grads(parameters: Iterable[Tensor], set_to_none: bool) -> None:
             parameter.grad = None
         elif parameter.grad is not None:
             parameter.grad.detach().zero_()
+
+
+def _group_keys(optimizer: Optimizer) -> list[tuple[str, ...]]:
+    return list(map(tuple, optimizer.param_groups))
 
 
 def _group_cell(optimizer: Optimizer, position: int, key: str) -> Cell:

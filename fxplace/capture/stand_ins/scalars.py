@@ -6,31 +6,36 @@ Python or an op needs the number itself, the recorder turns its present value in
 
 import math
 import operator
-import types
+import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fxplace.capture.python.authorship import step_frames
-from fxplace.capture.python.bytecode import goes_straight_to_print
-from fxplace.core import torch_compat
+from fxplace.capture.python.authorship import Author, author_of_frame, step_frames
+from fxplace.capture.python.bytecode import goes_straight_to_output, percent_format
+from fxplace.capture.stand_ins.texts import Texts
+from fxplace.core import python_ops
 from fxplace.core.script import Apply, Constant, Expression, Stored
 from fxplace.core.sizes import varies
 from fxplace.core.torch_compat import tree_leaves, tree_map
 
 
 class NumberRecorder(Protocol):
+    texts: Texts
+    thread: int
+
     def decide(self, number: "SymbolicScalar") -> Any: ...
+    def present_value(self, expression: Expression) -> Any: ...
     def number_input(self, expression: Expression, dtype: torch.dtype) -> Tensor: ...
-    def deferred_text(self, expression: Expression) -> str: ...
     def size(self, size: Any) -> "SymbolicScalar": ...
 
 
 class SymbolicScalar:
     __slots__ = ("expression", "from_tensors", "kind", "recorder")
-    __array_ufunc__ = None
 
     def __init__(
         self,
@@ -55,35 +60,54 @@ class SymbolicScalar:
         return self.from_tensors().to(dtype)
 
     def settle(self) -> Any:
-        return self.recorder.decide(self)
+        is_bystander = threading.get_ident() != self.recorder.thread
+        return self.recorder.present_value(self.expression) if is_bystander else self.recorder.decide(self)
+
+    def _may_become_text(self, frame: FrameType | None) -> bool:
+        """Text made from a counter may serve as a key, which a mark could not."""
+        if threading.get_ident() != self.recorder.thread:
+            return False
+        return self.from_tensors is not None or (frame is not None and goes_straight_to_output(frame))
+
+    def _for_percent(self, kind: type) -> Any:
+        frame = next((each for each in step_frames() if author_of_frame(each) is not Author.TORCH), None)
+        template = frame and percent_format(frame)
+        is_deferred = template and self._may_become_text(frame)
+        return self.recorder.texts.defer_percent(template, self.expression, kind) if template and is_deferred else None
 
     def __bool__(self) -> bool:
         return bool(apply(bool, self).settle())
 
     def __int__(self) -> int:
-        return int(apply(int, self).settle())
+        return self._for_percent(int) or int(apply(int, self).settle())
 
     def __index__(self) -> int:
         return operator.index(self.settle())
 
     def __float__(self) -> float:
-        return float(self.settle())
+        return self._for_percent(float) or float(self.settle())
 
     def __hash__(self) -> int:
         return hash(self.settle())
 
     def __format__(self, spec: str) -> str:
-        # Text made from a counter may serve as a key, which a mark could not.
-        frame = next(each for each in step_frames() if each.f_globals.get("__name__") != __name__)
-        if self.from_tensors is None and not goes_straight_to_print(frame):
+        if not self._may_become_text(next(each for each in step_frames() if each.f_globals is not globals())):
             return format(self.settle(), spec)
-        return self.recorder.deferred_text(Apply(format, (self.expression, Constant(spec))))
+        return self.recorder.texts.defer(Apply(format, (self.expression, Constant(spec))))
 
     def __repr__(self) -> str:
         return format(self, "")
 
     def __round__(self, digits: int | None = None) -> Any:
-        return apply(round, self, digits)
+        return apply(round, self) if digits is None else apply(round, self, digits)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if method == "__call__" and not options and all(isinstance(each, int | float) for each in operands):
+            return apply(ufunc, *operands)
+        return getattr(ufunc, method)(*map(settled, operands), **options)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return np.array(self.settle(), *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.kind, name):
@@ -107,36 +131,63 @@ def from_tensor(recorder: NumberRecorder, key: int, scalar: Tensor) -> SymbolicS
     )
 
 
+def of_text(recorder: NumberRecorder, function: Callable[[str], int], marked: str) -> SymbolicScalar:
+    """A number that follows from deferred text. The graph cannot work it out, so it can be used only as it is."""
+    expression = Apply(function, (recorder.texts.resolve(marked),))
+
+    def as_constant() -> Tensor:
+        return torch.full((), number.settle())
+
+    number = SymbolicScalar(recorder, expression, int, as_constant)
+    return number
+
+
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64}
-_AS_TENSOR_OP: dict[Any, Callable[..., Tensor]] = {float: Tensor.double, int: Tensor.long, bool: Tensor.bool}
+_CONVERSIONS: dict[Any, Callable[..., Tensor]] = {float: Tensor.double, int: Tensor.long, bool: Tensor.bool}
+_AS_IN_PYTHON = {getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "neg", "abs", *_COMPARISONS)}
+"""On 64 bits, torch's result for these is Python's."""
 
 
 def apply(function: Callable[..., Any], *operands: Any) -> Any:
     """`function(*operands)`, put off until the call if any operand is symbolic."""
     symbolic = [operand for operand in operands if is_symbolic(operand)]
-    if not symbolic:
-        return function(*operands)
-    try:
-        kind = type(function(*[operand.kind(1) if is_symbolic(operand) else operand for operand in operands]))
-    except (ArithmeticError, ValueError):
-        kind = float
+    if not symbolic or threading.get_ident() != symbolic[0].recorder.thread:
+        return function(*map(settled, operands))
+    kind = _kind_of(function, operands)
     expression = Apply(function, tuple(each.expression if is_symbolic(each) else Constant(each) for each in operands))
 
     def from_tensors() -> Tensor:
-        tensors = [
-            each.as_tensor(_WIDEST.get(each.kind, torch.float64)) if is_symbolic(each) else each for each in operands
-        ]
-        if function is operator.truediv:
-            tensors = [each.double() if isinstance(each, Tensor) else each for each in tensors]
-        tensor_op: Any = _AS_TENSOR_OP.get(function, function)
-        if function.__module__ == "math":
-            tensor_op = getattr(torch, function.__name__)
-        result: Tensor = tensor_op(*tensors)
-        return result
+        tensors = list(map(_as_tensor, operands))
+        if function in _CONVERSIONS:
+            return _CONVERSIONS[function](*tensors)
+        if function not in _AS_IN_PYTHON:
+            return python_ops.call(function, tensors, _WIDEST[kind])
+        is_real = function is operator.truediv or any(map(Tensor.is_floating_point, tensors))
+        return function(*(each.double() if is_real else each.long() for each in tensors))  # type: ignore[no-any-return]
 
-    return SymbolicScalar(
-        symbolic[0].recorder, expression, kind, from_tensors if any(each.from_tensors for each in symbolic) else None
-    )
+    is_in_graph = any(each.from_tensors for each in symbolic)
+    return SymbolicScalar(symbolic[0].recorder, expression, kind, from_tensors if is_in_graph else None)
+
+
+def _as_tensor(number: Any) -> Tensor:
+    dtype = _WIDEST[plain_kind(number.__class__)]
+    return number.as_tensor(dtype) if is_symbolic(number) else torch.full((), number, dtype=dtype)
+
+
+def plain_kind(kind: type) -> type:
+    return bool if issubclass(kind, bool | np.bool_) else int if issubclass(kind, int | np.integer) else float
+
+
+def _kind_of(function: Callable[..., Any], operands: tuple[Any, ...]) -> type:
+    """Only a power's type depends on a value, which then becomes a condition."""
+    if function is operator.pow and all(isinstance(each, int) for each in operands):
+        return float if operands[1] < 0 else int
+    try:
+        with np.errstate(all="ignore"):
+            return plain_kind(type(function(*[each.kind(1) if is_symbolic(each) else each for each in operands])))
+    except (ArithmeticError, ValueError):
+        return float
 
 
 def _add_operators() -> None:
@@ -159,6 +210,8 @@ def _add_operators() -> None:
         setattr(SymbolicScalar, f"__{name}__", binary(getattr(operator, name), reflected=False))
     for name in ("neg", "pos", "abs"):
         setattr(SymbolicScalar, f"__{name}__", unary(getattr(operator, name)))
+    for name in ("floor", "ceil", "trunc"):
+        setattr(SymbolicScalar, f"__{name}__", unary(getattr(math, name)))
 
 
 def _settled(function: Callable[[Any, Any], Any], number: SymbolicScalar, other: Any, reflected: bool) -> Any:
@@ -173,33 +226,16 @@ _add_operators()
 _OF_SIZES: dict[Any, Callable[[Any], Any]] = {int: torch.sym_int, float: torch.sym_float, math.sqrt: torch.sym_sqrt}
 
 
-def length(value: Any) -> Any:
-    """A version of `len` that keeps a varying size symbolic. The builtin would fix its value."""
-    return value.shape[0] if isinstance(value, torch_compat.FakeTensor) and value.dim() else len(value)
+def deferred(function: Callable[..., Any], /, *operands: Any, **keywords: Any) -> Any:
+    """Calls `float`, `int` or a `math` function so that a symbolic number, or a tensor's value, stays symbolic."""
+    if keywords:
+        return function(*operands, **keywords)
+    if len(operands) == 1 and varies(operands[0]) and function in _OF_SIZES:
+        return _OF_SIZES[function](operands[0])
+    return apply(function, *[each.item() if isinstance(each, Tensor) else each for each in operands])
 
-
-def deferring(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A version of `float`, `int` or a `math` function that keeps a symbolic number, or a tensor's value, symbolic."""
-
-    def deferred(*operands: Any, **keywords: Any) -> Any:
-        if keywords:
-            return function(*operands, **keywords)
-        if len(operands) == 1 and varies(operands[0]) and function in _OF_SIZES:
-            return _OF_SIZES[function](operands[0])
-        return apply(function, *[each.item() if isinstance(each, Tensor) else each for each in operands])
-
-    return deferred
-
-
-_DEFERRED_MATH = ("exp", "log", "log2", "log10", "sqrt", "cos", "sin", "tanh", "pow", "isfinite", "isnan", "isinf")
-PROXIES: dict[int, Any] = {id(getattr(math, name)): deferring(getattr(math, name)) for name in _DEFERRED_MATH}
-"""By `id`: what the user's code sees in place of `math` and its functions."""
-PROXIES[id(math)] = types.SimpleNamespace(
-    **{name: PROXIES.get(id(member), member) for name, member in vars(math).items()}
-)
 
 # Ops that give the same result for a number as for a tensor that holds it.
-_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "true_divide", "pow"}
 _TAKES_TENSORS = {prefix + name for name in _ARITHMETIC for prefix in ("", "r", "i")} | _COMPARISONS | {"lerp"}
 
@@ -230,11 +266,11 @@ def call_with_numbers(function: Any, args: tuple[Any, ...], kwargs: dict[str, An
         if result is widened[0]:
             return args[0].copy_(result)
         return result if name in _COMPARISONS else result.to(dtype)
-    args, kwargs = tree_map(_constant, (args, kwargs))
+    args, kwargs = tree_map(settled, (args, kwargs))
     return function(*args, **kwargs)
 
 
-def _constant(value: Any) -> Any:
+def settled(value: Any) -> Any:
     return value.settle() if is_symbolic(value) else value
 
 

@@ -1,0 +1,125 @@
+"""A capture leaves alone what other threads, signal handlers, profilers and child processes do."""
+
+import copy
+import cProfile
+import multiprocessing
+import signal
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.harness import compiled, mlp, regression, training
+
+X = torch.ones(4, 4)
+save_requested = False
+
+
+class Bystander:
+    """Runs `work` on another thread each time the step calls `turn`."""
+
+    def __init__(self, work):
+        asked, done = threading.Lock(), threading.Lock()
+        asked.acquire()
+        done.acquire()
+        self.results, self.turn = [], lambda: asked.release() or done.acquire(timeout=20)
+
+        def serve():
+            while asked.acquire(timeout=5):
+                self.results.append(work())
+                done.release()
+
+        threading.Thread(target=serve, daemon=True).start()
+
+
+def test_another_threads_writes_are_neither_undone_nor_repeated():
+    status, loader = {"scale": 2.0, "loaded": 0}, SimpleNamespace(size=3, last=None)
+
+    def load():
+        status["loaded"] += 1
+        loader.last = status["loaded"]
+
+    other = Bystander(load)
+    turn = other.turn
+    step = compiled(lambda x: (x * status["scale"] * loader.size, turn())[0], devices=["cpu"])
+    for _ in range(4):
+        assert step(X).equal(6 * X)
+        assert status["loaded"] == loader.last == len(other.results) > 0
+
+
+@pytest.mark.parametrize("draw", [np.random.rand, lambda: torch.rand((), dtype=torch.float64).item()])
+def test_another_threads_generator_is_not_rewound(draw):
+    other = Bystander(draw)
+    turn = other.turn
+    compiled(lambda x: x + turn() if x.sum() > turn() else x, devices=["cpu"])(X)
+    assert len({*other.results, draw(), draw()}) == len(other.results) + 2 == 4
+
+
+def test_another_thread_sees_the_real_builtins():
+    def convert(value):
+        return float(value), isinstance(1.0, float), type(value.dim()) is int
+
+    other = Bystander(lambda: convert(torch.ones(())))
+    turn = other.turn
+    assert compiled(lambda x: (convert(x.sum()), turn())[0], devices=["cpu"])(X) == (16.0, True, True)
+    assert other.results == [(1.0, True, True)]
+
+
+def test_a_signal_handler_is_no_part_of_the_step():
+    def request_save(*_):
+        global save_requested
+        save_requested = True
+
+    global save_requested
+    step = compiled(lambda x: (x * (1 + save_requested), signal.raise_signal(signal.SIGUSR1))[0])
+    previous = signal.signal(signal.SIGUSR1, request_save)
+    try:
+        step(X)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert save_requested
+    save_requested = False
+    step(X)
+    assert not save_requested
+
+
+def test_a_running_profiler_goes_on():
+    def afterwards():
+        pass
+
+    with cProfile.Profile() as profile:
+        compiled(lambda x: x + 1)(X)
+        afterwards()
+    assert any("afterwards" in str(each.code) for each in profile.getstats())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_step_works_in_a_forked_child():
+    step = compiled(
+        training(mlp(4, 4, 4), regression).step, devices=["cpu:0", "cpu:1"], placement={"*": "cpu:1", "0": "cpu:0"}
+    )
+    step(X, X)
+    child = multiprocessing.get_context("fork").Process(target=step, args=(X, X), daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_a_copy_of_a_trainer_trains_its_own_model():
+    class Trainer:
+        def __init__(self):
+            self.model = mlp(4, 4)
+            self.step = compiled(self.backward)
+
+        def backward(self, x):
+            self.model(x).sum().backward()
+
+    trainer = Trainer()
+    trainer.step(X)
+    twin = copy.deepcopy(trainer)
+    trainer.model.zero_grad()
+    twin.step(X)
+    assert trainer.model[0].weight.grad is None
+    assert twin.model[0].weight.grad is not None

@@ -143,7 +143,7 @@ def compile(  # type: ignore[misc]
         recompute: Whether to compute activations again in backward. "auto": as far as the budget needs.
         backend: "aten", which needs no compiler, or "inductor".
         cost_model: Default: this machine, measured once and cached.
-        max_plans: How many sets of shapes and paths through the step to keep plans for.
+        max_plans: How many plans to keep. Each path through the step, and each family of shapes, is one.
         group: The process group whose ranks `devices` names. Default: the default group.
         timeout: Seconds to wait for another process.
     """

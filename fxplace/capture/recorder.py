@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from fxplace.capture.guards import Guards
 from fxplace.capture.python.authorship import current_line
+from fxplace.capture.python.patches import Patches
 from fxplace.capture.stand_ins import scalars
 from fxplace.capture.stand_ins.scalars import SymbolicScalar
 from fxplace.capture.stand_ins.texts import Texts
@@ -80,10 +81,11 @@ class _StoredValues(dict[int, Tensor]):
 
 class Recorder:
     def __init__(
-        self, tracer: Any, fakes: FakeInputs, bindings: Bindings, guards: Guards, known: Sequence[Any], guess: bool
+        self, fakes: FakeInputs, patches: Patches, bindings: Bindings, guards: Guards, known: Sequence[Any], guess: bool
     ):
         """`known` lists the outcomes of the first conditions. The evaluator guesses the others, if `guess` allows."""
-        self.tracer = tracer
+        self.tracer = fakes.tracer
+        self._patches = patches
         self.fakes = fakes
         self.definition = "the step"
         """The line to blame for what shows only when the step has returned."""
@@ -109,7 +111,7 @@ class Recorder:
         self._may_guess = guess
         self._guessed_after_commit: set[str] = set()
         self._stored: list[fx.Node] = []
-        evaluator = BranchEvaluator(tracer, fakes.device, self._real_input)
+        evaluator = BranchEvaluator(fakes.tracer, fakes.device, self._real_input)
         self._bindings = Bindings(
             bindings.tensors, bindings.numbers, bindings.containers, fakes.sizes.values, sampled=dict(bindings.sampled)
         )
@@ -173,7 +175,7 @@ class Recorder:
         return SymbolicScalar(self, sample, float if isinstance(value, float) else type(value))
 
     def present_value(self, expression: Expression) -> Any:
-        with torch_compat.outside_trace():
+        with torch_compat.outside_trace(), self._patches.paused():
             return expression.evaluate(self._bindings)
 
     def number_input(self, expression: Expression, dtype: torch.dtype) -> Tensor:

@@ -204,15 +204,16 @@ class _Trace:
     def _trace_step(self) -> None:
         request, tracer = self._request, torch_compat.current_tracer()
         fakes = FakeInputs(tracer, self._fake_mode, request.target.device, self.sizes)
-        recorder = self._recorder = Recorder(
-            tracer, fakes, self._inventory.bindings, self._guards, request.known, request.may_guess
-        )
-        if code := getattr(inspect.unwrap(request.function), "__code__", None):
-            recorder.definition = f"{code.co_filename}:{code.co_firstlineno}"
+        code = getattr(inspect.unwrap(request.function), "__code__", None)
         self.unread.note_arguments_read_by(code, list(request.arguments.arguments))
         with contextlib.ExitStack() as undo:
             undo.callback(fakes.drop_hooks)
             patches = Patches(undo)
+            recorder = self._recorder = Recorder(
+                fakes, patches, self._inventory.bindings, self._guards, request.known, request.may_guess
+            )
+            if code:
+                recorder.definition = f"{code.co_filename}:{code.co_firstlineno}"
             tracker = self._tracker = StateTracker(
                 recorder, self._inventory, self._guards, request.changing, self.unread, patches, undo
             )

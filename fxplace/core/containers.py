@@ -118,16 +118,18 @@ def refill(container: Any, items: Children) -> Any:
         attributes.clear()
     for key, child in items:
         if isinstance(key, Attribute):
-            object.__setattr__(container, key.name, child)
+            put_child(container, key, child)
     return container
 
 
 def put_child(container: Any, key: Any, child: Any) -> None:
     """For a dict or a record."""
-    if isinstance(key, Attribute):
+    if not isinstance(key, Attribute):
+        _dict_base(container).__setitem__(container, key, child)
+    elif key.name in _slot_names(container):
         object.__setattr__(container, key.name, child)
     else:
-        _dict_base(container).__setitem__(container, key, child)
+        vars(container)[key.name] = child
 
 
 def changed_children(container: Any, old: Children, new: Children) -> Children | None:

@@ -51,7 +51,7 @@ class FakeInputs:
         self, tracer: Any, fake_mode: torch_compat.FakeTensorMode, device: torch.device, sizes: VaryingSizes
     ) -> None:
         self.sizes = sizes
-        self._tracer = tracer
+        self.tracer = tracer
         self._fake_mode = fake_mode
         self.device = device
         self.all: list[FakeInput] = []
@@ -113,7 +113,7 @@ class FakeInputs:
 
     def _trace(self, fake: Tensor, read: Read) -> None:
         with torch_compat.outside_trace():
-            self.reads[torch_compat.add_trace_input(self._tracer, fake)] = read
+            self.reads[torch_compat.add_trace_input(self.tracer, fake)] = read
 
 
 def _copy_hooks(real: Tensor, fake: Tensor, show: Callable[[Any], Any]) -> None:

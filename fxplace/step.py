@@ -125,6 +125,7 @@ def compile(  # type: ignore[misc]
     max_plans: int = 32,
     group: "dist.ProcessGroup | None" = None,
     timeout: float = 300.0,
+    batch: Literal["whole", "per_rank"] = "whole",
 ) -> Step[P, R] | Callable[[Callable[P, R]], Step[P, R]]:
     """Compile a training or evaluation step to run across `devices`, with the result that eager gives on one.
 
@@ -146,6 +147,7 @@ def compile(  # type: ignore[misc]
         max_plans: How many plans to keep. Each path through the step, and each family of shapes, is one.
         group: The process group whose ranks `devices` names. Default: the default group.
         timeout: Seconds to wait for another process.
+        batch: Across ranks, "whole" if each passes the same batch, and "per_rank" if each passes its own rows.
     """
     options = parse_options(
         devices=devices,
@@ -160,6 +162,7 @@ def compile(  # type: ignore[misc]
         backend=backend,
         max_plans=max_plans,
         timeout=timeout,
+        batch=batch,
     )
     if cost_model is not None and not isinstance(cost_model, Costs):
         raise FxplaceError(f"cost_model={cost_model!r} is not a CostModel. Use `CostModel.preset` or `CostModel.load`.")

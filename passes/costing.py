@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -17,12 +18,14 @@ _COLUMN = {kind: column for column, kind in enumerate(KINDS)}
 _TRANSCENDENTAL = ("gelu", "silu", "mish", "elu", "exp", "log", "tanh", "sigmoid", "softmax", "sin", "cos", "erf")
 _PLAIN = ("relu", "logical", "sigmoid_backward", "tanh_backward", "vector_norm")
 """Plain arithmetic, whatever else their names hold."""
+_FUSED_TOO = ("_to_copy", "sum", "mean", "softmax", "layer_norm", "rms_norm", "nll_loss", "cat", "slice_backward")
+"""Besides pointwise ops."""
 _NORM_SHARE = 0.25
 """Of a transcendental, for each element: a norm makes two passes over a row that is in cache."""
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm")
 _CACHED = 2**23
 """Bytes."""
-_FREE = (operator.getitem, ir.store, ir.update, ir.total, ir.transfer, ir.offload)
+_FREE = (operator.getitem, ir.store, ir.update, ir.total, ir.transfer, ir.offload, ir.refetch)
 
 
 def cost_nodes(graph: fx.Graph, context: Context) -> None:
@@ -30,9 +33,10 @@ def cost_nodes(graph: fx.Graph, context: Context) -> None:
 
     Later passes and the planner read only these numbers, so running this again prices a graph for other sizes.
     """
+    fusible = set(filter(_is_fusible, ir.values(graph))) if context.options.backend == "inductor" else set()
     for node in ir.values(graph):
         node.meta["size"] = _size(node, context.sizes)
-        node.meta["work"] = _work(node, context.sizes)
+        node.meta["work"] = _work(node, context.sizes, fusible)
 
 
 def tensor_bytes(tensor: Tensor, sizes: Values) -> int:
@@ -61,7 +65,19 @@ def _rnn_output(node: fx.Node) -> tuple[Tensor, ir.Layout]:
     return node.meta["val"][0], (node.meta.get("layout") or [None])[0]
 
 
-def _work(node: fx.Node, sizes: Values) -> Work:
+def _is_fusible(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_fusible(ir.operand(node))
+    is_pointwise = ir.is_aten(node) and torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
+    return is_pointwise or (ir.is_aten(node) and any(word in ir.op_name(node) for word in _FUSED_TOO))
+
+
+def _are_fused(value: fx.Node, reader: fx.Node, fusible: Collection[fx.Node]) -> bool:
+    """Whether Inductor passes the value on in registers."""
+    return value in fusible and reader in fusible and value.meta["phase"] == reader.meta["phase"]
+
+
+def _work(node: fx.Node, sizes: Values, fusible: Collection[fx.Node]) -> Work:
     work = no_work()
     if node.op != "call_function" or node.target in _FREE:
         return work
@@ -71,8 +87,15 @@ def _work(node: fx.Node, sizes: Values) -> Work:
         return work
     # A lookup touches only the rows that it returns.
     read = [node] if name in ("embedding", "index", "index_select", "gather") else node.all_input_nodes
-    touching = (node, *read, *([node] if node.target is ir.accumulate else []))
-    touched = [sum(amounts) for amounts in zip(*(value.meta["size"] for value in touching), strict=True)]
+    written = [node] * (1 + (node.target is ir.accumulate))
+    if node in fusible:
+        read = [value for value in read if not _are_fused(ir.base_of(value), node, fusible)]
+        if all(
+            _are_fused(node, reader, fusible) and reader.target is not operator.getitem
+            for reader in ir.readers_of(node)
+        ):
+            work[0, _COLUMN["ops"]], written = 0, []
+    touched = [sum(value.meta["size"][row] for value in (*written, *read)) for row in range(2)]
     traffic = "matmul_bytes" if name in _MATMULS else "bytes" if sum(touched) > _CACHED else "cached_bytes"
     work[:, _COLUMN[traffic]] = touched
     for kind, amount in (_matmul_work(node, name, sizes) or _elementwise_work(node, name, sizes)).items():
@@ -108,7 +131,9 @@ def _matmul_work(node: fx.Node, name: str, sizes: Values) -> dict[str, float]:
         keys, width = _shape(arguments["key"], sizes)[-2:]
         rows = (2.5 if "backward" in name else 1) * math.prod(_shape(arguments["query"], sizes)[:-1])
         seen = keys / 2 if arguments.get("is_causal") else keys  # The kernel skips the blocks above the diagonal.
-        return {"half_matmul" if is_half else "attention": 4 * rows * seen * width, "attention_rows": rows}
+        if is_half:  # The products run on tensor cores, and the softmax between them does not.
+            return {"half_matmul": 4 * rows * seen * width, "transcendentals": rows * seen / 2, "attention_rows": rows}
+        return {"attention": 4 * rows * seen * width, "attention_rows": rows}
     return {}
 
 

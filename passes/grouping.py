@@ -8,11 +8,14 @@ from typing import NamedTuple
 from torch import fx
 
 from fxplace.config.devices import Devices, device_of, shares_memory
+from fxplace.config.rules import BACKWARD
 from fxplace.core import ir
 from fxplace.passes.support.context import Context
 
 _PIECES = 8
 """A device's traffic is spread over about this many tasks, so that copies overlap with compute."""
+_STREAMED_PIECES = 48
+"""Streamed weights come in about this many pieces, of which a device holds two or three."""
 
 
 def _shortest_piece(devices: Devices) -> float:
@@ -64,7 +67,7 @@ class _Grouping:
         self._keys = keys
         self._context = context
         self._traffic = {node: _traffic(node, context) for node in keys}
-        self._quanta = _quanta(self._traffic)
+        self._quanta = _quanta(self._traffic, context.strategy.streams_weights)
         self._seconds = {
             node: context.costs.seconds(node.meta["work"], key.devices[0], context.share) for node, key in keys.items()
         }
@@ -72,6 +75,7 @@ class _Grouping:
         for node, key in keys.items():
             self._longest_delays[key.devices] += self._seconds[node] / _PIECES
         self._is_tight = bool(context.strategy.evicted or context.options.memory) or context.options.offload is True
+        self._is_tight |= context.strategy.streams_weights
         self._group_of: dict[fx.Node, _Group] = {}
         self._open: dict[_Key, _Group] = {}
 
@@ -137,7 +141,7 @@ def _quick_forward(backward: _Key, open_groups: dict[_Key, _Group]) -> _Group | 
 def _computes(node: fx.Node) -> bool:
     is_exchange = node.target is ir.transfer or is_reduction(node)
     return node.op == "call_function" and not (
-        ir.is_inlined(node) or is_exchange or node.target in (ir.update, ir.offload)
+        ir.is_inlined(node) or is_exchange or node.target in (ir.update, ir.offload, ir.refetch)
     )
 
 
@@ -149,7 +153,7 @@ def is_reduction(node: fx.Node) -> bool:
 def _origin(value: fx.Node) -> fx.Node:
     """The node that computed a value, behind its views and copies."""
     value = ir.base_of(value)
-    while value.target in (ir.transfer, ir.offload) or is_reduction(value):
+    while value.target in (ir.transfer, ir.offload, ir.refetch) or is_reduction(value):
         value = ir.base_of(ir.operand(value))
     return value
 
@@ -175,6 +179,8 @@ def _keys(graph: fx.Graph, work: list[fx.Node], context: Context) -> dict[fx.Nod
         role = "input_grad" if node.meta["phase"] == "weight_grad" and not parts_backward else node.meta["phase"]
         if node.target in (ir.total, ir.store) and not ir.runs_per_microbatch(node):
             role = "update" if node in heavy else "forward"
+        elif node.target is ir.store:  # A rank's own rows.
+            role = "forward" if _origin(ir.operand(node)).meta["phase"] not in BACKWARD else "input_grad"
         is_split = ir.runs_per_microbatch(node)
         # Whole work on the inputs alone must not wait behind whole work that needs every forward.
         is_setup = node in setup or (not is_split and node not in heavy and strategy.microbatches > 1)
@@ -195,8 +201,10 @@ def _is_awaited(node: fx.Node) -> bool:
 def _traffic(node: fx.Node, context: Context) -> float:
     """The bytes that must arrive before a node can run, and that leave after it."""
     # Weights arrive once, so they are not worth cutting a task for that runs many times.
-    awaits_weights = _runs_once_a_device(node, context)
+    awaits_weights = _runs_once_a_device(node, context) or context.strategy.streams_weights
     leaving = [reader for reader in ir.readers_of(node) if reader.target is ir.transfer or is_reduction(reader)]
+    if node.target is ir.accumulate and context.strategy.streams_weights:  # It leaves once it is complete.
+        leaving = [node]
     arriving = [
         base
         for base in map(ir.base_of, node.all_input_nodes)
@@ -208,11 +216,13 @@ def _traffic(node: fx.Node, context: Context) -> float:
     return sum(ir.local_bytes(copy, context.share) for copy in (*leaving[:1], *arriving))
 
 
-def _quanta(traffic: dict[fx.Node, float]) -> dict[Devices, float]:
+def _quanta(traffic: dict[fx.Node, float], streams_weights: bool) -> dict[Devices, float]:
     """A plain pipeline stage, with one tensor in and one out, stays in one piece."""
     amounts: dict[Devices, list[float]] = defaultdict(list)
     for node, nbytes in traffic.items():
         amounts[ir.devices_of(node)].append(nbytes)
+    if streams_weights:
+        return {devices: sum(sizes) / 3 / _STREAMED_PIECES for devices, sizes in amounts.items()}
     return {devices: max(sum(sizes) / 2 / _PIECES, 2.5 * _typical(sizes)) for devices, sizes in amounts.items()}
 
 

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from torch import fx
 
 from fxplace.config.devices import Devices, device_of
-from fxplace.config.rules import BACKWARD
 from fxplace.core import ir
 from fxplace.passes.support.context import Context
+from fxplace.passes.support.rerouting import is_backward, recompute, reroute
 from fxplace.planning.costs import no_work
 
 _NEVER_RECOMPUTED = (ir.cut, ir.join, ir.total, ir.accumulate, ir.store)
@@ -37,14 +37,23 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
     stages = sum(any(map(ir.runs_per_microbatch, nodes)) for nodes in forward.values())
     in_flight = _in_flight(graph, joins, max(stages, 1), context)
     recomputed: set[fx.Node] = set()
+
+    def weight_bytes(node: fx.Node) -> float:
+        """What a stretch holds for its streamed weights and their gradients, on the scale of the whole batch."""
+        read = (base for base in map(ir.base_of, node.all_input_nodes) if base not in on_data and node in on_data)
+        return 3 * sum(map(ir.nbytes, read)) / context.share if context.strategy.streams_weights else 0.0
+
     evicting: dict[Devices, float] = {}
     for devices, nodes in forward.items():
         share = max(context.strategy.evicted.get(device, 0.0) for device in devices)
         may_offload = options.offload is not False and not device_of(devices[0]).is_host
-        if in_flight == 1:  # Backward starts with the last stretch, so there is no gain in making that again.
-            stretches = _stretches(nodes, in_flight)[:-1]
+        held = in_flight
+        if context.strategy.streams_weights:
+            held = 1 if may_offload and share > 1 else -(-context.strategy.microbatches // len(devices))
+        if held == 1:  # Backward starts with the last stretch, so there is no gain in making that again.
+            stretches = _stretches(nodes, held, weight_bytes)[:-1]
         else:
-            stretches = [stretch for run in _between(joins, nodes) for stretch in _stretches(run, in_flight)]
+            stretches = [stretch for run in _between(joins, nodes) for stretch in _stretches(run, held, weight_bytes)]
         for stretch in _earliest(stretches, 1.0 if options.recompute is True else share):
             is_cheaper = not may_offload or share > 1 or _recomputing_is_cheaper(stretch, devices[0], context)
             if options.recompute is True or (
@@ -55,7 +64,7 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
             evicting[devices] = (
                 1.0 if options.offload is True else share - 1 if recomputed.intersection(nodes) else share
             )
-    _recompute(graph, recomputed)
+    recompute(graph, recomputed)
     offloaded: set[fx.Node] = set()
     for devices, share in evicting.items():
         saved = [[node] for node in forward[devices] if node in on_data and _is_saved(node)]
@@ -71,15 +80,11 @@ def _is_on_host(node: fx.Node) -> bool:
     return device_of(ir.devices_of(node)[0]).is_host
 
 
-def _is_backward(node: fx.Node) -> bool:
-    return node.meta.get("phase") in BACKWARD and node.target is not operator.getitem
-
-
 def _is_saved(node: fx.Node) -> bool:
     return (
         node.meta.get("layout") is not ir.OPAQUE
         and not ir.is_data_dependent(node)
-        and any(map(_is_backward, ir.readers_of(node)))
+        and any(map(is_backward, ir.readers_of(node)))
     )
 
 
@@ -107,7 +112,7 @@ def _in_flight(graph: fx.Graph, joins: set[fx.Node], stages: int, context: Conte
     return strategy.microbatches if holds_all else min(strategy.microbatches, stages)
 
 
-def _stretches(nodes: list[fx.Node], in_flight: int) -> list[list[fx.Node]]:
+def _stretches(nodes: list[fx.Node], in_flight: int, weight_bytes: Callable[[fx.Node], float]) -> list[list[fx.Node]]:
     """Cut the forward where few bytes cross, into as many stretches as make the least peak.
 
     What crosses a cut is kept for every micro-batch in flight, and one stretch of one is made again at a time.
@@ -121,6 +126,7 @@ def _stretches(nodes: list[fx.Node], in_flight: int) -> list[list[fx.Node]]:
         change[last + 1] -= ir.nbytes(node) * (1 + is_tuple)
     crossing = list(itertools.accumulate(change))
     saved = list(itertools.accumulate((_saved_bytes([node]) for node in nodes), initial=0))
+    weights = list(itertools.accumulate(map(weight_bytes, nodes), initial=0.0))
     cuttable = [index for index, node in enumerate(nodes) if index and node.target is not operator.getitem]
 
     def cuts_for(count: int) -> list[int]:
@@ -134,14 +140,17 @@ def _stretches(nodes: list[fx.Node], in_flight: int) -> list[list[fx.Node]]:
             cuts.append(min(window, key=lambda cut: (crossing[cut], abs(saved[cut] - aim))))
         return [*cuts, len(nodes)]
 
-    def peak(cuts: list[int]) -> int:
-        kept = highest = 0
+    def peak(cuts: list[int]) -> float:
+        kept = highest = 0.0
         for start, end in itertools.pairwise(cuts):
-            highest = max(highest, kept + saved[end] - saved[start])
+            highest = max(highest, kept + saved[end] - saved[start] + weights[end] - weights[start])
             kept += sum(ir.nbytes(nodes[index]) for index in range(start, end) if last_read[index] >= end)
         return (in_flight - 1) * kept + highest
 
-    best = min(map(cuts_for, range(1, math.isqrt(len(nodes)) + 2)), key=peak)
+    most = math.isqrt(len(nodes)) + 1
+    # Streamed weights call for shorter stretches than activations do.
+    counts = [*range(1, most + 1), *(most << power for power in range(1, most.bit_length()) if weights[-1])]
+    best = min(map(cuts_for, counts), key=peak)
     return [nodes[start:end] for start, end in itertools.pairwise(best)]
 
 
@@ -159,61 +168,9 @@ def _interior(stretch: list[fx.Node]) -> set[fx.Node]:
             continue
         if node.target is operator.getitem and ir.operand(node) not in interior:
             continue
-        if all(reader in members or _is_backward(reader) for reader in ir.readers_of(node)):
+        if all(reader in members or is_backward(reader) for reader in ir.readers_of(node)):
             interior.add(node)
     return interior
-
-
-def _reroute(graph: fx.Graph, chosen: set[fx.Node], substitute: Callable[[fx.Node, fx.Node], fx.Node]) -> None:
-    """Make backward read `substitute(value, reader)` in place of each chosen value, through any views."""
-    views: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
-
-    def through_views(value: fx.Node, base: fx.Node) -> fx.Node:
-        if not ir.is_inlined(value):
-            return base
-        if (value, base) not in views:
-            source = through_views(ir.operand(value), base)
-            views[value, base] = ir.clone_node(value, lambda each: source if each is ir.operand(value) else each)
-        return views[value, base]
-
-    for reader in [node for node in graph.nodes if _is_backward(node) and not ir.is_inlined(node)]:
-        for value in reader.all_input_nodes:
-            if ir.base_of(value) in chosen:
-                with graph.inserting_before(reader):
-                    reader.replace_input_with(value, through_views(value, substitute(ir.base_of(value), reader)))
-
-
-def _recompute(graph: fx.Graph, chosen: set[fx.Node]) -> None:
-    copies: dict[tuple[fx.Node, int], fx.Node] = {}
-    order = {node: position for position, node in enumerate(graph.nodes)}
-
-    def again(value: fx.Node, reader: fx.Node) -> fx.Node:
-        segment = reader.meta["segment"]
-        needed, stack = set(), [value]
-        while stack:
-            node = stack.pop()
-            if node not in needed and (node, segment) not in copies and ir.base_of(node) in chosen:
-                needed.add(node)
-                stack += node.all_input_nodes
-        # Recomputing any earlier than the gradient arrives would save nothing.
-        grads = [
-            base
-            for base in map(ir.base_of, reader.all_input_nodes)
-            if base.meta["phase"] in BACKWARD and "device" in base.meta
-        ]
-        for node in sorted(needed, key=order.__getitem__):
-            copy = ir.clone_node(
-                node, lambda each: copies.get((each, segment), each), phase="input_grad", segment=segment
-            )
-            copy.meta.update(after=grads, is_recomputed=True)
-            if node.target is operator.getitem and "device" in node.meta:
-                copy.meta["device"] = ir.operand(copy).meta["device"]
-            elif "device" in node.meta and ir.runs_per_microbatch(node) == ir.runs_per_microbatch(reader):
-                copy.meta["device"] = reader.meta["device"]
-            copies[node, segment] = copy
-        return copies[value, segment]
-
-    _reroute(graph, chosen, again)
 
 
 def _offload(graph: fx.Graph, chosen: set[fx.Node]) -> None:
@@ -236,4 +193,4 @@ def _offload(graph: fx.Graph, chosen: set[fx.Node]) -> None:
             ir.set_devices(offloaded[value], hosts if len(set(hosts)) > 1 else hosts[:1])
         return offloaded[value]
 
-    _reroute(graph, chosen, on_host)
+    reroute(graph, chosen, on_host)

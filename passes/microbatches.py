@@ -9,11 +9,13 @@ from torch import fx
 
 from fxplace.core import ir
 from fxplace.core.ir import PARTIAL, Layout, Split
+from fxplace.core.script import stored_keys
 from fxplace.core.sizes import Dim, memory_order, shape_of, strides_of
+from fxplace.errors import PlacementError
 from fxplace.passes.costing import tensor_bytes
 from fxplace.passes.support import split_rules
 from fxplace.passes.support.context import Context
-from fxplace.passes.support.split_labels import Labels
+from fxplace.passes.support.split_labels import Ends, Labels
 
 aten = torch.ops.aten
 _QUICKER_THAN_A_MESSAGE = 2**20
@@ -25,13 +27,17 @@ def split_batch(graph: fx.Graph, context: Context) -> None:
 
     Afterwards only `cut`, `join` and `total` cross between such nodes and whole ones. The graph serves any count.
     """
-    seeds = batch_inputs(graph, context)
+    inputs, dealt = batch_inputs(graph, context), context.options.shards > 1
+    seeds = {} if dealt else inputs
     for node in ir.values(graph):  # Noise with a row for each sample is as good as an input.
         if ir.is_random(node) and not node.all_input_nodes and shape_of(node.meta["val"])[:1] == (context.batch_size,):
             seeds[node] = Split(0)
     heavy = ir.depending_on_weights(graph, context.script.slots)
-    labels = Labels(graph, seeds, context.batch_size, heavy)
-    if context.options.is_distributed:
+    ends = Ends(inputs, _own_rows(graph, context), context.script.ragged) if dealt else Ends({}, {}, frozenset())
+    kept_whole = set(ir.values(graph)) if _reads_storage(graph) else set()
+    labels = Labels(graph, seeds, context.batch_size, heavy, ends, kept_whole)
+    _require_known_rows(labels, ends, context)
+    if context.options.is_distributed and not dealt:
         for node in [node for node, layout in labels.layouts.items() if layout is PARTIAL and node not in heavy]:
             _sum_in_one_go(node, labels, context)
     rewriter = _Rewriter(labels.layouts, context)
@@ -49,19 +55,22 @@ def split_batch(graph: fx.Graph, context: Context) -> None:
                 for position, (value, layout) in enumerate(wanted)
             ]
         _replace_arguments(node, arguments)
-        if node in labels.choices:
+        if node in labels.choices and node.target is not ir.store:
             _note_size_argument(node)
     ir.remove_unused(graph)
 
 
 def batch_inputs(graph: fx.Graph, context: Context) -> dict[fx.Node, Split]:
     """The tensor arguments that have the batch, which is as long as the first of them says."""
-    given = context.options.batch_dim
+    placeholders = graph.find_nodes(op="placeholder")
+    if context.options.shards > 1:
+        slots = {node: context.slot_of(node) for node in placeholders}
+        return {node: Split(slot.batch_dim) for node, slot in slots.items() if slot and slot.batch_dim is not None}
     found = []
-    for node in graph.find_nodes(op="placeholder"):
+    for node in placeholders:
         slot, shape = context.slot_of(node), shape_of(node.meta["val"])
         if slot and slot.kind == "argument" and node.meta["read"].kind == "tensor":
-            dim = given.get(slot.argument or "", 0) if isinstance(given, Mapping) else given
+            dim = context.options.batch_dim_of(slot.argument or "")
             if dim is not None and -len(shape) <= dim < len(shape) and shape[dim] not in (0, 1):
                 found.append((node.meta["read"].index, node, dim % len(shape)))
     found.sort(key=lambda entry: entry[0])
@@ -71,10 +80,41 @@ def batch_inputs(graph: fx.Graph, context: Context) -> dict[fx.Node, Split]:
 
 def batch_size(graph: fx.Graph, context: Context) -> Dim:
     """The rows to deal out; 1 if the step cannot be split."""
-    # `as_strided` reads storage, whose layout a cut does not keep.
-    if any("as_strided" in ir.op_name(node) for node in ir.values(graph)):
+    if context.options.shards > 1:
+        return next(slot.shape[slot.batch_dim] for slot in context.script.slots if slot.batch_dim is not None)
+    if _reads_storage(graph):
         return 1
     return next((shape_of(node.meta["val"])[split.dim] for node, split in batch_inputs(graph, context).items()), 1)
+
+
+def _reads_storage(graph: fx.Graph) -> bool:
+    """`as_strided` does, and a cut does not keep the storage's layout."""
+    return any("as_strided" in ir.op_name(node) for node in ir.values(graph))
+
+
+def _own_rows(graph: fx.Graph, context: Context) -> dict[fx.Node, Split | None]:
+    """The stores that may give each rank its own rows: the results, and writes to the batch."""
+    script, batch = context.script, context.batch_size
+    results = set(stored_keys(script.result))
+    stores: dict[fx.Node, Split | None] = {}
+    for node in graph.find_nodes(op="call_function", target=ir.store):
+        slot, shape = context.slot_of(node), shape_of(node.meta["val"])
+        if node.args[1] in results:
+            stores[node] = Split(shape.index(batch)) if type(batch) is not int and batch in shape else None
+        elif slot and slot.batch_dim is not None:
+            stores[node] = Split(slot.batch_dim)
+    return stores
+
+
+def _require_known_rows(labels: Labels, ends: Ends, context: Context) -> None:
+    batch = context.batch_size
+    for node in (node for node in ends.stores if node not in labels.layouts):
+        value = ir.operand(node)
+        if any(size == batch or (type(size) is not int and size.has(batch)) for size in shape_of(value.meta["val"])):
+            raise PlacementError(
+                f"{value.meta['source']}: this result grows with the batch, but which part of it is each rank's cannot "
+                'be told. Return it with the batch as a dimension of its own, reduce it, or use batch="whole".'
+            )
 
 
 def _sum_in_one_go(term: fx.Node, labels: Labels, context: Context) -> None:

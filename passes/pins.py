@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from torch import fx
 
-from fxplace.config.devices import Devices
-from fxplace.config.rules import BACKWARD, last_match, require_matches
+from fxplace.config.devices import Devices, spans_ranks
+from fxplace.config.rules import BACKWARD, Rule, last_match, require_matches
 from fxplace.core import ir
 from fxplace.core.homes import Home
 from fxplace.errors import PlacementError
@@ -24,6 +24,8 @@ def pin_nodes(graph: fx.Graph, context: Context) -> None:
         if on and phase not in BACKWARD:
             return on
         rule = last_match(backward_rules if on else rules, context.module_names.get(module, (module,)), phase)
+        if rule and phase == "update" and _shares_homes(rule):
+            return None  # It follows the gradient that it reads.
         return rule.devices if rule else on
 
     for node in ir.values(graph):
@@ -39,6 +41,7 @@ def required_homes(context: Context, inherited: Mapping[int, Home], is_training:
             continue
         modules = [name.rpartition(".")[0] for name in slot.names] or [""]
         rule = last_match(context.options.rules, modules, "update")
+        is_shared = rule and _shares_homes(rule) and last_match(context.options.rules, modules, "forward") is rule
         old = inherited.get(index)
         if old and old.is_fixed:
             way_out = "Delete the step that placed it, or call its `gather()` first"
@@ -47,14 +50,19 @@ def required_homes(context: Context, inherited: Mapping[int, Home], is_training:
                     f'{slot.name} lives on "{old.device}", where an earlier step trains it, and that is not in '
                     f"devices={list(devices)}. {way_out}, or add the device."
                 )
-            if rule and rule.devices[0] != old.device:
+            if rule and old.device not in rule.devices[: None if is_shared else 1]:
                 raise PlacementError(
                     f'the rule "{rule.selector}" puts {slot.name} on "{rule.devices[0]}", but an earlier step trains '
                     f'it on "{old.device}". {way_out}, or limit the rule to ":forward" and ":backward".'
                 )
             homes[index] = old
-        elif rule:
+        elif rule and not is_shared:
             homes[index] = Home(rule.devices[0], is_training)
-        elif old and old.device in devices and not is_training:
+        elif old and old.device in (rule.devices if rule else devices) and not is_training:
             homes[index] = old
     return homes
+
+
+def _shares_homes(rule: Rule) -> bool:
+    """Whether it makes replicas on several ranks, among which the planner deals out the weights."""
+    return rule.phase is None and spans_ranks(rule.devices)

@@ -27,6 +27,11 @@ def place_nodes(graph: fx.Graph, context: Context) -> None:
         for node in filter(is_planned, ir.values(graph))
     }
     owners = _choose_homes(planned, context)
+    slots = context.script.slots
+    weights = (
+        (slots[index], home) for index, home in reversed(context.homes.items()) if slots[index].kind == "parameter"
+    )
+    by_module = {slot.name.rpartition(".")[0]: home for slot, home in weights}
     repeated = _known_to_every_process(graph, context) if context.options.is_distributed else set()
     for node in ir.values(graph):
         is_repeated_part = node in repeated and node.target is operator.getitem and not ir.is_inlined(node)
@@ -38,7 +43,7 @@ def place_nodes(graph: fx.Graph, context: Context) -> None:
             else:  # What a replicated layer does only once, it does beside its weights.
                 _assign(node, [owner] if owner and owner in working and not ir.runs_per_microbatch(node) else devices)
         elif not ir.is_inlined(node):
-            ir.set_devices(node, _following(node, context))
+            ir.set_devices(node, _following(node, by_module, context))
     for node in graph.find_nodes(op="call_function", target=ir.join):
         # Join where the result is due: the pieces of a data set's gradient never meet on the device.
         readers = ir.readers_of(node)
@@ -54,14 +59,18 @@ def place_nodes(graph: fx.Graph, context: Context) -> None:
 
 
 def _choose_homes(planned: Mapping[fx.Node, Devices], context: Context) -> dict[int, str]:
-    """Returns, for each layer with weights, the home of its first."""
+    """Returns, for each layer with weights, the replica that is nearest to the home of its first."""
     owners: dict[int, str] = {}
     for node, devices in planned.items():
         layer = node.meta["layer"]
         for source in map(ir.base_of, node.all_input_nodes):
             if source.op == "placeholder" and (slot := context.slot_of(source)) and slot.has_home:
-                default = owner_among(devices, layer, context.strategy.owners)
-                owners.setdefault(layer, context.homes.setdefault(source.meta["read"].index, default))
+                owner = owner_among(devices, layer, context.strategy.owners)
+                is_on_host = context.strategy.homes_on_host and slot.kind == "parameter"
+                home = context.homes.setdefault(
+                    source.meta["read"].index, device_of(owner).host if is_on_host else owner
+                )
+                owners.setdefault(layer, home if home in devices else owner)
     return owners
 
 
@@ -70,7 +79,7 @@ def _known_to_every_process(graph: fx.Graph, context: Context) -> set[fx.Node]:
 
     def needs_another(node: fx.Node) -> bool:
         if node.op == "placeholder":
-            return (slot := context.slot_of(node)) is not None and slot.has_home
+            return (slot := context.slot_of(node)) is not None and (slot.has_home or slot.batch_dim is not None)
         is_pure = node.op == "get_attr" or node.target is operator.getitem or ir.is_aten(node)
         if not is_pure or ir.runs_per_microbatch(node) or ir.is_random(node) or ir.is_data_dependent(node):
             return True
@@ -84,7 +93,8 @@ def _assign(node: fx.Node, devices: Sequence[str]) -> None:
     ir.set_devices(node, devices if ir.runs_per_microbatch(node) else devices[:1])
 
 
-def _following(node: fx.Node, context: Context) -> Devices:
+def _following(node: fx.Node, homes: Mapping[str, str], context: Context) -> Devices:
+    """`homes` has those of the weights, by module."""
     if node.op == "placeholder" or node.target in (ir.store, ir.update):
         return _due_on(node, context)
     bases = [base for base in map(ir.base_of, node.all_input_nodes) if "device" in base.meta]
@@ -92,12 +102,18 @@ def _following(node: fx.Node, context: Context) -> Devices:
         devices = ir.devices_of(bases[0]) if bases else context.options.devices[:1]
     elif node.meta["pin"]:
         devices = node.meta["pin"]
+    elif node.meta["phase"] == "update" and node.meta["module"] in homes and any(map(_is_weight_grad, bases)):
+        devices = (homes[node.meta["module"]],)  # The gradient must go there anyway, and need not wait to be clipped.
     else:
         listed = [base for base in bases if ir.devices_of(base)[0] in context.options.devices]
         devices = ir.devices_of(max(listed, key=ir.nbytes)) if listed else context.options.devices[:1]
         if listed and max(listed, key=ir.nbytes).op == "placeholder":
             devices = devices[:1]
     return devices if ir.runs_per_microbatch(node) else devices[:1]
+
+
+def _is_weight_grad(node: fx.Node) -> bool:
+    return bool(node.meta["phase"] == "weight_grad")
 
 
 def _due_on(node: fx.Node, context: Context) -> Devices:
@@ -107,7 +123,7 @@ def _due_on(node: fx.Node, context: Context) -> Devices:
     if slot and slot.has_home and index is not None:
         default = source if source in context.options.devices else _beside_its_module(index, context)
         return (context.homes.setdefault(index, default),)
-    if node.op == "placeholder":
+    if node.op == "placeholder" and not ir.runs_per_microbatch(node):
         return context.everywhere(slot)
     copies = context.everywhere(slot) if slot else context.result_devices
     of_rank = ([name for name in copies if device_of(name).rank == rank] for rank in context.ranks)

@@ -91,6 +91,7 @@ class Recorder:
         """The line to blame for what shows only when the step has returned."""
         self.pieces = [Piece()]
         self.numbers: list[tuple[Expression, torch.dtype]] = []
+        self.number_names: dict[int, str] = {}
         self.samples: list[Sample] = []
         self.arguments: set[int] = set()
         """The slots that are tensor arguments, not state."""

@@ -168,9 +168,8 @@ class _Trace:
         helpers = naming.helpers(self._table.discovery.modules, self._request.models)
         phases.label_nodes(joint.graph, slots, {module: known[0] for module, known in names.items()}, helpers)
         segments = assign_segments(joint.graph, recorder.pieces[:-1])
-        script = Script(
-            slots, segments, recorder.numbers, recorder.samples, self._result, self.sizes.variables, recorder.handler
-        )
+        script = Script(slots, segments, recorder.numbers, recorder.samples, self._result, self.sizes.variables)
+        script.handler, script.number_names = recorder.handler, recorder.number_names
         is_training = bool(script.calls) or self._table.ops.has_run_backward
         self._check_autograd_ends_here(joint.graph, is_training)
         for node in joint.graph.nodes:

@@ -157,7 +157,7 @@ class Specialization:
         args: Any
         kwargs: Any
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._made.__getitem__)
-        if op in (ir.transfer, ir.offload, ir.store):
+        if op in (ir.transfer, ir.offload, ir.refetch, ir.store):
             return args[0]  # type: ignore[no-any-return]
         if op is ir.total:
             dtype = node.meta["val"].dtype
@@ -170,7 +170,7 @@ class Specialization:
             order = None if node.meta["is_view"] else memory_order(node.meta["val"])
             return self.call(node, _cut, args[0], START, variant.rows, variant.batch, *node.meta["layout"], order)
         if op is ir.join:
-            return self.call(node, _join, args[0], *ir.operand(node).meta["layout"], memory_order(node.meta["val"]))
+            return self.call(node, join_rows, args[0], *ir.operand(node).meta["layout"], memory_order(node.meta["val"]))
         if (position := node.meta.get("size_argument")) is not None:
             shape = local_shape(node, variant.rows, variant.batch)
             args = (
@@ -248,6 +248,6 @@ def _cut(whole: Tensor, start: int, rows: int, batch: int, dim: int, outer: int,
     return _in_order(part.flatten(dim, dim + 1), order)
 
 
-def _join(parts: Sequence[Tensor], dim: int, outer: int, order: list[int]) -> Tensor:
+def join_rows(parts: Sequence[Tensor], dim: int, outer: int, order: list[int]) -> Tensor:
     joined = torch.cat([part.unflatten(dim, (outer, part.shape[dim] // outer)) for part in parts], dim + 1)
     return _in_order(joined.flatten(dim, dim + 1), order)

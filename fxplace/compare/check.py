@@ -145,6 +145,7 @@ class Check:
             if type(compiled) is not type(eager) or (isinstance(eager, int | str | dict) and compiled != eager):
                 raise MismatchError(f"{name} differs: compiled gives {compiled!r}, and eager gives {eager!r}.")
             return
+        eager = self._sides.own_rows(eager, compiled)
         default = (
             max(self._precision, _TOLERANCES.get(eager.dtype, 0.0))
             if eager.is_floating_point() or eager.is_complex()

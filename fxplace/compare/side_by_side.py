@@ -32,6 +32,23 @@ class SideBySide:
         require_present([name])
         self.device = device_of(name).torch
         self._arguments = ((args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}))
+        self._eager_arguments = self._arguments
+        self._rows: tuple[int, ...] = (1,)
+        with self._dispatcher.planning():
+            batch = self._dispatcher.joined(step._bind(*self._arguments))
+        if batch:
+            with self._dispatcher.planning() if not batch.is_ragged else contextlib.nullcontext():
+                whole = batch.whole()
+            self._eager_arguments, self._rows = (whole.args[len(step._receiver) :], whole.kwargs), batch.rows
+            self._arguments = ((own := step._bind(*self._arguments)).args[len(step._receiver) :], own.kwargs)
+
+    def own_rows(self, eager: Tensor, like: Tensor) -> Tensor:
+        """With `batch="per_rank"`, the part of one of eager's values that the compiled step gives this rank."""
+        rank, total = self._dispatcher.session.rank or 0, sum(self._rows)
+        for dim, (size, own) in enumerate(zip(eager.shape, like.shape, strict=False)):
+            if len(self._rows) > 1 and size != own and size * self._rows[rank] == own * total:
+                return eager.narrow(dim, size // total * sum(self._rows[:rank]), own)
+        return eager
 
     def eager(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self._step._eager(*args, **kwargs)
@@ -61,7 +78,7 @@ class SideBySide:
             self._step.gather()
 
     def arguments(self, device: torch.device | None = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A copy of the arguments, since the step may write to them."""
+        """A copy of the arguments, since the step may write to them. With `device`, those for eager."""
         copies: dict[int, Tensor] = {}
 
         def visit(value: Any) -> Any:
@@ -72,7 +89,7 @@ class SideBySide:
                 return value
             return containers.builder(value)([(key, visit(child)) for key, child in containers.children(value)])
 
-        return visit(self._arguments)  # type: ignore[no-any-return]
+        return visit(self._eager_arguments if device else self._arguments)  # type: ignore[no-any-return]
 
     def watch(self, compiled_plan: CompiledPlan, bindings: Bindings) -> None:
         self.compiled_plan = compiled_plan

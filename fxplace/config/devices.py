@@ -115,6 +115,10 @@ def shares_memory(first: str, second: str) -> bool:
     return one == other or (one.is_host and other.is_host and one.rank == other.rank)
 
 
+def spans_ranks(devices: Sequence[str]) -> bool:
+    return len({device_of(name).rank for name in devices}) > 1
+
+
 def names_for(locations: Sequence[str], devices: Sequence[str], ranks: Sequence[int | None]) -> Devices:
     """The names under which each of `ranks` finds its own copy of a tensor, given its torch device on each."""
     found: list[str] = []

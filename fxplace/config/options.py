@@ -33,10 +33,23 @@ class Options:
     backend: str
     max_plans: int
     timeout: float
+    batch: str
 
     @property
     def is_distributed(self) -> bool:
         return device_of(self.devices[0]).rank is not None
+
+    @property
+    def ranks(self) -> list[int | None]:
+        return list(dict.fromkeys(device_of(name).rank for name in self.devices))
+
+    @property
+    def shards(self) -> int:
+        """In how many parts the batch arrives. Micro-batch i has rows of `ranks[i % shards]`."""
+        return len(self.ranks) if self.batch == "per_rank" else 1
+
+    def batch_dim_of(self, argument: str) -> int | None:
+        return self.batch_dim.get(argument, 0) if isinstance(self.batch_dim, Mapping) else self.batch_dim
 
 
 def parse_options(**given: Any) -> Options:
@@ -55,6 +68,7 @@ def parse_options(**given: Any) -> Options:
         backend=_choice("backend", given["backend"], ("aten", "inductor")),
         max_plans=_count("max_plans", given["max_plans"], 2**31),
         timeout=_timeout(given["timeout"]),
+        batch=_choice("batch", given["batch"], ("whole", "per_rank")),
     )
 
 

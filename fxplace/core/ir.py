@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from fxplace.config.devices import Devices
 from fxplace.core import torch_compat
 from fxplace.core.script import Slot
-from fxplace.core.sizes import Dim, depends_on_data
+from fxplace.core.sizes import Dim, depends_on_data, shape_of
 from fxplace.core.torch_compat import OpOverload, schema_of, tree_leaves
 
 aten = torch.ops.aten
@@ -67,6 +67,11 @@ def offload(value: Tensor) -> Tensor:
     return value
 
 
+def refetch(value: Tensor) -> Tensor:
+    """A weight under another name, so that its readers get a copy of their own, which dies with them."""
+    return value
+
+
 def cut(value: Tensor) -> Tensor:
     """Take one micro-batch's rows of a whole value."""
     return value
@@ -97,7 +102,7 @@ def update(parameter: Tensor, grad: Tensor) -> Tensor:
     return parameter
 
 
-OWN_OPS = frozenset({transfer, offload, cut, join, accumulate, total, store, update})
+OWN_OPS = frozenset({transfer, offload, refetch, cut, join, accumulate, total, store, update})
 _LOSSES_IN_PLACE = ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
 _INHERITED = ("phase", "module", "source", "unit", "layer", "on", "pin", "segment")
 
@@ -245,6 +250,12 @@ def base_of(node: fx.Node) -> fx.Node:
     return node
 
 
+def origin_of(node: fx.Node) -> fx.Node:
+    """Its base, or the weight that that is another name for."""
+    base = base_of(node)
+    return operand(base) if base.target is refetch else base
+
+
 def readers_of(node: fx.Node) -> list[fx.Node]:
     """The nodes that read its storage, directly or through views."""
     readers = []
@@ -298,6 +309,16 @@ def descendants(graph: fx.Graph, is_root: Callable[[fx.Node], bool]) -> set[fx.N
 def tensors_of(node: fx.Node) -> list[Tensor]:
     value = node.meta.get("val")
     return [value] if isinstance(value, Tensor) else [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def symbols_of(node: fx.Node) -> set[Any]:
+    """Those in the shape of its value."""
+    sizes = (size for tensor in tensors_of(node) for size in shape_of(tensor) if type(size) is not int)
+    return {symbol for size in sizes for symbol in size.free_symbols}
+
+
+def plain_arguments(node: fx.Node) -> list[Any]:
+    return [each for each in tree_leaves((node.args, node.kwargs)) if not isinstance(each, fx.Node)]
 
 
 def is_data_dependent(node: fx.Node) -> bool:

@@ -5,7 +5,7 @@ bound afresh on every call.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +13,16 @@ import torch
 
 from fxplace.core.containers import Children
 from fxplace.core.sizes import Dim, Values, evaluator, value_of
+
+
+class Shards(NamedTuple):
+    """How one call's batch lies on the ranks, with `batch="per_rank"`."""
+
+    rows: tuple[int, ...]
+    sizes: tuple[tuple[int, ...], ...]
+    """For each rank, the values that the script's variables have in its rows. The batch size is the joined one."""
+    largest: tuple[int, ...]
+    """Their values if every rank had as much as the one with the most."""
 
 
 @dataclass
@@ -30,6 +40,12 @@ class Bindings:
     """Numbers read from optimizers, schedulers and scalers, each as it stood at some commit."""
     unread: list[Any] = field(default_factory=list)
     """Values that the step may pass on, but does not look at."""
+    shards: Shards | None = None
+
+    @property
+    def largest_sizes(self) -> Sequence[int]:
+        """Those that a plan must have room for."""
+        return self.shards.largest if self.shards else self.sizes
 
 
 class Expression:
@@ -136,6 +152,8 @@ class Slot:
     names: tuple[str, ...] = ()
     """Every `named_parameters()` or `named_buffers()` name it answers to."""
     argument: str | None = None
+    batch_dim: int | None = None
+    """If each rank passes its own rows of it. `shape` is then that of them all, joined."""
 
     def nbytes(self, sizes: Values) -> int:
         return int(math.prod(value_of(size, sizes) for size in self.shape)) * self.itemsize
@@ -247,6 +265,10 @@ class Script:
     variables: list[Variable]
     handler: str | None = None
     """A line where ops run inside a `try`, whose `except` cannot catch what they raise."""
+    number_names: Mapping[int, str] = field(default_factory=dict)
+    """For the numbers of the bindings that are not baked into the graph."""
+    ragged: frozenset[Any] = frozenset()
+    """The symbols that may have another value in each rank's rows, such as the length that it pads to."""
 
     def by_symbol(self, values: Sequence[int]) -> dict[Any, int]:
         return {variable.symbol: value for variable, value in zip(self.variables, values, strict=True)}
@@ -268,3 +290,11 @@ class Script:
     @property
     def calls(self) -> list[Call]:
         return [commit.call for commit in self.commits if commit.call]
+
+    def expressions(self) -> Iterator[Expression]:
+        yield self.result
+        yield from (expression for expression, _ in self.numbers)
+        yield from (condition.expression for condition in self.conditions)
+        yield from (call.arguments for call in self.calls)
+        for commit in self.commits:
+            yield from (*commit.effects, *(each.value for each in commit.assignments))

@@ -4,8 +4,7 @@ import dataclasses
 import hashlib
 from collections.abc import Mapping
 
-import torch
-from torch import Tensor, fx
+from torch import fx
 
 from fxplace.config.options import Options
 from fxplace.core.digest import digest
@@ -14,17 +13,12 @@ from fxplace.distributed.peers import Peers
 from fxplace.errors import PeerError
 from fxplace.planning.compiled_plan import CompiledPlan
 
+SAME_SCRIPT = 'Every rank must run the same script, on the same whole batch or with batch="per_rank" on its own rows.'
 _PUBLIC_NAMES = {"rules": "placement"}
 
 
-def _digest(text: str | bytes) -> str:
-    return hashlib.sha256(text.encode() if isinstance(text, str) else text).hexdigest()[:15]
-
-
-def checksum(tensor: Tensor) -> str:
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-    flat.view(tensor.shape).copy_(tensor.detach())
-    return _digest(flat.view(torch.uint8).numpy().tobytes() if len(flat) else b"")
+def as_number(text: str) -> int:
+    return int(hashlib.sha256(text.encode()).hexdigest()[:15], 16)
 
 
 def describe_settings(options: Options) -> dict[str, str]:
@@ -36,16 +30,12 @@ def describe_call(script: Script, bindings: Bindings, graph: fx.Graph) -> dict[s
     """Facts about a step's first call, in the order in which a difference is best reported."""
     facts = {}
     for slot, tensor in zip(script.slots, bindings.tensors, strict=True):
-        facts[f"`{slot.name}`"] = f"{tensor.dtype} {tuple(tensor.shape)}" + (
-            "" if tensor.requires_grad else " without grad"
-        )
-    for slot, tensor in zip(script.slots, bindings.tensors, strict=True):
-        if slot.kind == "argument" and not tensor.is_meta:
-            facts[f"the batch: the checksum of `{slot.name}`"] = checksum(tensor)
+        shape = tuple(tensor.shape) if slot.batch_dim is None else "rows"
+        facts[f"`{slot.name}`"] = f"{tensor.dtype} {shape}" + ("" if tensor.requires_grad else " without grad")
+        if slot.kind == "argument" and slot.batch_dim is None:
             facts[f"the batch: the strides of `{slot.name}`"] = str(tensor.stride())
     for number, optimizer in enumerate(dict.fromkeys(call.optimizer for call in script.calls if call.optimizer)):
-        groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
-        facts[f"the settings of optimizer {number}"] = f"{type(optimizer).__name__} {groups}"
+        facts[f"the class of optimizer {number}"] = type(optimizer).__name__
     facts["the ops that the step runs: their checksum"] = digest(graph)
     return facts
 
@@ -57,7 +47,7 @@ def require_same(peers: Peers, facts: Mapping[str, str]) -> None:
             if first.get(name) != theirs.get(name):
                 raise PeerError(
                     f"the ranks disagree on {name}: rank 0 has {first.get(name, 'none')}, and rank {rank} has "
-                    f"{theirs.get(name, 'none')}. Every rank must run the same script on the same whole batch."
+                    f"{theirs.get(name, 'none')}. {SAME_SCRIPT}"
                 )
 
 
@@ -68,4 +58,4 @@ def fingerprint(plan: CompiledPlan) -> int:
         for each in plan.simulation.instructions
         for instruction in each
     ]
-    return int(_digest(digest(plan.graph) + repr(instructions)), 16)
+    return as_number(digest(plan.graph) + repr(instructions))

@@ -16,7 +16,7 @@ from fxplace.core import torch_compat
 from fxplace.core.homes import home_of, set_home
 from fxplace.core.script import Bindings, Script
 from fxplace.core.stock_optimizers import treats_parameters_apart
-from fxplace.distributed import agreement, state_dict, state_transfer
+from fxplace.distributed import agreement, drift, shared_search, state_dict, state_transfer
 from fxplace.distributed.buckets import bucket_maker
 from fxplace.distributed.link_costs import measure_cluster
 from fxplace.distributed.messages import Messenger
@@ -24,6 +24,7 @@ from fxplace.distributed.peers import Peers
 from fxplace.errors import PeerError, PlacementError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.costs import Costs
+from fxplace.planning.placement.workload import Strategy
 from fxplace.planning.schedule.instructions import COMMUNICATION, Instruction
 from fxplace.runtime import state
 from fxplace.runtime.cluster import Cluster, Exchange
@@ -37,7 +38,10 @@ class RankCluster(Cluster):
         self.rank = self._peers.rank
         self._messenger = Messenger(self._peers)
         self._costs: Costs | None = None
-        self._fingerprints: weakref.WeakKeyDictionary[StatePlacement, int] = weakref.WeakKeyDictionary()
+        self._admitted: weakref.WeakKeyDictionary[StatePlacement, tuple[int, drift.Inputs]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._unchecked: drift.Reading | None = None
         self._is_connected = False
         self._has_met = False
         self._may_have_updated = False
@@ -61,7 +65,7 @@ class RankCluster(Cluster):
             self._has_met = True
 
     def costs(self, given: Costs | None, progress: Callable[[str], None]) -> Costs:
-        """Rank 0's cost model, or a measured one. From equal costs, every rank arrives at the same plan."""
+        """Rank 0's cost model, or a measured one."""
         if self._costs is None:
             document = self._peers.share(given and given.to_json(), 0)
             self._costs = (
@@ -74,23 +78,30 @@ class RankCluster(Cluster):
     def all_gather(self, value: Any) -> list[Any]:
         return self._peers.all_gather(value)
 
+    def all_gather_ints(self, numbers: Sequence[int]) -> list[list[int]]:
+        return self._peers.all_gather_ints(numbers)
+
+    def one_strategy(self, search: Callable[[Callable[[], None]], Strategy]) -> Strategy:
+        return shared_search.find(self._peers, search)
+
     def admit(self, placement: StatePlacement, modules: Sequence[nn.Module]) -> None:
         _require_updates_on_one_rank(placement.plan)
         state_dict.watch_modules(modules)
-        self._fingerprints[placement] = agreement.fingerprint(placement.plan)
+        self._admitted[placement] = agreement.fingerprint(placement.plan), drift.Inputs(placement.plan)
 
     def begin(self, placement: StatePlacement, bindings: Bindings, moves: Sequence[Move], seed: int) -> int:
-        script = placement.plan.script
+        script, (fingerprint, inputs) = placement.plan.script, self._admitted[placement]
         sizes = abs(hash(tuple(bindings.sizes)))  # Python hashes ints alike in every process.
         crossing = [move for move in moves if _changes_rank(move)]
-        table = self._peers.all_gather_ints([self._fingerprints[placement] ^ sizes, len(crossing), seed])
+        own = [fingerprint ^ sizes, len(crossing) << 1 | placement.is_first, seed]
+        table = shared_search.meet(self._peers, own, placement.plan.strategy)
         for rank, theirs in enumerate(table):
-            if theirs[:2] != table[0][:2]:
+            if (theirs[0], theirs[1] >> 1) != (table[0][0], table[0][1] >> 1):
                 raise PeerError(
                     f"rank 0 and rank {rank} are about to run different plans: their shapes, modes, numbers or "
-                    "weights' homes differ. Every rank must run the same script on the same whole batch."
+                    f"weights' homes differ. {agreement.SAME_SCRIPT}"
                 )
-        if placement.is_first:
+        if any(theirs[1] & 1 for theirs in table):  # It may be new to one rank alone, which has had to capture again.
             self._connect_devices(placement.plan)
             for slot in placement.homeless:
                 state_transfer.copy_from_first_rank(self._peers, bindings.tensors[slot])
@@ -101,6 +112,7 @@ class RankCluster(Cluster):
         for move in moves:
             state_transfer.relocate(self._peers, move.tensor, [_rank_of(move.home)])
         self._may_have_updated |= placement.runs_optimizer
+        self._unchecked = inputs.read(bindings)
         return table[0][2]
 
     def _connect_devices(self, plan: CompiledPlan) -> None:
@@ -108,24 +120,27 @@ class RankCluster(Cluster):
         for instruction in itertools.chain.from_iterable(plan.simulation.instructions):
             instance = instruction.instance
             if instruction.verb in COMMUNICATION and _rank_of(instruction.device) == self.rank:
-                members = [buffer.device for buffer in instance.reads]
-                self._peers.wire(members if instruction.verb == "reduce" else [instance.source, instance.device])
+                self._peers.wire(instance.members or [instance.source, instance.device])
 
     def exchange(self, instruction: Instruction, values: Sequence[Sequence[fx.Node]], plan: CompiledPlan) -> Exchange:
         instance, messenger = instruction.instance, self._messenger
         if instruction.verb == "land":
             return lambda inputs, _: messenger.finish(inputs[0])
         bucket = bucket_maker(values, plan.batch_size, tuple(plan.sizes))
-        if instruction.verb == "reduce":
-            members = [buffer.device for buffer in instance.reads]
-            return lambda inputs, extent: [messenger.reduce(bucket(extent), inputs, instruction.device, members)]
+        if instance.members:
+            start = messenger.reduce if instruction.verb == "reduce" else messenger.broadcast
+            return lambda inputs, extent: [start(bucket(extent), inputs, instruction.device, instance.members)]
         if instruction.verb == "receive":
             return lambda _, extent: [messenger.receive(bucket(extent), instance.source, instance.device)]
         return lambda inputs, extent: [messenger.send(bucket(extent), inputs, instance.source, instance.device)]
 
     def barrier(self) -> None:
         self._peers.await_arrivals()
-        self._peers.all_gather_ints([0])
+        reading, self._unchecked = self._unchecked, None
+        facts = reading.facts() if reading else {}
+        table = self._peers.all_gather_ints([0, agreement.as_number(repr(facts))])
+        if any(theirs != table[0] for theirs in table):
+            agreement.require_same(self._peers, facts)
 
     def abort(self) -> None:
         self._peers.give_up(sys.exception())

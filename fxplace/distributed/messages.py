@@ -49,12 +49,23 @@ class Messenger:
         """Sum the bundles of `members` onto the first of them."""
         wire = self._peers.wire(members)
         buffers = bucket.pack(bundles, wire.device)
+        root = wire.ranks.index(device_of(members[0]).rank or 0)
         with self._peers.talking_to(None), wire.calling:
             works = [
-                wire.group.allreduce([torch.view_as_real(each) if each.is_complex() else each]) for each in buffers
+                wire.group.reduce(torch.view_as_real(each) if each.is_complex() else each, root) for each in buffers
             ]
         unpack = functools.partial(bucket.unpack, device=device_of(own).torch)
         return Pending(None, works, buffers, unpack if own == members[0] else None)
+
+    def broadcast(self, bucket: Bucket, bundles: Bundles, own: str, members: Sequence[str]) -> Pending:
+        """Give the bundles of the first of `members` to the others."""
+        wire, is_root = self._peers.wire(members), own == members[0]
+        buffers = bucket.pack(bundles, wire.device) if is_root else bucket.blank(wire.device)
+        root = wire.ranks.index(device_of(members[0]).rank or 0)
+        with self._peers.talking_to(None), wire.calling:
+            works = [wire.group.broadcast(_as_bytes(buffer), root) for buffer in buffers]
+        unpack = functools.partial(bucket.unpack, device=device_of(own).torch)
+        return Pending(None, works, buffers, None if is_root else unpack)
 
     def finish(self, pending: Pending) -> Bundles:
         self._peers.wait_for(pending.works, pending.peer)

@@ -14,6 +14,7 @@ from fxplace.core.homes import inherited_homes
 from fxplace.core.script import Bindings
 from fxplace.driver import strategy_cache
 from fxplace.driver.diagnostics import find_joins, split_share, warn_if_defeated
+from fxplace.driver.joined_batch import JoinedBatch
 from fxplace.driver.pass_list import PASSES, PREPARING, SPLITTING, run_passes
 from fxplace.driver.runnable import Runnable
 from fxplace.driver.search import Search
@@ -26,6 +27,7 @@ from fxplace.passes.support.context import Context
 from fxplace.passes.support.verifier import verify
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.footprint import Footprint, footprints
+from fxplace.planning.placement.workload import Strategy
 from fxplace.planning.schedule.verify import verify_schedule
 from fxplace.runtime.session import Session
 
@@ -37,11 +39,16 @@ class Compilation:
     session: Session
     microbatches: int | None
     progress: Callable[[str], None]
+    batch: JoinedBatch | None = None
+    may_be_alone: bool = False
+    """Whether the other ranks may be doing something else, and so cannot be asked."""
 
     def compile(self, request: Request, precedent: Precedent | None) -> tuple[Capture, Bindings, Runnable]:
         self.progress("capturing")
         captured, bindings = capture(request)
         verify(captured.graph, after="capture", done=())
+        if self.batch:
+            self.batch.adopt(captured, bindings)
         refuse_shared_memory(captured, bindings)
         self.session.cluster.agree_on_call(captured.script, bindings, captured.graph)
         return captured, bindings, self.plan(captured, bindings, precedent)
@@ -50,8 +57,9 @@ class Compilation:
         session, script, options = self.session, captured.script, self.session.options
         costs, budgets = session.costs(self.progress), session.budgets(bindings)
         self.progress("planning")
-        context = Context(options, script, captured.module_names, captured.fake_mode, costs, session.locations(script))
-        context.sizes = script.by_symbol(bindings.sizes)
+        locations = session.locations(script, bindings)
+        context = Context(options, script, captured.module_names, captured.fake_mode, costs, locations)
+        context.sizes = script.by_symbol(bindings.largest_sizes)
         with captured.fake_mode.shape_env.suppress_guards():  # type: ignore[union-attr]
             graph = run_passes(captured.graph, PREPARING, context)
             context.required_homes = required_homes(
@@ -95,13 +103,21 @@ class Compilation:
         search = Search(graph, context, sizes, budgets, self.microbatches, self.progress)
         if precedent and (trial := search.with_known(precedent.carried_over(graph))):
             return trial
-        key = strategy_cache.key_for(graph, context, sizes, self.microbatches)
-        saved = self.session.agreed(strategy_cache.load(key, budgets))
-        if saved and (trial := search.with_known(strategy_cache.as_strategy(saved))):
-            return trial
-        trial = search.best()
-        strategy_cache.save(key, trial.context.strategy, budgets)
-        return trial
+        found: list[Trial] = []
+
+        def look(signal: Callable[[], None]) -> Strategy:
+            search.on_trial = signal
+            key = strategy_cache.key_for(graph, context, sizes, self.microbatches)
+            if (saved := strategy_cache.load(key, budgets)) and (trial := search.with_known(saved)):
+                found.append(trial)
+            else:
+                found.append(search.best())
+                strategy_cache.save(key, found[0].context.strategy, budgets)
+            return found[0].context.strategy
+
+        strategy = look(lambda: None) if self.may_be_alone else self.session.cluster.one_strategy(look)
+        # A strategy suits no graph of another step. The ranks find that out, and say so, when they compare plans.
+        return found[0] if found else search.with_known(strategy) or search.best()
 
 
 def _state_bytes(trial: Trial, sizes: Mapping[int, Footprint]) -> dict[str, float]:

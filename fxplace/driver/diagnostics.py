@@ -100,5 +100,5 @@ def explain_shortfall(
         f"{format_bytes(peaks[device])} there, {format_bytes(resident[device])} of it for weights, "
         f"gradients, optimizer state and inputs. The largest tensors are {largest}. "
         f"A budget of memory={max(peaks[name] for name in overfull)} would do. Or add devices, allow `offload` and "
-        '`recompute`, or list "cpu" and place "*:update" on it.'
+        '`recompute`, or list "cpu", so that weights can live there.'
     )

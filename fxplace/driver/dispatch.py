@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,7 @@ from fxplace.core.streams import selecting
 from fxplace.core.trace_target import TraceTarget
 from fxplace.distributed.cluster import RankCluster
 from fxplace.driver.compile import Compilation
+from fxplace.driver.joined_batch import JoinedBatch
 from fxplace.driver.plan_cache import Entry, PlanCache
 from fxplace.driver.runnable import Runnable
 from fxplace.errors import MissingKernelError
@@ -37,6 +38,14 @@ from fxplace.runtime.state import can_settle
 
 Watcher = Callable[[CompiledPlan, Bindings], None]
 _dump_numbers = itertools.count()
+
+
+class _Call(NamedTuple):
+    arguments: inspect.BoundArguments
+    """With `batch="per_rank"`, those of the joined batch."""
+    batch: JoinedBatch | None
+    rollback: Rollback
+    may_be_alone: bool
 
 
 class Dispatcher:
@@ -57,9 +66,9 @@ class Dispatcher:
         """`watch` sees each plan before it runs. Each worker's busy seconds are added to `busy`."""
         with self._lock, self._together(), selecting(self.session.first_device), Rollback() as rollback:
             self.session.require_devices()
-            self._readings.start_call(self.session.cluster.all_gather)
+            call = self._start(arguments, rollback, may_be_alone=False)
             while True:
-                entry, bindings, runnable = self._select(arguments, rollback)
+                entry, bindings, runnable = self._select(call)
                 if runnable.executable is None:
                     runnable.executable = Executable(
                         runnable.plan, entry.captured.modules, self.session, runnable.functions
@@ -73,9 +82,12 @@ class Dispatcher:
     def plan(self, arguments: inspect.BoundArguments) -> Runnable:
         """Its figures are for the sizes of this very call."""
         with self._lock, self.planning(), selecting(self.session.first_device):
-            self._readings.start_call(self.session.cluster.all_gather)
-            _, bindings, runnable = self._select(arguments, Rollback())
-            is_exact = list(runnable.plan.sizes.values()) == list(bindings.sizes)
+            may_be_alone = self.session.rank is not None and self.session.has_planned and self.options.shards == 1
+            planner = copy.copy(self)
+            # What one rank has planned alone must not change which plan it runs.
+            planner.cache = self.cache.copy() if may_be_alone else self.cache
+            _, bindings, runnable = planner._select(self._start(arguments, Rollback(), may_be_alone))
+            is_exact = list(runnable.plan.sizes.values()) == list(bindings.largest_sizes)
             return runnable if is_exact else self._resized(runnable, bindings) or runnable
 
     def gather(self, device: torch.device, rank: int | None) -> None:
@@ -103,17 +115,26 @@ class Dispatcher:
             self.session.join(RankCluster(self.options, self._group))
         return self.session.cluster.together()
 
-    def _select(self, arguments: inspect.BoundArguments, rollback: Rollback) -> tuple[Entry, Bindings, Runnable]:
-        found = self.cache.find(arguments.arguments, rollback.known, rollback.sampled)
-        entry, bindings = found or self._capture(arguments, rollback)
+    def joined(self, arguments: inspect.BoundArguments) -> JoinedBatch | None:
+        return JoinedBatch(arguments, self.options, self.session.cluster) if self.options.shards > 1 else None
+
+    def _start(self, arguments: inspect.BoundArguments, rollback: Rollback, may_be_alone: bool) -> _Call:
+        self._readings.start_call(self.session.cluster.all_gather)
+        batch = self.joined(arguments)
+        return _Call(batch.arguments if batch else arguments, batch, rollback, may_be_alone)
+
+    def _select(self, call: _Call) -> tuple[Entry, Bindings, Runnable]:
+        found = self.cache.find(call.arguments.arguments, call.rollback.known, call.rollback.sampled, call.batch)
+        entry, bindings = found or self._capture(call)
         if found and entry.minds_aliases:
             refuse_shared_memory(entry.captured, bindings)
-        return entry, bindings, entry.runnable_for(bindings) or self._plan_again(entry, bindings, rollback)
+        return entry, bindings, entry.runnable_for(bindings) or self._plan_again(entry, bindings, call)
 
-    def _capture(self, arguments: inspect.BoundArguments, rollback: Rollback) -> tuple[Entry, Bindings]:
-        precedent = self.cache.note_miss(arguments.arguments, rollback.missed_branch)
-        *faster, last = (self._request(arguments, rollback, target) for target in self.session.trace_targets())
-        with self._compiling(rollback) as compilation:
+    def _capture(self, call: _Call) -> tuple[Entry, Bindings]:
+        precedent = self.cache.note_miss(call.arguments.arguments, call.rollback.missed_branch)
+        self.cache.shapes.on_ranks = call.batch.shapes_on_ranks() if call.batch else {}
+        *faster, last = (self._request(call.arguments, call.rollback, each) for each in self.session.trace_targets())
+        with self._compiling(call) as compilation:
             for request in faster:
                 with contextlib.suppress(MissingKernelError):
                     captured, bindings, runnable = compilation.compile(request, precedent)
@@ -123,16 +144,17 @@ class Dispatcher:
         self._dump(runnable)
         return self.cache.add(captured, runnable), bindings
 
-    def _plan_again(self, entry: Entry, bindings: Bindings, rollback: Rollback) -> Runnable:
+    def _plan_again(self, entry: Entry, bindings: Bindings, call: _Call) -> Runnable:
         """For sizes or homes that no plan of the capture is known to suit. The placed graphs are tried first."""
         entry.runnables = [each for each in entry.runnables if can_settle(each.plan, bindings)]
         originals = (each for each in entry.runnables if each.original is None)
         runnable = next(filter(None, (self._resized(each, bindings) for each in originals)), None)
         if runnable is None:
-            with self._compiling(rollback) as compilation:
+            with self._compiling(call) as compilation:
                 runnable = compilation.plan(entry.captured, bindings)
             self._dump(runnable)
-            if not runnable.holds(entry.captured.script.by_symbol(bindings.sizes)):  # It was made for a larger batch.
+            if not runnable.holds(entry.captured.script.by_symbol(bindings.largest_sizes)):
+                # It was made for a larger batch.
                 entry.add(runnable)
                 runnable = self._resized(runnable, bindings)
                 assert runnable is not None
@@ -141,13 +163,14 @@ class Dispatcher:
 
     def _resized(self, runnable: Runnable, bindings: Bindings) -> Runnable | None:
         script = runnable.plan.script
-        sizes = script.by_symbol(bindings.sizes)
+        sizes = script.by_symbol(bindings.largest_sizes)
         return runnable.resized(sizes, footprints(script, bindings, self.options.devices, sizes))
 
     @contextlib.contextmanager
-    def _compiling(self, rollback: Rollback) -> Iterator[Compilation]:
+    def _compiling(self, call: _Call) -> Iterator[Compilation]:
+        count, shards = self.options.microbatches or call.rollback.microbatches, self.options.shards
         with showing_progress(f"compiling {getattr(self.function, '__name__', 'the step')}") as progress:
-            yield Compilation(self.session, self.options.microbatches or rollback.microbatches, progress)
+            yield Compilation(self.session, count and count + -count % shards, progress, call.batch, call.may_be_alone)
 
     def _dump(self, runnable: Runnable) -> None:
         if folder := os.environ.get("FXPLACE_DUMP"):

@@ -17,8 +17,10 @@ from fxplace.passes.memory import fit_memory
 from fxplace.passes.microbatches import split_batch
 from fxplace.passes.pins import pin_nodes
 from fxplace.passes.placement import place_nodes
+from fxplace.passes.ragged_sizes import keep_sizes_apart
 from fxplace.passes.reductions import expose_sums
 from fxplace.passes.simplification import simplify
+from fxplace.passes.streaming import stream_weights
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.verifier import verify
 from fxplace.passes.transfers import insert_transfers
@@ -31,13 +33,15 @@ PASSES: list[Pass] = [
     pin_nodes,
     part_backward_ops,
     find_layers,
-    # A plan with one micro-batch skips these two.
+    # A plan with one micro-batch skips these three.
     expose_sums,
     split_batch,
+    keep_sizes_apart,
     cost_nodes,
     # The search runs these for each strategy that it tries.
     place_nodes,
     fit_memory,
+    stream_weights,
     localize,
     insert_transfers,
     group_tasks,

@@ -1,5 +1,6 @@
 """The captures and plans of one step, the choice among them, and what has made it capture again."""
 
+import copy
 import itertools
 import logging
 import warnings
@@ -16,6 +17,7 @@ from fxplace.capture.trace import Capture
 from fxplace.config.options import Options
 from fxplace.core.digest import digest
 from fxplace.core.script import UNKNOWN, Bindings
+from fxplace.driver.joined_batch import JoinedBatch
 from fxplace.driver.runnable import Runnable
 from fxplace.driver.strategy_cache import Precedent
 from fxplace.plan import Plan
@@ -41,7 +43,7 @@ class Entry:
         self.minds_aliases = minds_aliases(self.captured.script, self.captured.graph)
 
     def runnable_for(self, bindings: Bindings) -> Runnable | None:
-        sizes = self.captured.script.by_symbol(bindings.sizes)
+        sizes = self.captured.script.by_symbol(bindings.largest_sizes)
         for runnable in self.runnables:
             if (not sizes or runnable.holds(sizes)) and can_settle(runnable.plan, bindings):
                 return runnable
@@ -58,9 +60,9 @@ class PlanCache:
     def __init__(self, options: Options) -> None:
         self.changing: set[str] = set()
         """The numbers that have changed between calls, which later captures take as inputs."""
-        self.shapes = ShapeHistory(options.batch_dim)
+        self.shapes = ShapeHistory(options.batch_dim, has_changed=options.shards > 1)
         self.reads = ReadHistory()
-        self._max_plans = options.max_plans
+        self._options = options
         self._entries: list[Entry] = []
         """The most recently used first."""
         self._serials = itertools.count()
@@ -69,6 +71,13 @@ class PlanCache:
         """How many calls in a row have needed a capture, those for another branch aside."""
         self._warned_of: set[str] = set()
         self._initialising: Entry | None = None
+
+    def copy(self) -> "PlanCache":
+        """One that starts with the same plans. What it learns stays with it."""
+        twin = PlanCache(self._options)
+        twin._entries = [Entry(entry.captured, list(entry.runnables), entry.serial) for entry in self._entries]
+        twin.changing, twin.shapes = set(self.changing), copy.deepcopy(self.shapes)
+        return twin
 
     def in_use(self) -> list[Plan]:
         entries = sorted(self._entries, key=lambda entry: entry.serial)
@@ -79,13 +88,14 @@ class PlanCache:
         return list(used.values())
 
     def find(
-        self, arguments: dict[str, Any], known: Sequence[Any], sampled: dict[Any, Any]
+        self, arguments: dict[str, Any], known: Sequence[Any], sampled: dict[Any, Any], batch: JoinedBatch | None
     ) -> tuple[Entry, Bindings] | None:
         """A capture whose assumptions hold, and whose path starts with the `known` outcomes."""
         for entry in self._entries:
             if len(entry.path) < len(known) or not all(map(same_value, known, entry.path)):
                 continue
-            if (bindings := entry.captured.guards.bind(arguments, dict(sampled))) is not None:
+            bindings = entry.captured.guards.bind(arguments, dict(sampled))
+            if bindings is not None and (batch is None or batch.bind(entry.captured, bindings)):
                 self._entries.remove(entry)
                 self._entries.insert(0, entry)
                 self._streak *= bool(known)
@@ -159,7 +169,7 @@ class PlanCache:
         if (first := self._initialising) and digest(first.runnables[0].plan.graph) == digest(runnable.plan.graph):
             runnable.public = first.runnables[0].public
         self._entries.insert(0, entry)
-        if len(self._entries) > self._max_plans:
+        if len(self._entries) > self._options.max_plans:
             self._entries.pop()
             self._warn_of_dropping()
         return entry
@@ -169,8 +179,8 @@ class PlanCache:
             self._warned_of.add("max_plans")
             culprits = ", ".join(f"{name} ({count} times)" for name, count in self._reasons.most_common(3))
             warnings.warn(
-                f"fxplace: the step needs more than max_plans={self._max_plans} plans, so the least recently used "
-                f"are dropped. What keeps changing: {culprits}. Pass changing values as tensors, or raise `max_plans`.",
+                f"fxplace: the step needs more than max_plans={self._options.max_plans} plans, so the least recently "
+                f"used are dropped. What keeps changing: {culprits}. Pass changing values as tensors, or raise `max_plans`.",
                 stacklevel=2,
             )
 

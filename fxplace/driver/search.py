@@ -16,7 +16,7 @@ from fxplace.driver.trial import Trial, price
 from fxplace.errors import MemoryBudgetError, MissingKernelError
 from fxplace.passes.costing import cost_nodes
 from fxplace.passes.support.context import Context
-from fxplace.passes.support.workload import summarise
+from fxplace.passes.support.workload import is_planned, layer_phase_of, summarise
 from fxplace.planning.footprint import Footprint
 from fxplace.planning.headroom import usable
 from fxplace.planning.placement.planner import Planner, Proposal
@@ -49,7 +49,9 @@ class Search:
         self._budgets = {name: usable(name, budget) for name, budget in budgets.items()}
         self._progress = progress
         self._prepared = graph
-        self._count = microbatches and min(microbatches, context.batch)
+        self._most = context.batch // context.options.shards * context.options.shards
+        self._count = microbatches and min(microbatches, self._most)
+        self.on_trial: Callable[[], None] = lambda: None
 
     @functools.cached_property
     def _whole(self) -> fx.Graph:
@@ -71,6 +73,7 @@ class Search:
             self._budgets,
             count if may_split else 1,
             may_evict=options.offload is not False or options.recompute is not False,
+            shards=options.shards,
         )
 
     def _may_run_short(self) -> bool:
@@ -80,7 +83,10 @@ class Search:
 
     def with_known(self, strategy: Strategy) -> Trial | None:
         """A strategy that an earlier search chose, if it suits this graph and fits as it is."""
-        if strategy.microbatches != (self._count or min(strategy.microbatches, self._context.batch)):
+        if strategy.microbatches != (self._count or min(strategy.microbatches, self._most)):
+            return None
+        graph = self._split if strategy.microbatches > 1 else self._whole
+        if any(layer_phase_of(node) not in strategy.assignment for node in filter(is_planned, ir.values(graph))):
             return None
         try:
             trial = self._try(strategy)
@@ -91,10 +97,14 @@ class Search:
     def best(self) -> Trial:
         fitting: list[Trial] = []
         bar = math.inf
-        for proposal in self._finalists(self.planner.proposals()):
+        proposals = self.planner.proposals()
+        # The estimate is too rough on memory to rule out plain data parallelism, with weights kept or streamed.
+        certain = list({each.family: each for each in reversed(proposals) if each.is_data_parallel}.values())
+        finalists = self._finalists(proposals)
+        for proposal in (*finalists, *(each for each in certain if each not in finalists)):
             # The estimate leaves out what hand-overs cost, so it must not rule out a plan that has none.
             may_win = proposal.seconds <= bar or (_is_serial(proposal.strategy) and proposal.seconds < fitting[0].cost)
-            if may_win and (trial := self._fit(proposal.strategy)):
+            if (may_win or proposal in certain) and (trial := self._fit(proposal.strategy)):
                 fitting.append(trial)
                 # A proposal that had to evict is slower than its estimate, so the others are still worth a try.
                 bar = min(
@@ -113,6 +123,8 @@ class Search:
         """Other ways to run the same placement, between which only the simulator can choose."""
         strategy, tasks = trial.context.strategy, trial.tasks.tasks
         stages = {task.devices for task in tasks if task.role == "input_grad"}
+        if strategy.streams_weights:
+            return
         if self._context.options.schedule == "auto" and len(stages) > 1:
             yield replace(strategy, schedule="zero-bubble")
         # A host pays for each message with its own time, which can be more than hiding the message saves.
@@ -187,7 +199,8 @@ class Search:
 
     @gc_pause.paused()  # It would search the millions of small objects of a large schedule over and over.
     def _try(self, strategy: Strategy) -> Trial:
-        self._progress(f"trying {strategy.microbatches} micro-batch(es), {strategy.schedule}")
+        self._progress(f"trying {strategy.microbatches} micro-batch(es), {strategy.policy}")
+        self.on_trial()
         context = replace(self._context, strategy=strategy)
         graph = run_passes(self._split if strategy.microbatches > 1 else self._whole, PLACING, context)
         return price(graph, context, self._footprints)

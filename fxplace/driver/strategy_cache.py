@@ -20,7 +20,7 @@ from fxplace.passes.support.workload import is_planned, layer_phase_of
 from fxplace.planning.footprint import Footprint
 from fxplace.planning.placement.workload import Strategy
 
-_FORMAT = 1
+_FORMAT = 2
 _MORE_ROOM = 1.25
 """A budget that has grown by more than this may allow a faster plan. Default budgets differ a little on each run."""
 
@@ -50,20 +50,19 @@ def save(key: str, strategy: Strategy, budgets: Mapping[str, int]) -> None:
     disk_cache.write(key, {"text": text, "checksum": _checksum(key, text)})
 
 
-def load(key: str, budgets: Mapping[str, int]) -> dict[str, Any] | None:
-    """As plain data, which `as_strategy` reads. None if there is no entry, or a damaged or stale one."""
+def load(key: str, budgets: Mapping[str, int]) -> Strategy | None:
+    """None if there is no entry, or a damaged or stale one."""
 
-    def parse(entry: Any) -> dict[str, Any] | None:
+    def parse(entry: Any) -> Strategy | None:
         saved = json.loads(entry["text"])
         is_current = all(budgets[name] <= _MORE_ROOM * before for name, before in saved["budgets"].items())
-        return saved["strategy"] if is_current and entry["checksum"] == _checksum(key, entry["text"]) else None
+        if not is_current or entry["checksum"] != _checksum(key, entry["text"]):
+            return None
+        fields = saved["strategy"]
+        assignment = {tuple(layer_phase): tuple(devices) for layer_phase, devices in fields["assignment"]}
+        return dataclasses.replace(Strategy(**fields), assignment=assignment, owners=dict(fields["owners"]))
 
     return disk_cache.read(key, parse)
-
-
-def as_strategy(fields: dict[str, Any]) -> Strategy:
-    assignment = {tuple(layer_phase): tuple(devices) for layer_phase, devices in fields["assignment"]}
-    return dataclasses.replace(Strategy(**fields), assignment=assignment, owners=dict(fields["owners"]))
 
 
 def _checksum(key: str, text: str) -> str:

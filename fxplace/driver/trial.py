@@ -47,7 +47,7 @@ class Trial:
 def price(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprint]) -> Trial:
     tasks, strategy, devices = build_tasks(graph, context), context.strategy, context.options.devices
     setting = Setting(
-        strategy.schedule,
+        strategy.policy,
         _commits(graph, context, footprints),
         _resident(context, footprints),
         budgeted=list(filter(context.is_budgeted, devices)),
@@ -64,7 +64,7 @@ def _resident(context: Context, footprints: Mapping[int, Footprint]) -> dict[str
     for index, slot in enumerate(context.script.slots):
         homes = [context.homes[index]] if index in context.homes else []
         for device in homes if slot.has_home else context.everywhere(slot):
-            resident[device] += footprints[index].resident
+            resident[device] += footprints[index].resident / (1 if slot.batch_dim is None else context.options.shards)
     for commit in context.script.revocable_commits:
         for index in itertools.chain(
             commit.data, commit.grad_data, commit.grads.keys() - commit.dropped, *commit.overwritten_by_call()

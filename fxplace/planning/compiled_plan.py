@@ -1,6 +1,7 @@
 """Everything that compiling a step produces. The runtime runs it, and the reports describe it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -90,33 +91,13 @@ class CompiledPlan:
     def transfers(self) -> list[Transfer]:
         found = []
         for instance in (span.instance for span in self.simulation.spans if span.instance is not None):
-            sources = (
-                [buffer.device for buffer in instance.reads]
-                if instance.kind == "collective"
-                else [instance.source]
-                if instance.is_copy
-                else []
-            )
-            values = (
-                [value for buffer in instance.writes for value in self.tasks.bundles[buffer.bundle].values]
-                if sources
-                else []
-            )
-            for source in (source for source in sources if source != instance.device):
-                for node in values:
-                    origin = ir.base_of(ir.operand(node))
-                    nbytes = ir.local_bytes(node, self.tasks.share(instance.microbatch))
-                    found.append(
-                        Transfer(
-                            source,
-                            instance.device,
-                            nbytes,
-                            origin.name,
-                            origin.meta["module"],
-                            node.meta["phase"],
-                            instance.microbatch,
-                        )
-                    )
+            values = [value for buffer in instance.moved for value in self.tasks.bundles[buffer.bundle].values]
+            for (source, target), node in itertools.product(instance.hops(), values):
+                origin, microbatch = ir.origin_of(ir.operand(node)), instance.microbatch
+                nbytes = ir.local_bytes(node, self.tasks.share(microbatch))
+                found.append(
+                    Transfer(source, target, nbytes, origin.name, origin.meta["module"], node.meta["phase"], microbatch)
+                )
         return found
 
     @functools.cached_property

@@ -3,10 +3,11 @@
 import json
 import math
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,11 +60,18 @@ class Link:
     bandwidth: float
 
 
+class Route(NamedTuple):
+    link: Link
+    ports: tuple[str, ...] = ()
+    """What a copy occupies while it runs. Each serves one copy at a time."""
+
+
 class Costs:
     """Rates are looked up by a device's name, then by its type, then under `accelerator`.
 
     Links are looked up under `source>target`, then by kind: `shared` between host workers, `host` to or from
     host memory, `peer` between accelerators in one server of `domain`, and `network` between other processes.
+    `server` is what all the network cards of a server carry together. Without it, a server has one card.
     """
 
     def __init__(
@@ -74,7 +82,8 @@ class Costs:
         self.links = dict(links)
         self.domain = domain
         self._unit_seconds: dict[str, Work] = {}
-        self._found_links: dict[tuple[str, str], Link] = {}
+        self._routes: dict[tuple[str, str], Route] = {}
+        self._rings: dict[frozenset[str], Route] = {}
 
     def __repr__(self) -> str:
         return f"<CostModel {self.name}>"
@@ -93,7 +102,8 @@ class Costs:
         )
 
     def seconds(self, work: Work, device: str, share: float = 1.0) -> float:
-        return float((work[0] + share * work[1]) @ self.unit_seconds(device))
+        # A dot product would round differently on other processors, and every rank must build the same schedule.
+        return math.fsum(((work[0] + share * work[1]) * self.unit_seconds(device)).tolist())
 
     def python_seconds(self, calls: float, device: str) -> float:
         """The time for Python work as long as `calls` calls on the host of `device`, if the model knows that."""
@@ -107,31 +117,65 @@ class Costs:
         return self._unit_seconds[device]
 
     def link(self, source: str, target: str) -> Link:
-        if (source, target) not in self._found_links:
-            self._found_links[source, target] = self._find_link(source, target)
-        return self._found_links[source, target]
+        return self.route(source, target).link
 
-    def _find_link(self, source: str, target: str) -> Link:
+    def route(self, source: str, target: str) -> Route:
+        if (source, target) not in self._routes:
+            self._routes[source, target] = self._find_route(source, target)
+        return self._routes[source, target]
+
+    def ring(self, members: Sequence[str]) -> Route:
+        """For a collective. It takes every member's ports, and uses a card for each member that a server has."""
+        if (key := frozenset(members)) not in self._rings:
+            ordered = sorted(key, key=lambda name: device_of(name).rank or 0)
+            routes = [self.route(*ends) for ends in zip(ordered, [*ordered[1:], ordered[0]], strict=True)]
+            by_server = Counter(self._server(device_of(name)) for name in ordered)
+            cards = min(self._cards, *by_server.values())
+            bandwidth = min(
+                each.link.bandwidth * (cards if each.link is self.links.get("network") else 1) for each in routes
+            )
+            latency = max(each.link.latency for each in routes) * (len(key) - 1).bit_length()
+            ports = dict.fromkeys(port for each in routes for port in each.ports)
+            self._rings[key] = Route(Link(latency, bandwidth), tuple(ports))
+        return self._rings[key]
+
+    @property
+    def _cards(self) -> int:
+        has_both = {"server", "network"} <= self.links.keys()
+        return max(1, round(self.links["server"].bandwidth / self.links["network"].bandwidth)) if has_both else 1
+
+    def _position(self, device: Device) -> int:
+        """Ranks fill one server after another, and so do the GPUs of a plan for one process."""
+        return (device.index or 0) if device.rank is None else device.rank
+
+    def _server(self, device: Device) -> int:
+        return self._position(device) // self.domain if self.domain else device.rank or 0
+
+    def _find_route(self, source: str, target: str) -> Route:
         one, other = device_of(source), device_of(target)
         if source == target:
-            return Link(0.0, math.inf)
+            return Route(Link(0.0, math.inf))
         if shares_memory(source, target):
-            return Link(self.links["shared"].latency if "shared" in self.links else 0.0, math.inf)
-        keys = [f"{source}>{target}"]
+            return Route(Link(self.links["shared"].latency if "shared" in self.links else 0.0, math.inf))
+        has_host, is_near = one.is_host or other.is_host, self._server(one) == self._server(other)
         if one.rank != other.rank:
-            # Ranks fill one server after another. Two that name the same GPU must be on different ones.
-            is_near = self.domain and (one.rank or 0) // self.domain == (other.rank or 0) // self.domain
-            is_peer = is_near and not (one.is_host or other.is_host) and one.index != other.index
-            keys += [f"rank:{one.rank}>rank:{other.rank}", *(["peer"] if is_peer else []), "network"]
-        elif one.is_host or other.is_host:
-            keys.append("host")
+            # Two ranks that name the same GPU must be on different servers.
+            is_peer = is_near and not has_host and one.index != other.index
+            kinds = [f"rank:{one.rank}>rank:{other.rank}", *(["peer"] if is_peer else []), "network"]
         else:
-            is_apart = self.domain and (one.index or 0) // self.domain != (other.index or 0) // self.domain
-            keys += ["network" if is_apart else "peer", "host"]
-        for key in keys:
-            if key in self.links:
-                return self.links[key]
-        raise FxplaceError(f'the cost model "{self.name}" has no link from {source} to {target}. Measure both devices.')
+            kinds = ["host"] if has_host else ["peer" if is_near else "network", "host"]
+        link = next((self.links[key] for key in (f"{source}>{target}", *kinds) if key in self.links), None)
+        if link is None:
+            raise FxplaceError(
+                f'the cost model "{self.name}" has no link from {source} to {target}. Measure both devices.'
+            )
+        ends = {"out": one, "in": other}
+        if kinds == ["host"]:  # Each GPU has a bus of its own to the host.
+            return Route(link, tuple(f"{end.name} bus {way}" for way, end in ends.items() if not end.is_host))
+        if is_near:
+            return Route(link, tuple(f"{end.name} {way}" for way, end in ends.items()))
+        cards = {way: (self._server(end), self._position(end) % self._cards) for way, end in ends.items()}
+        return Route(link, tuple(f"card {card} {way}" for way, card in cards.items()))
 
     def copy_seconds(self, source: str, target: str, nbytes: float) -> float:
         link = self.link(source, target)

@@ -38,7 +38,7 @@ def as_text(plan: CompiledPlan) -> str:
 def headline(plan: CompiledPlan) -> str:
     strategy = plan.strategy
     batches = counted(strategy.microbatches, "micro-batch", "micro-batches")
-    schedule = f", schedule {strategy.schedule}" if strategy.microbatches > 1 else ""
+    schedule = f", schedule {strategy.policy}" if strategy.microbatches > 1 else ""
     moved = format_bytes(sum(transfer.nbytes for transfer in plan.transfers))
     return (
         f"Plan: {format_seconds(plan.simulation.step_time)} a step (predicted), {batches}{schedule}, "
@@ -61,6 +61,10 @@ def notes(plan: CompiledPlan) -> list[str]:
         found.append(f"To save memory, backward recomputes {counted(recomputed, 'op')}.")
     if offloaded := plan.graph.find_nodes(op="call_function", target=ir.offload):
         found.append(f"To save memory, {format_bytes(sum(map(ir.nbytes, offloaded)))} of activations wait on the host.")
+    if plan.strategy.streams_weights:
+        found.append(
+            "To save memory, each layer's weights are fetched for its forward and its backward, and freed after each."
+        )
     if plan.strategy.microbatches > 1:
         joins = counted(len(join_sites(plan)), "join") if plan.joins else "no joins"
         found.append(f"{percent(plan.split_share)} of the work is split into micro-batches, with {joins}.")

@@ -15,6 +15,7 @@ from fxplace.core.sizes import Extent
 from fxplace.errors import PlacementError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.costs import Costs
+from fxplace.planning.placement.workload import Strategy
 from fxplace.planning.schedule.instructions import Instruction
 from fxplace.runtime import state
 from fxplace.runtime.state_placement import Move, StatePlacement
@@ -33,6 +34,12 @@ class Cluster(Protocol):
     def all_gather(self, value: Any) -> list[Any]:
         """Every process's `value`, which is plain data."""
 
+    def all_gather_ints(self, numbers: Sequence[int]) -> list[list[int]]:
+        """The same for up to three numbers that are not negative, and far quicker."""
+
+    def one_strategy(self, search: Callable[[Callable[[], None]], Strategy]) -> Strategy:
+        """What `search` finds in one of the processes. It calls its argument to show that it is still at work."""
+
     def agree_on_call(self, script: Script, bindings: Bindings, graph: fx.Graph) -> None:
         """At the first capture, refuse ranks that differ."""
 
@@ -49,7 +56,7 @@ class Cluster(Protocol):
         """What an instruction that moves `values` between processes does."""
 
     def barrier(self) -> None:
-        """No process commits unless all have got this far."""
+        """No process commits unless all have got this far, from the same inputs."""
 
     def abort(self) -> None:
         """Call while handling a worker's error: it wakes the workers that wait for other processes."""
@@ -74,6 +81,12 @@ class SingleProcess(Cluster):
 
     def all_gather(self, value: Any) -> list[Any]:
         return [value]
+
+    def all_gather_ints(self, numbers: Sequence[int]) -> list[list[int]]:
+        return [list(numbers)]
+
+    def one_strategy(self, search: Callable[[Callable[[], None]], Strategy]) -> Strategy:
+        return search(lambda: None)
 
     def begin(self, placement: StatePlacement, bindings: Bindings, moves: Sequence[Move], seed: int) -> int:
         return seed

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxplace.codegen.specialize import join_rows
 from fxplace.config.devices import device_of, host_threads
 from fxplace.core import ir, torch_compat
 from fxplace.core.script import UNKNOWN, Bindings, Call, Commit, Read, Segment
-from fxplace.core.sizes import Values, value_of
+from fxplace.core.sizes import Extent, Values, memory_order, value_of
 from fxplace.core.timing import using_threads
 from fxplace.errors import CaptureError, FxplaceError
 from fxplace.planning.compiled_plan import CompiledPlan
@@ -63,6 +64,11 @@ class Executable:
             and not script.slots[slot].has_home
         }
         """Across ranks, the stored values that belong on the device of a tensor that may have moved."""
+        self._row_layouts = {
+            node.args[1]: (node.meta["layout"].dim, node.meta["layout"].outer, memory_order(node.meta["val"]))
+            for node in plan.graph.find_nodes(op="call_function", target=ir.store)
+            if ir.runs_per_microbatch(node)
+        }
         self._elsewhere = {
             node.args[1]: ir.operand(node)
             for node in plan.graph.find_nodes(op="call_function", target=ir.store)
@@ -81,14 +87,14 @@ class Executable:
             self._placement.settle(moves)
             if self._is_random and not self._is_seeded and self._last_check >= 0:
                 rollback.keep_generators(device_of((self._plan.busy_devices or ["cpu"])[0]).torch)
-            executor = Executor(
-                CallState(self._extents(tuple(bindings.sizes)), seed, bindings.stored), self._devices, busy
-            )
+            call = CallState(self._extents(tuple(bindings.sizes), bindings.shards), seed, bindings.stored)
+            executor = Executor(call, self._devices, busy)
             try:
                 return self._follow_script(executor, bindings, rollback)
             finally:
                 executor.clear()
-                bindings.stored.clear()
+                call.stored.clear()
+                call.stored_rows.clear()
 
     def _follow_script(self, executor: Executor, bindings: Bindings, rollback: Rollback) -> Any:
         outcomes: list[Any] = []
@@ -121,6 +127,9 @@ class Executable:
     def _run_segment(self, number: int, executor: Executor, bindings: Bindings) -> None:
         for load in self._program.loads[number]:
             values = [self._read(read, bindings) for read in load.reads]
+            if load.microbatch is not None:
+                extent = executor.call.extents[load.microbatch]
+                values = [self._rows_of(*pair, extent, bindings) for pair in zip(values, load.reads, strict=True)]
             if self._plan.options.is_distributed:  # The plan knows where each rank's inputs lay at the first call.
                 values = [each if each.device == load.device else each.detach().to(load.device) for each in values]
             executor.load(load.key, tuple(values), load.readers)
@@ -135,12 +144,15 @@ class Executable:
         finally:
             for route in self._program.routes.values():
                 route.finish()
+        while executor.call.stored_rows:
+            key, parts = executor.call.stored_rows.popitem()
+            bindings.stored[key] = join_rows([parts[each] for each in sorted(parts)], *self._row_layouts[key])
         for key, value in bindings.stored.items():
             if value.requires_grad:  # A parameter that is handed back as it is.
                 bindings.stored[key] = value = value.detach()
             if key in self._due_beside:
                 bindings.stored[key] = value.to(bindings.tensors[self._due_beside[key]].device)
-        if self._plan.simulation.instructions[number]:
+        if number == 0 or self._plan.simulation.instructions[number]:
             self._session.cluster.barrier()
 
     def _read(self, read: Read, bindings: Bindings) -> Tensor:
@@ -158,6 +170,13 @@ class Executable:
                 value.detach()
             )
         return value  # type: ignore[no-any-return]
+
+    def _rows_of(self, own: Tensor, read: Read, extent: Extent, bindings: Bindings) -> Tensor:
+        """One micro-batch of this rank's rows, laid out as the joined batch was traced."""
+        dim = self._script.slots[read.index].batch_dim
+        assert bindings.shards is not None and dim is not None
+        start = extent[0] - sum(bindings.shards.rows[: self._session.rank])
+        return own.detach().narrow(dim, start, extent[1]).contiguous()
 
     def _check(self, segment: Segment, bindings: Bindings, rollback: Rollback, outcomes: list[Any]) -> Miss | None:
         for condition in segment.conditions:

@@ -20,7 +20,7 @@ class Executor:
     """Each worker keeps its own values and has one inbox, so nothing is locked."""
 
     def __init__(self, call: CallState, devices: Iterable[str], busy: dict[str, float] | None) -> None:
-        self._call = call
+        self.call = call
         self._values: dict[str, dict[int, Any]] = {device: {} for device in devices}
         self._inboxes: dict[str, SimpleQueue[tuple[int, Any] | None]] = {
             device: SimpleQueue() for device in self._values
@@ -83,7 +83,7 @@ class Executor:
         for key in bound.frees:
             del values[key]
         try:
-            results = self._observe(bound, inputs) if self._is_observed else bound.operation(inputs, self._call)
+            results = self._observe(bound, inputs) if self._is_observed else bound.operation(inputs, self.call)
         except Exception as error:
             error.add_note(f"fxplace was running `{bound.name}` on {bound.device}.")
             raise
@@ -93,9 +93,9 @@ class Executor:
     def _observe(self, bound: BoundInstruction, inputs: list[Any]) -> Sequence[Any]:
         if self._busy is None:
             with torch.profiler.record_function(f"fxplace {bound.device} {bound.name}"):
-                return bound.operation(inputs, self._call)
+                return bound.operation(inputs, self.call)
         start = time.perf_counter()
-        results = bound.operation(inputs, self._call)
+        results = bound.operation(inputs, self.call)
         self._busy[bound.device] += (time.perf_counter() - start) * bound.is_task
         return results
 

@@ -12,7 +12,7 @@ from fxplace.codegen.rng import derive
 from fxplace.codegen.specialize import Specialization, Variant
 from fxplace.config.devices import device_of, shares_memory
 from fxplace.core import ir, torch_compat
-from fxplace.core.script import Read
+from fxplace.core.script import Read, Shards
 from fxplace.core.sizes import ROWS, START, Extent, value_of
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.schedule.instructions import Instruction, Key
@@ -29,6 +29,8 @@ class CallState:
     """For each micro-batch, and under None for the whole batch."""
     seed: int
     stored: dict[int, Any]
+    stored_rows: dict[int, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
+    """By key and micro-batch, the values of which this rank gets its own rows."""
 
 
 Functions = dict[tuple[int, Variant, tuple[int, ...]], TaskFunction]
@@ -60,6 +62,7 @@ class Load:
     reads: list[Read]
     device: torch.device
     readers: Sequence[str]
+    microbatch: int | None
 
 
 class Program:
@@ -88,6 +91,7 @@ class Program:
                         [node.meta["read"] for node in plan.tasks.bundles[buffer.bundle].values],
                         device_of(instance.device).torch,
                         list(self._readers[buffer]),
+                        instance.microbatch,
                     )
                     for instance in loads
                     for buffer in instance.writes
@@ -138,7 +142,7 @@ class _Operations:
             return lambda inputs, call: ()
         if instruction.verb == "run":
             return _add if instance.kind == "add" else self._compute(instance)
-        if instance.kind == "collective" or device_of(instance.source).rank != device_of(instance.device).rank:
+        if instance.members or device_of(instance.source).rank != device_of(instance.device).rank:
             return self._exchange(instruction)
         prepare = self._prepare(instance)
         if shares_memory(instance.source, instance.device):
@@ -166,7 +170,7 @@ class _Operations:
 
     def _exchange(self, instruction: Instruction) -> Operation:
         instance = instruction.instance
-        values = [self._plan.tasks.bundles[buffer.bundle].values for buffer in instance.writes]
+        values = [self._plan.tasks.bundles[buffer.bundle].values for buffer in instance.moved]
         exchange, microbatch = self._session.cluster.exchange(instruction, values, self._plan), instance.microbatch
         if instruction.verb != "send":
             return lambda inputs, call: exchange(inputs, call.extents[microbatch])
@@ -186,7 +190,11 @@ class _Operations:
 
         def compute(inputs: list[Any], call: CallState) -> Sequence[Any]:
             bundles, stored = function(inputs, call.extents[microbatch], call.seed and derive(call.seed, part))
-            call.stored.update(stored)
+            if microbatch is None:
+                call.stored.update(stored)
+            else:
+                for key, rows in stored.items():
+                    call.stored_rows[key][microbatch] = rows
             return bundles
 
         return compute
@@ -195,9 +203,8 @@ class _Operations:
         plan, bundles = self._plan, self._plan.tasks.bundles
         task = plan.tasks.tasks[instance.task]
         typical_rows = plan.batch if instance.microbatch is None else self._rows[instance.microbatch].size
-        rows = (
-            plan.batch_size if instance.microbatch is None else typical_rows if type(plan.batch_size) is int else ROWS
-        )
+        is_fixed = type(plan.batch_size) is int and plan.options.shards == 1
+        rows = plan.batch_size if instance.microbatch is None else typical_rows if is_fixed else ROWS
         variant = Variant(
             device_of(device).torch,
             rows,
@@ -215,10 +222,16 @@ class _Operations:
         return self._functions[key]
 
 
-def extents_for(plan: CompiledPlan, sizes: Sequence[int]) -> dict[int | None, Extent]:
-    batch = value_of(plan.batch_size, plan.script.by_symbol(sizes))
-    rows = enumerate(ir.micro_rows(batch, plan.strategy.microbatches))
-    return {None: (0, batch, *sizes)} | {number: (each.start, each.size, *sizes) for number, each in rows}
+def extents_for(plan: CompiledPlan, sizes: Sequence[int], shards: Shards | None) -> dict[int | None, Extent]:
+    batch, count = value_of(plan.batch_size, plan.script.by_symbol(sizes)), plan.strategy.microbatches
+    extents: dict[int | None, Extent] = {None: (0, batch, *sizes)}
+    if shards is None:
+        return extents | {number: (*rows[:2], *sizes) for number, rows in enumerate(ir.micro_rows(batch, count))}
+    for position, rank in enumerate(each or 0 for each in plan.options.ranks):
+        numbers = range(position, count, len(shards.rows))
+        for number, rows in zip(numbers, ir.micro_rows(shards.rows[rank], len(numbers)), strict=True):
+            extents[number] = (sum(shards.rows[:rank]) + rows.start, rows.size, *shards.sizes[rank])
+    return extents
 
 
 def _add(inputs: list[Any], _: CallState) -> Sequence[Any]:

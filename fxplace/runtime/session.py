@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +21,6 @@ from fxplace.runtime.cluster import Cluster, SingleProcess
 from fxplace.runtime.pinned_pool import PinnedPool
 from fxplace.runtime.workers import Workers
 
-T = TypeVar("T")
 _OUTSIDE_THE_ALLOCATOR = 2**30
 """Bytes that a default budget leaves on a GPU, for NCCL's buffers and the kernels that CUDA loads on first use."""
 
@@ -44,7 +42,7 @@ class Session:
         self._budgets: dict[str, int] | None = None
         self._trace_targets: list[TraceTarget] | None = None
         self._locations: dict[str, list[str]] | None = None
-        self._has_devices = self._has_agreed = False
+        self._has_devices = False
 
     def join(self, cluster: Cluster) -> None:
         """What was found while planning alone does not hold for the ranks."""
@@ -78,23 +76,18 @@ class Session:
             self._trace_targets = trace_targets(self.first_device, self.cluster.all_gather(kind_of(self.first_device)))
         return self._trace_targets
 
-    def locations(self, script: Script) -> dict[str, list[str]]:
+    def locations(self, script: Script, bindings: Bindings) -> dict[str, list[str]]:
         """For each tensor that has no home, its device in every process, as of the first call."""
         if self._locations is None:
-            own = {slot.name: str(slot.device) for slot in script.slots if not slot.has_home}
+            pairs = zip(script.slots, bindings.tensors, strict=True)
+            own = {slot.name: str(tensor.device) for slot, tensor in pairs if not slot.has_home}
             tables = self.cluster.all_gather(own)
             self._locations = {name: [table.get(name, "cpu") for table in tables] for name in own if len(tables) > 1}
         return self._locations
 
-    def agreed(self, found: T | None) -> T | None:
-        """For what each process may find on its own disk: rank 0's, the first time.
-
-        Later, a rank may be planning alone. Then only a single process uses what it found.
-        """
-        if self.rank is None:
-            return found
-        is_first, self._has_agreed = not self._has_agreed, True
-        return self.cluster.all_gather(found)[0] if is_first else None
+    @property
+    def has_planned(self) -> bool:
+        return self._budgets is not None
 
     def budgets(self, bindings: Bindings) -> dict[str, int]:
         """By default, what a device has free at the first plan, plus the state already on it."""

@@ -35,7 +35,7 @@ class StatePlacement:
         self._when_all_at_home: list[object] | None = None
         read = {ir.slot_index(node) for node in plan.graph.find_nodes(op="placeholder")}
         self._fetched_by_gpus = {
-            ir.slot_index(ir.base_of(ir.operand(node)))
+            ir.slot_index(ir.origin_of(ir.operand(node)))
             for node in plan.graph.find_nodes(op="call_function", target=ir.transfer)
             if any((each.type, each.rank) == ("cuda", rank) for each in map(device_of, ir.devices_of(node)))
         }

@@ -48,7 +48,7 @@ class Context:
 
     @property
     def ranks(self) -> list[int | None]:
-        return list(dict.fromkeys(device_of(name).rank for name in self.options.devices))
+        return self.options.ranks
 
     def everywhere(self, slot: Slot | None) -> Devices:
         """Where every process keeps its own copy of a tensor that has no home. None stands for a Python number."""
@@ -69,7 +69,7 @@ class Context:
 
     def is_budgeted(self, device: str) -> bool:
         """Whether it must hold no more than the simulator counts. A host with no budget trades memory for speed."""
-        return not device_of(device).is_host or device in self.options.memory
+        return not device_of(device).is_host or device in self.options.memory or self.strategy.streams_weights
 
     def slot_of(self, node: fx.Node) -> Slot | None:
         index = ir.slot_index(node)

@@ -11,6 +11,7 @@ from fxplace.core import ir
 from fxplace.core.ir import OPAQUE, PARTIAL, Layout, Split
 from fxplace.core.sizes import Dim, shape_of
 from fxplace.passes.support import split_rules
+from fxplace.passes.support.linearity import is_linear
 from fxplace.passes.support.split_rules import tensor_arguments
 
 _JOIN_OF_ACTIVATION = 100
@@ -25,8 +26,25 @@ class Choice(NamedTuple):
     renumbers_rows: bool = False
 
 
+class Ends(NamedTuple):
+    """Where the rows enter and leave a step to which each rank passes its own."""
+
+    inputs: Mapping[fx.Node, Split]
+    stores: Mapping[fx.Node, Split | None]
+    """None takes its value's own split, if that has one."""
+    ragged: frozenset[Any]
+
+
 class Labels:
-    def __init__(self, graph: fx.Graph, seeds: Mapping[fx.Node, Split], batch: Dim, heavy: set[fx.Node]) -> None:
+    def __init__(
+        self,
+        graph: fx.Graph,
+        seeds: Mapping[fx.Node, Split],
+        batch: Dim,
+        heavy: set[fx.Node],
+        ends: Ends,
+        kept_whole: set[fx.Node],
+    ) -> None:
         """`seeds` are whole values that their readers should cut. `heavy` ones depend on the weights."""
         self.choices: dict[fx.Node, Choice] = {}
         self.layouts: dict[fx.Node, Any] = {}
@@ -34,7 +52,8 @@ class Labels:
         self._seeds = seeds
         self._batch = batch
         self._heavy = heavy
-        self._kept_whole: set[fx.Node] = set()
+        self._ends = ends
+        self._kept_whole = kept_whole
         self._push()
         while stranded := self._stranded_opaque_values():
             self._kept_whole |= stranded
@@ -57,9 +76,12 @@ class Labels:
 
     def _push(self) -> None:
         """Carry the batch forward from the inputs."""
-        self.choices, self.layouts = {}, {}
+        self.choices, self.layouts = {}, dict(self._ends.inputs)
         for node in self._nodes:
-            if node.target is operator.getitem:
+            if node in self._ends.stores:
+                if isinstance(split := self._ends.stores[node] or self._offered(ir.operand(node)), Split):
+                    self._choose(node, Choice([split], [split]))
+            elif node.target is operator.getitem:
                 if (parent := ir.operand(node)) in self.layouts:
                     self.layouts[node] = self.layouts[parent][node.args[1]]
             elif node.op == "call_function" and node not in self._kept_whole:
@@ -103,6 +125,10 @@ class Labels:
     def _carry_terms(self, node: fx.Node) -> Choice | None:
         """Add a layer's terms within the micro-batch, so that a weight used many times has one running sum."""
         arguments = tensor_arguments(node)
+        if any(map(self._is_ragged_term, arguments)):  # The terms differ in size, so they cannot be added up yet.
+            offered = list(map(self._offered, arguments))
+            if set(offered) <= {PARTIAL, None} and is_linear(node, [each is PARTIAL for each in offered]):
+                return Choice(offered, [PARTIAL])
         if not arguments or any(self.layouts.get(value) is not PARTIAL for value in arguments):
             return None
         is_sum = node.target is torch.ops.aten.add.Tensor and len(arguments) == 2
@@ -111,12 +137,17 @@ class Labels:
         is_rearranging = split_rules.rule_for(node) in (split_rules.reshape, split_rules.permute)
         return Choice([PARTIAL], [PARTIAL]) if is_rearranging else None
 
+    def _is_ragged_term(self, value: fx.Node) -> bool:
+        return self.layouts.get(value) is PARTIAL and bool(
+            self._ends.ragged and self._ends.ragged & ir.symbols_of(value)
+        )
+
     def _sum_before_views(self) -> None:
         for node in reversed(self._nodes):
             is_carried = node in self.choices and self.choices[node].inputs == [PARTIAL]
-            if is_carried and not any(
-                user in self.choices and PARTIAL in self.choices[user].inputs for user in node.users
-            ):
+            if not is_carried or self._is_ragged_term(ir.operand(node)):
+                continue
+            if not any(user in self.choices and PARTIAL in self.choices[user].inputs for user in node.users):
                 del self.choices[node], self.layouts[node]
 
     def _stranded_opaque_values(self) -> set[fx.Node]:
@@ -138,7 +169,7 @@ class Labels:
             if isinstance(split, Split) and node not in self.layouts and isinstance(node.meta["val"], torch.Tensor):
                 is_join = any(isinstance(self.layouts.get(value), Split) for value in node.all_input_nodes)
                 choices = (choice for choice in self._choices(node, split, None) if OPAQUE not in choice.inputs)
-                if not is_join and (choice := next(choices, None)):
+                if not is_join and node not in self._kept_whole and (choice := next(choices, None)):
                     self._choose(node, choice)
             if node.target is not operator.getitem or node not in self.layouts:
                 for value, layout in self.wanted(node):

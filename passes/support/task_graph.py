@@ -11,6 +11,7 @@ from torch import fx
 from fxplace.core import ir
 from fxplace.passes.grouping import is_reduction
 from fxplace.passes.support.context import Context
+from fxplace.planning.schedule.pacing import pace_weights
 from fxplace.planning.schedule.tasks import Bundle, MemoryStep, Size, Task, TaskGraph
 
 
@@ -39,10 +40,14 @@ def build_tasks(graph: fx.Graph, context: Context) -> TaskGraph:
     bundle_of = {value: number for number, bundle in enumerate(bundles) for value in bundle.values}
     for task in tasks:
         if task.kind in ("compute", "reduce"):
-            _follow_memory(task, bundle_of)
+            _follow_memory(task, bundle_of, context.share)
     _spread_setup(tasks, bundles)
     rows = ir.micro_rows(context.batch, context.strategy.microbatches)
-    return TaskGraph(tasks, bundles, [each.size / each.batch for each in rows])
+    if context.strategy.streams_weights:
+        pace_weights(tasks, bundles, ir.depending_on_data(graph, context.script.slots), context.strategy.prefetches)
+    ranks, shards = context.ranks, context.options.shards
+    by_row = sorted(range(len(rows)), key=lambda microbatch: ranks[microbatch % shards] or 0)
+    return TaskGraph(tasks, bundles, [each.size / each.batch for each in rows], by_row)
 
 
 def _members(graph: fx.Graph, order: dict[fx.Node, int], context: Context) -> dict[Hashable, list[fx.Node]]:
@@ -54,7 +59,7 @@ def _members(graph: fx.Graph, order: dict[fx.Node, int], context: Context) -> di
 
     def producer(node: fx.Node) -> Hashable:
         if node.op == "placeholder":
-            return "load", first_segment[node.meta["read"].commit], ir.devices_of(node)
+            return "load", first_segment[node.meta["read"].commit], ir.devices_of(node), ir.runs_per_microbatch(node)
         if "task" in node.meta:
             return int(node.meta["task"])
         source = producer(ir.base_of(ir.operand(node)))
@@ -72,6 +77,8 @@ def _members(graph: fx.Graph, order: dict[fx.Node, int], context: Context) -> di
             # What shares a message shares its memory, and so is kept until the last of it has been read.
             minded = readers if any(map(context.is_budgeted, ir.devices_of(node))) else readers[:1]
             label = (label, node.meta["segment"], ir.differs_per_microbatch(origin), frozenset(minded))
+        elif node.target is ir.refetch:
+            label = (label, frozenset(labels[reader] for reader in ir.readers_of(node)))
         labels[node] = label
     members: dict[Hashable, list[fx.Node]] = defaultdict(list)
     for node, label in reversed(labels.items()):
@@ -163,7 +170,7 @@ def _bundle(
     return bundles
 
 
-def _follow_memory(task: Task, bundle_of: dict[fx.Node, int]) -> None:
+def _follow_memory(task: Task, bundle_of: dict[fx.Node, int], share: float) -> None:
     """Record what the task allocates and releases, in the order in which its code does."""
     own = set(task.nodes)
     last_read = {ir.base_of(source): node for node in task.nodes for source in node.all_input_nodes}
@@ -186,7 +193,7 @@ def _follow_memory(task: Task, bundle_of: dict[fx.Node, int]) -> None:
             task.memory += [MemoryStep(terms), MemoryStep(released(terms))]
         for value in dying[node]:
             if _is_stored(value):
-                task.kept += value.meta["size"].at(1.0) if value in own and value not in bundle_of else 0
+                task.kept += value.meta["size"].at(share) if value in own and value not in bundle_of else 0
             elif value not in own:
                 is_joined = not task.is_split and ir.differs_per_microbatch(value)
                 task.memory.append(

@@ -37,7 +37,7 @@ def modest_hosts(**changed_rates):
 @pytest.mark.parametrize("size", [2, 4])
 def test_replicas_sum_gradients_in_buckets_while_backward_runs(size):
     for verbs in launch(size, _train_replicated):
-        assert ("allreduce" in verbs) == (size > 2)
+        assert verbs == {"send", "recv"}
 
 
 def _train_replicated():
@@ -86,7 +86,7 @@ def test_replicas_hide_their_copies_only_where_that_repays_the_messages(calls, i
     step = fxplace.compile(world.step, devices=[R0, R1], placement={"*": [R0, R1]}, microbatches=2, cost_model=costs)
     tasks = step.plan(*random_batches((1024, 256), (1024, 256))[0])._compiled_plan.tasks.tasks
     buckets = sum(task.kind == "reduce" for task in tasks) - 1  # One sums the loss.
-    assert (buckets > 1) == is_hidden
+    assert (buckets > 2) == is_hidden, "each home needs one"
 
 
 @pytest.mark.parametrize("size", [2, 4])

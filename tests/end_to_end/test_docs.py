@@ -34,6 +34,7 @@ def run(examples, folder):
                 continue
             with pytest.raises(fxplace.FxplaceError) as raised:
                 exec(program, vars(module))
+                pytest.fail(f"nothing raised {quoted}")
             pattern = ".*".join(map(re.escape, " ".join(quoted.split()).split("...")))
             assert re.fullmatch(pattern, f"{raised.typename}: {raised.value}"), raised.value
 

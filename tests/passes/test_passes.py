@@ -1,12 +1,18 @@
 """Each pass on a tiny graph: what it finds, and what it leaves."""
 
+from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fxplace.core import ir
 from fxplace.driver.pass_list import PASSES
+from fxplace.passes.ragged_sizes import keep_sizes_apart
 from fxplace.passes.support.verifier import VerificationError, verify
 from fxplace.planning.costs import KINDS
 from tests.support.harness import A, B, compiled
@@ -68,7 +74,7 @@ def test_part_backward_ops():
 
 
 def test_find_layers():
-    _, after = around("find_layers")
+    _, after = around("find_layers", placement=None)
     layers = by_module(after, "layer")
     assert layers["0"] == named(after, "tanh")[0].meta["layer"] != layers["2"]
     assert by_module(after, "layer", "weight_grad") == layers
@@ -106,6 +112,24 @@ def test_fit_memory():
     before, after = around("fit_memory", model, placement=None, devices=[A], recompute=True, offload=False)
     again = [node for node in named(after, "tanh") if node.meta.get("is_recomputed")]
     assert len(named(after, "tanh")) - len(named(before, "tanh")) == len(again) > 0
+
+
+def test_keep_sizes_apart():
+    _, graph = around("split_batch", loss=lambda y: (y * torch.arange(6.0)[:, None].cumsum(0)).sum())
+    (positions,), length = named(graph, "arange"), ShapeEnv().create_unbacked_symint()
+    positions.args = (length,)
+    with mock.patch("fxplace.passes.ragged_sizes.varies", lambda size: size is length):
+        script = SimpleNamespace(ragged=frozenset(length.node.expr.free_symbols))
+        keep_sizes_apart(graph, SimpleNamespace(script=script, batch_size=6))
+    assert positions.meta["layout"] is named(graph, "cumsum")[0].meta["layout"] is ir.OPAQUE
+
+
+def test_stream_weights():
+    settings = {"devices": [A, "cpu"], "placement": {"*": A, "*:update": "cpu"}, "memory": {A: 400_000}}
+    model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(12)))
+    _, after = around("stream_weights", model, shape=(2, 128), microbatches=1, **settings)
+    fetches = Counter(ir.operand(node).meta["module"] for node in named(after, "refetch"))
+    assert (fetches["5"], fetches["11"]) == (2, 1), "backward starts with the last layer, which keeps its copy"
 
 
 def test_localize():

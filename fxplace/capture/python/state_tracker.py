@@ -231,6 +231,7 @@ class StateTracker:
     def _swap_number(self, value: Any, name: str, key: object) -> Any:
         position, self._number_count = self._number_count, self._number_count + 1
         if name in self._changing:
+            self.recorder.number_names[position] = name
             return SymbolicScalar(self.recorder, Bound("numbers", position), float if isinstance(value, float) else int)
         self.guards.numbers[position] = (name, self.inventory.bindings.numbers[position], (key,))
         return value

@@ -34,6 +34,8 @@ class ShapeHistory:
     """How often the step has needed a size as a plain int, as `range` does."""
     obstacle: str | None = None
     """Why the step cannot be traced with symbols, if it cannot."""
+    on_ranks: Mapping[int, Sequence[tuple[int, ...]]] = field(default_factory=dict)
+    """By the `id` of a joined tensor of the call in progress: the shape of each rank's part."""
 
     def note_capture(self, names: Sequence[str], shapes: Sequence[torch.Size]) -> None:
         for name, shape in zip(names, shapes, strict=True):
@@ -58,7 +60,8 @@ class ShapeHistory:
         return size > 1 and (is_batch or self.has_changed_beside_batch or not tensor.is_floating_point())
 
     def sizes(self, name: str, tensor: Tensor, dim: int) -> tuple[int, ...]:
-        return tuple(shape[dim] for shape in self.seen[name] if len(shape) == tensor.dim())
+        shapes = (*self.seen[name], *self.on_ranks.get(id(tensor), ()))
+        return tuple(shape[dim] for shape in shapes if len(shape) == tensor.dim())
 
     def _batch_of(self, argument: str, rank: int) -> int | None:
         dim = self.batch_dim.get(argument, 0) if isinstance(self.batch_dim, Mapping) else self.batch_dim

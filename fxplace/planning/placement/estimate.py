@@ -5,31 +5,33 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fxplace.config.devices import Devices
+from fxplace.config.devices import Devices, device_of
 from fxplace.planning.costs import Costs
 from fxplace.planning.placement.owners import deal_owners, owner_among
-from fxplace.planning.placement.workload import Assignment, Block, LayerPhase, Workload
+from fxplace.planning.placement.workload import Assignment, Block, LayerPhase, Strategy, Workload
 
 _EVICTION_SLOWDOWN = 4 / 3
-_DOES_NOT_FIT = 1e6
+DOES_NOT_FIT = 1e6
 
 
 class Estimate:
     """One micro-batch crosses the longest path, and each further one adds the busiest resource's time."""
 
-    def __init__(self, workload: Workload, assignment: Assignment, costs: Costs, budgets: Mapping[str, float]) -> None:
+    def __init__(self, workload: Workload, strategy: Strategy, costs: Costs, budgets: Mapping[str, float]) -> None:
+        """It reads neither the strategy's count of micro-batches nor its owners."""
+        self._strategy = strategy
         self._blocks = workload.blocks
         self._batch = workload.batch
         self._costs = costs
         self._budgets = budgets
-        self._devices = [devices_for(block, assignment) for block in self._blocks]
+        self._devices = [devices_for(block, strategy.assignment) for block in self._blocks]
         self.replicas = max(map(len, self._devices), default=1)
         self._times = np.zeros((len(self._blocks), 2))
         for position, (block, devices) in enumerate(zip(self._blocks, self._devices, strict=True)):
             self._times[position] = max((block.work @ costs.unit_seconds(device) for device in set(devices)), key=sum)
         self._stages = list(dict.fromkeys(self._devices))
         self._resident: dict[str, float] = defaultdict(float)
-        self.owners = deal_owners(workload, assignment)
+        self.owners = deal_owners(workload, strategy.assignment, strategy.streams_weights)
         self._once = self._price_weights(workload)
 
     def _price_weights(self, workload: Workload) -> float:
@@ -40,17 +42,25 @@ class Estimate:
             for slot in block.weights:
                 readers[slot].update(devices)
         busy: dict[str, float] = defaultdict(float)
+        fetched: dict[str, int] = defaultdict(int)
         for slot, weight in workload.weights.items():
-            home = weight.home or owner[weight.first_use]
+            home = owner[weight.first_use]
+            home = weight.home or (device_of(home).host if self._strategy.homes_on_host else home)
             self._resident[home] += weight.resident
             busy[home] += self._costs.seconds(weight.update, home)
             trips = 1 + weight.is_trained
             others = readers[slot] - {home}
             for device in others:
-                self._resident[device] += trips * weight.nbytes
+                nbytes = trips * weight.nbytes
+                fetched[device] = (
+                    max(fetched[device], nbytes) if self._strategy.streams_weights else fetched[device] + nbytes
+                )
             if others:  # Weights travel in bundles, so the latency is not paid for each.
                 bandwidth = self._costs.link(home, max(others)).bandwidth
+                trips += self._strategy.streams_weights
                 busy[home] += trips * len(others).bit_length() * weight.nbytes / bandwidth
+        for device, nbytes in fetched.items():
+            self._resident[device] += nbytes
         return max(busy.values(), default=0.0)
 
     def seconds(self, count: int, may_evict: bool) -> float:
@@ -73,18 +83,20 @@ class Estimate:
             if block.is_split:
                 loads[devices] += seconds * (-(-count // len(devices)) - 1)
         total = max(finish, default=0.0) + max(loads.values(), default=0.0) + self._once
-        return total * self._memory_penalty(count, share, may_evict)
+        return total * self.memory_penalty(count, may_evict)
 
-    def _memory_penalty(self, count: int, share: float, may_evict: bool) -> float:
+    def memory_penalty(self, count: int, may_evict: bool) -> float:
+        """1 if it fits as it is."""
+        share = -(-self._batch // count) / self._batch
         held: dict[str, float] = defaultdict(float)
         for block, devices in zip(self._blocks, self._devices, strict=True):
-            in_flight = min(-(-count // len(devices)), len(self._stages))
+            in_flight = min(-(-count // len(devices)), count if self._strategy.streams_weights else len(self._stages))
             held[devices[0]] += block.saved * (share * in_flight if block.is_split else 1)
         penalty = 1.0
         for device, budget in self._budgets.items():
             room = budget - self._resident[device]
             if room <= 0:
-                return _DOES_NOT_FIT * self._resident[device] / budget
+                return DOES_NOT_FIT * self._resident[device] / budget
             if held[device] > room:
                 penalty = max(penalty, (_EVICTION_SLOWDOWN if may_evict else 4) * (held[device] / room) ** 0.25)
         return penalty

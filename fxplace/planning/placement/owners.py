@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from fxplace.config.devices import Devices, shares_memory
+from fxplace.config.devices import Devices, shares_memory, spans_ranks
 from fxplace.planning.placement.workload import Assignment, Workload
 
 
@@ -11,17 +11,20 @@ def owner_among(devices: Devices, layer: int, owners: Mapping[int, int]) -> str:
     return devices[owners.get(layer, 0) % len(devices)]
 
 
-def deal_owners(workload: Workload, assignment: Assignment) -> dict[int, int]:
+def deal_owners(workload: Workload, assignment: Assignment, streams_weights: bool) -> dict[int, int]:
     """Each replica gets a run of layers of about equal weight, which keeps the messages few.
 
-    The user's own lists are left alone: they promise everything but the micro-batches to their first device.
+    The user's own lists within one process are left alone: they promise all but the micro-batches to their first.
     """
     updated = [weight for weight in workload.weights.values() if weight.update.any()]
-    if any(block.pin for block in workload.blocks) or not all(weight.is_updated_alone for weight in updated):
+    if not all(weight.is_updated_alone for weight in updated):
         return {}
+    pins = {block.layer_phase: block.pin for block in reversed(workload.blocks) if block.pin}
     stages: dict[Devices, dict[int, int]] = defaultdict(lambda: defaultdict(int))
-    for weight in updated:
-        stages[assignment[weight.first_use]][weight.first_use[0]] += weight.resident
+    for weight in workload.weights.values() if streams_weights else updated:
+        devices = pins.get(weight.first_use) or assignment[weight.first_use]
+        if not pins or spans_ranks(devices):
+            stages[devices][weight.first_use[0]] += weight.resident
     owners = {}
     for devices, sizes in stages.items():
         if len(devices) > 1 and not shares_memory(devices[0], devices[-1]):

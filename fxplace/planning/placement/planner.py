@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import networkx as nx
@@ -13,10 +13,13 @@ import numpy as np
 from fxplace.config.devices import Devices, device_of, shares_memory
 from fxplace.planning.costs import Costs, Work
 from fxplace.planning.partition.solver import Infeasible, Machine, balance
-from fxplace.planning.placement.estimate import Estimate
+from fxplace.planning.placement.estimate import DOES_NOT_FIT, Estimate
+from fxplace.planning.placement.owners import deal_owners
 from fxplace.planning.placement.workload import Assignment, LayerPhase, Strategy, Workload
 
 _MOST_AUTOMATIC_MICROBATCHES = 256
+_MOST_A_DEVICE = 16
+"""With many devices, the automatic count goes up to this many for each."""
 _SEARCH_EFFORT = 0.25
 
 
@@ -24,6 +27,8 @@ class Proposal(NamedTuple):
     seconds: float
     family: str
     strategy: Strategy
+    is_data_parallel: bool = False
+    """Whether all accelerators are replicas, with room for their weights."""
 
 
 @dataclass
@@ -36,6 +41,8 @@ class Planner:
     budgets: Mapping[str, float]
     microbatches: int | None
     may_evict: bool
+    shards: int = 1
+    """Every count of micro-batches must be a multiple of this."""
 
     def __post_init__(self) -> None:
         blocks = [block for workload in (self.whole, self.split) if workload for block in workload.blocks]
@@ -46,7 +53,15 @@ class Planner:
         speed = {name: self.costs.seconds(work, name) if blocks else 0.0 for name in self.devices}  # type: ignore[arg-type]
         # Speeds that differ by less than a measurement's noise keep the user's order.
         fastest = min(speed.values()) or 1.0
-        self._ranked = tuple(sorted(self.devices, key=lambda name: round(math.log(max(speed[name] / fastest, 1), 1.5))))
+        # The ranks take turns, as the rows of the micro-batches do.
+        in_turn = sorted(self.devices, key=self._place_in_its_rank) if self.shards > 1 else self.devices
+        self._ranked = tuple(sorted(in_turn, key=lambda name: round(math.log(max(speed[name] / fastest, 1), 1.5))))
+        self._accelerators = tuple(name for name in self._ranked if not device_of(name).is_host) or self._ranked
+        cap = max(_MOST_AUTOMATIC_MICROBATCHES, _MOST_A_DEVICE * len(self.devices))
+        self._most = min(self.split.batch, cap) // self.shards * self.shards if self.split else 1
+
+    def _place_in_its_rank(self, name: str) -> int:
+        return [each for each in self.devices if device_of(each).rank == device_of(name).rank].index(name)
 
     def proposals(self) -> list[Proposal]:
         found, seen = [], []
@@ -54,11 +69,21 @@ class Planner:
             if assignment in seen or self._is_barred(assignment):
                 continue
             seen.append(assignment)
-            timed = [Proposal(seconds, family, strategy) for seconds, strategy in self._price(assignment)]
-            found += sorted(timed, key=lambda proposal: proposal.seconds)[:2]
+            is_data_parallel = len(self._accelerators) > 1 and set(assignment.values()) == {self._accelerators}
+            for strategy in (Strategy(assignment), *self._streaming(assignment)):
+                best = sorted(self._price(strategy), key=lambda priced: priced[0])[:2]
+                name = f"{family} {strategy.streams_weights} {strategy.homes_on_host}"
+                found += [
+                    Proposal(seconds, name, each, is_data_parallel and penalty < DOES_NOT_FIT)
+                    for seconds, penalty, each in best
+                ]
+                if best and best[0][1] == 1:  # It fits, so there is no need for weights to move more.
+                    break
         if self._could_use_all_cores():
             assignment = self._following()
-            seconds = Estimate(self.whole, dict.fromkeys(assignment, ("cpu",)), self.costs, {}).seconds(1, False)
+            seconds = Estimate(self.whole, Strategy(dict.fromkeys(assignment, ("cpu",))), self.costs, {}).seconds(
+                1, False
+            )
             found.append(
                 Proposal(seconds, "all cores", Strategy(assignment, self.microbatches or 1, has_all_cores=True))
             )
@@ -66,15 +91,36 @@ class Planner:
 
     def last_resorts(self) -> Iterator[Strategy]:
         """The strategies that need the least memory. They do not depend on the budgets, so an error can quote them."""
-        count = self.microbatches or (min(self.split.batch, _MOST_AUTOMATIC_MICROBATCHES) if self.split else 1)
+        counts = dict.fromkeys((self.microbatches or self._most, self.microbatches or self.shards))
         assignments = [self._following()]
         if self._is_free:
-            accelerators = [name for name in self._ranked if not device_of(name).is_host] or self._ranked
             with contextlib.suppress(Infeasible):
-                assignments.append(self._solve([(name,) for name in accelerators], "contiguous", by_size=True))
-        for assignment in assignments:
-            for microbatches in dict.fromkeys((count, self.microbatches or 1)):
-                yield Strategy(assignment, microbatches)
+                assignments.append(self._solve([(name,) for name in self._accelerators], "contiguous", by_size=True))
+        for assignment, count in itertools.product(assignments, counts):
+            yield self.with_owners(Strategy(assignment, count))
+        replicas = self._accelerators[: max(counts)] if not self._is_pinned else ()
+        for strategy in self._streaming(dict.fromkeys(self._layer_phases, replicas) if replicas else assignments[0]):
+            width = math.lcm(self.shards, max(map(len, strategy.assignment.values()), default=1))
+            for count in dict.fromkeys((self.microbatches or min(width, self._most), max(counts))):
+                yield self.with_owners(replace(strategy, microbatches=count))
+
+    def with_owners(self, strategy: Strategy) -> Strategy:
+        workload = self.split if self.split and strategy.microbatches > 1 else self.whole
+        return replace(strategy, owners=deal_owners(workload, strategy.assignment, strategy.streams_weights))
+
+    def _streaming(self, assignment: Assignment) -> Iterator[Strategy]:
+        """The forms of a placement in which weights come and go. A pipeline's stages would have to take turns."""
+        stages = {block.pin or assignment[block.layer_phase] for block in self.whole.blocks}
+        if not stages or (len(stages) > 1 and not self._is_pinned):
+            return
+        readers = {name for stage in stages for name in stage}
+        homes = {weight.home for weight in self.whole.weights.values()}
+        has_replicas = any(not shares_memory(stage[0], name) for stage in stages for name in stage[1:])
+        if has_replicas or any(home and not any(shares_memory(home, name) for name in readers) for home in homes):
+            yield Strategy(assignment, streams_weights=True)
+        hosts = {device_of(name).host for name in readers}
+        if None in homes and hosts <= set(self.devices) and not any(device_of(name).is_host for name in readers):
+            yield Strategy(assignment, streams_weights=True, homes_on_host=True)
 
     def _could_use_all_cores(self) -> bool:
         first = self.devices[0]
@@ -84,19 +130,21 @@ class Planner:
             is_one_host and not self._is_pinned and homes <= {None, self._ranked[0]} and self.microbatches in (None, 1)
         )
 
-    def _price(self, assignment: Assignment) -> Iterator[tuple[float, Strategy]]:
+    def _price(self, strategy: Strategy) -> Iterator[tuple[float, float, Strategy]]:
+        """For each count of micro-batches worth trying: the seconds, and the factor in them for lack of memory."""
         is_replicated = self.split is not None and any(
-            len(block.pin or assignment[block.layer_phase]) > 1 for block in self.split.blocks
+            len(block.pin or strategy.assignment[block.layer_phase]) > 1 for block in self.split.blocks
         )
-        if self.split is None or (self.microbatches is None and not is_replicated):
-            seconds = Estimate(self.whole, assignment, self.costs, self.budgets).seconds(1, self.may_evict)
-            yield seconds, Strategy(assignment)
+        if self.split is None or (self.microbatches is None and not is_replicated and self.shards == 1):
+            whole = Estimate(self.whole, strategy, self.costs, self.budgets)
+            yield whole.seconds(1, self.may_evict), whole.memory_penalty(1, self.may_evict), strategy
         if self.split is not None:
-            estimate = Estimate(self.split, assignment, self.costs, self.budgets)
-            most = min(self.split.batch, _MOST_AUTOMATIC_MICROBATCHES)
-            automatic = {min(most, estimate.replicas << power) for power in range(most.bit_length() + 1)} - {1}
+            estimate = Estimate(self.split, strategy, self.costs, self.budgets)
+            least = math.lcm(estimate.replicas, self.shards)
+            automatic = {min(self._most, least << power) for power in range(self._most.bit_length() + 1)} - {1}
             for count in [self.microbatches] if self.microbatches else sorted(automatic):
-                yield estimate.seconds(count, self.may_evict), Strategy(assignment, count, estimate.owners)
+                counted = replace(strategy, microbatches=count, owners=estimate.owners)
+                yield estimate.seconds(count, self.may_evict), estimate.memory_penalty(count, self.may_evict), counted
 
     def _is_barred(self, assignment: Assignment) -> bool:
         return self._is_free and any(
@@ -115,7 +163,11 @@ class Planner:
         most_replicas = (self.microbatches or self.split.batch) if self.split and not self._is_pinned else 1
         layers = len({layer for layer, _ in self._layer_phases})
         total = len(self._ranked)
-        sizes = {total, *(size for size in (2, 3, 4, 8, 16, 32, 64, 128) if total / 8 <= size < total)}
+        sizes = {
+            total,
+            len(self._accelerators),
+            *(size for size in (2, 3, 4, 8, 16, 32, 64, 128) if total / 8 <= size < total),
+        }
         shapes = [
             ("contiguous", size // replicas, replicas)
             for size in sorted(sizes)
@@ -148,6 +200,8 @@ class Planner:
         return not device_of(home).is_host or device_of(self._ranked[0]).is_host
 
     def _solve(self, stages: list[Devices], family: str, by_size: bool = False) -> Assignment:
+        if len(stages) == 1 and not self._is_pinned:  # If it does not fit, its weights may yet be streamed.
+            return dict.fromkeys(self._layer_phases, stages[0])
         graph = self._solver_graph(stages, is_parted=family == "parted", by_size=by_size)
         machines = [
             Machine(math.inf if by_size else min(self.budgets.get(name, math.inf) for name in stage))

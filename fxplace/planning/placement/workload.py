@@ -66,3 +66,12 @@ class Strategy:
     """Whether tasks are cut into pieces, so that copies go on beside them. Each piece costs a hand-over."""
     evicted: Mapping[str, float] = field(default_factory=dict)
     """For each device, the share of its saved activations to recompute or offload. From 1 to 2, it does both."""
+    streams_weights: bool = False
+    """Whether a layer's weights are fetched for its forward, and again for its backward, and freed after each."""
+    homes_on_host: bool = False
+    """Whether the parameters that no rule has placed live on the host."""
+
+    @property
+    def policy(self) -> str:
+        """The scheduler's. Under any other, several micro-batches would keep all streamed weights alive at once."""
+        return "layerwise" if self.streams_weights else self.schedule

@@ -4,6 +4,7 @@ An instruction waits only for instructions before it in that order, so no schedu
 keep it too, which is what NCCL needs, since it matches them by order alone.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +13,8 @@ from typing import Literal, NamedTuple
 from fxplace.config.devices import device_of, shares_memory
 from fxplace.planning.schedule.unroll import Buffer, TaskInstance
 
-Verb = Literal["run", "depart", "fetch", "send", "receive", "reduce", "land", "release", "wait"]
-COMMUNICATION = ("send", "receive", "reduce")
+Verb = Literal["run", "depart", "fetch", "send", "receive", "reduce", "broadcast", "land", "release", "wait"]
+COMMUNICATION = ("send", "receive", "reduce", "broadcast")
 
 
 class Ticket(NamedTuple):
@@ -31,7 +32,7 @@ class Instruction:
     """
     - `run` computes.
     - `depart` marks the point on the source's stream from which a copy may start, and `fetch` starts it.
-    - `send`, `receive` and `reduce` start an exchange between processes.
+    - `send`, `receive`, `reduce` and `broadcast` start an exchange between processes.
     - `land` makes the device wait for a copy or an exchange. `release` does so at a copy's source, and frees that.
     - `wait` makes the worker wait for another worker.
     """
@@ -52,16 +53,18 @@ class Sequencer:
         self._budgeted = budgeted
         self._prefetches = prefetches
         self._instance_count = 0
-        self._instructions: list[Instruction] = []
+        self._by_rank: dict[int | None, list[Instruction]] = defaultdict(list)
+        self._places: dict[Instruction, int] = {}
+        """In the global order. One that was put ahead of another has the same place."""
         self._arrivals: dict[Buffer, list[Instruction]] = {}
         """For a buffer that is on its way, the instructions that its device has yet to take."""
-        self._last_instructions: list[Instruction] = []
+        self._last_instructions: dict[Instruction, None] = {}
         self._fences: dict[str, list[Instruction]] = defaultdict(list)
         self._sending: dict[str, list[Instruction]] = defaultdict(list)
 
     def sequence(self, instances: Sequence[TaskInstance]) -> list[Instruction]:
         """The instructions of one segment, from its task instances in order of their simulated start."""
-        self._instructions, self._last_instructions = [], []
+        self._by_rank, self._places, self._last_instructions = defaultdict(list), {}, {}
         following: dict[int, TaskInstance] = {}
         upcoming: dict[str, TaskInstance] = {}
         for position, instance in reversed(list(enumerate(instances))):
@@ -72,8 +75,10 @@ class Sequencer:
         for position, instance in enumerate(instances):
             self._instance_count += 1
             self._await(instance.reads)
-            if instance.kind == "collective":
-                self._add_collective(instance)
+            if instance.kind == "reduce":
+                self._add_reduce(instance)
+            elif instance.kind == "broadcast":
+                self._add_broadcast(instance)
             elif instance.is_copy:
                 self._add_copy(instance)
             else:
@@ -85,25 +90,30 @@ class Sequencer:
             self._emit(instruction)
         self._fences.clear()
         self._sending.clear()
-        return _take_turns(self._instructions, self._instance_count)
+        in_order = sorted(itertools.chain(*self._by_rank.values()), key=self._places.__getitem__)
+        return _take_turns(in_order, self._instance_count)
+
+    def _append(self, instruction: Instruction) -> None:
+        self._by_rank[device_of(instruction.device).rank].append(instruction)
+        self._places[instruction] = len(self._places)
 
     def _emit(self, instruction: Instruction) -> None:
         verb, device, instance = instruction.verb, instruction.device, instruction.instance
         if verb == "run" or verb == "fetch":
             for fetch in self._fences.pop(device, ()):
-                fetch.signals.append(ticket := Ticket(self._instance_count, f"fence {len(self._instructions)}"))
-                self._instructions.append(Instruction("wait", device, fetch.instance, after=[ticket]))
-        self._instructions.append(instruction)
+                fetch.signals.append(ticket := Ticket(self._instance_count, f"fence {len(self._places)}"))
+                self._append(Instruction("wait", device, fetch.instance, after=[ticket]))
+        self._append(instruction)
         if verb == "run":
             for finish in self._sending.pop(device, ()):
-                self._last_instructions.remove(finish)
-                self._instructions.append(finish)
+                del self._last_instructions[finish]
+                self._append(finish)
         elif verb == "fetch" and instance.leaves_accelerator:
             release = Instruction("release", instance.source, instance, instruction.writes[1:])
             if self._prefetches:
                 self._finish_later(release)
             else:
-                self._instructions.append(release)
+                self._append(release)
         elif verb == "fetch" and device != instance.source and instance.source in self._budgeted:
             others = [each for each in self._fences[instance.source] if each.device != device]
             self._fences[instance.source] = [*others, instruction]
@@ -145,11 +155,11 @@ class Sequencer:
 
     def _finish_later(self, finish: Instruction) -> None:
         """A sender holds its buffer until it has waited for the send, which a budgeted device does one task later."""
-        self._last_instructions.append(finish)
+        self._last_instructions[finish] = None
         if finish.device in self._budgeted:
             self._sending[finish.device].append(finish)
 
-    def _add_collective(self, instance: TaskInstance) -> None:
+    def _add_reduce(self, instance: TaskInstance) -> None:
         for buffer in instance.reads:
             ticket = Ticket(self._instance_count, f"reducing on {buffer.device}")
             self._post_early(Instruction("reduce", buffer.device, instance, [buffer], [ticket]))
@@ -158,24 +168,38 @@ class Sequencer:
                     Instruction("land", instance.device, instance, [ticket], list(instance.writes))
                 ]
             else:
-                self._last_instructions.append(Instruction("land", buffer.device, instance, [ticket]))
+                self._finish_later(Instruction("land", buffer.device, instance, [ticket]))
+
+    def _add_broadcast(self, instance: TaskInstance) -> None:
+        sent = Ticket(self._instance_count, "sent")
+        self._emit(Instruction("broadcast", instance.device, instance, list(instance.reads), [sent]))
+        self._finish_later(Instruction("land", instance.device, instance, [sent]))
+        for device in instance.members[1:]:
+            moving = Ticket(self._instance_count, f"moving to {device}")
+            self._post_early(Instruction("broadcast", device, instance, [], [moving]))
+            buffers = [buffer._replace(device=device) for buffer in instance.reads]
+            pending = [Instruction("land", device, instance, [moving], [*buffers])]
+            self._arrivals.update(dict.fromkeys(buffers, pending))
 
     def _post_early(self, exchange: Instruction) -> None:
         """Start a receive or a sum as early as its data and the order of exchanges allow, to overlap with tasks.
 
         A receive takes memory, so a budgeted device posts it only one task ahead.
         """
-        rank, place = device_of(exchange.device).rank, len(self._instructions)
-        for position in reversed(range(len(self._instructions))):
-            instruction = self._instructions[position]
-            is_earlier_exchange = instruction.verb in COMMUNICATION and device_of(instruction.device).rank == rank
-            if is_earlier_exchange or any(key in instruction.writes for key in exchange.reads):
+        own, place = self._by_rank[device_of(exchange.device).rank], None
+        for position in reversed(range(len(own))):
+            instruction = own[position]
+            if instruction.verb in COMMUNICATION or any(key in instruction.writes for key in exchange.reads):
                 break
             if instruction.device == exchange.device and instruction.verb == "run":
                 place = position
-                if exchange.verb == "receive" and exchange.device in self._budgeted:
+                if not exchange.reads and exchange.device in self._budgeted:
                     break
-        self._instructions.insert(place, exchange)
+        if place is None:
+            self._append(exchange)
+        else:
+            self._places[exchange] = self._places[own[place]]
+            own.insert(place, exchange)
 
 
 def _take_turns(instructions: list[Instruction], serial: int) -> list[Instruction]:

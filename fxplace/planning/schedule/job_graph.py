@@ -17,6 +17,8 @@ class Job(NamedTuple):
     role: Role  # A fused backward is "input_grad".
     microbatch: int | None  # None: once a step.
     delay: float = 0.0  # Latency after its end before another resource may use the result.
+    ports: tuple[str, ...] = ()  # What a copy takes besides its link, and shares with other links.
+    window: int = 0  # Orders the jobs under the policy "layerwise".
 
 
 @dataclass

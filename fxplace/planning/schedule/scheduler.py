@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from itertools import pairwise
 
 from fxplace.planning.schedule.job_graph import Job, JobGraph, Role, Stage
 
@@ -35,6 +36,8 @@ def schedule(jobs: Sequence[Job], policy: str, in_flight: int | None = None) -> 
     `in_flight` replaces the policy's cap: none for gpipe, p - s on stage s of p for 1f1b, and p for zero-bubble.
     A device with work on both sides of a join has to hold every micro-batch, so caps count each side apart.
     """
+    if policy == "layerwise":
+        return _layerwise(JobGraph(jobs))
     if policy not in POLICIES:
         raise ValueError(f"unknown schedule {policy!r}. Choose one of {', '.join(POLICIES)}.")
     if in_flight is not None and in_flight < 1:
@@ -46,6 +49,18 @@ def schedule(jobs: Sequence[Job], policy: str, in_flight: int | None = None) -> 
     candidates = _candidate_turns(graph, stages, caps, policy)
     timelines = (_ListScheduler(graph, ranking, stages, caps, turns).run() for turns in candidates)
     return min(timelines, key=lambda timeline: timeline.makespan)
+
+
+def _layerwise(graph: JobGraph) -> Timeline:
+    """For streamed weights. A device takes all of its micro-batches through one window before it starts the next."""
+    jobs = graph.jobs
+    ranking = sorted(range(len(jobs)), key=lambda index: (jobs[index].window, jobs[index].microbatch or 0))
+    by_device = defaultdict(list)
+    for index in ranking:
+        if jobs[index].role != "copy" and jobs[index].microbatch is not None:
+            by_device[jobs[index].resource].append(index)
+    turns = [turn for own in by_device.values() for turn in pairwise(own)]
+    return _ListScheduler(graph, ranking, [], [], turns).run()
 
 
 def _default_cap(stage: Stage, policy: str) -> int:
@@ -234,8 +249,14 @@ class _ListScheduler:
         # Jobs that take no time go first: what they release should compete for this same instant.
         instant = [resource for resource in self._can_start if jobs[ranking[ready[resource][0]]].duration == 0]
         for resource in instant or list(self._can_start):
-            del self._can_start[resource]
-            self._begin(ranking[heappop(ready[resource])])
+            while resource in self._can_start:
+                job = jobs[index := ranking[rank := heappop(ready[resource])]]
+                if taken := next((each for each in (job.resource, *job.ports) if each in self._busy), None):
+                    heappush(ready[taken], rank)  # It is looked at again when that comes free.
+                else:
+                    self._begin(index)
+                if not ready[resource]:
+                    self._can_start.pop(resource, None)
 
     def _offer(self, index: int) -> None:
         job = self._graph.jobs[index]
@@ -259,7 +280,9 @@ class _ListScheduler:
         end = self._now + job.duration
         self._order.append(index)
         self._start[index], self._end[index] = self._now, end
-        self._busy.add(job.resource)
+        for resource in (job.resource, *job.ports):
+            self._busy.add(resource)
+            self._can_start.pop(resource, None)
         heappush(self._events, (end, ~index))
         for consumer in self._graph.consumers[index]:
             arrival = end if jobs[consumer].resource == job.resource else end + job.delay
@@ -276,10 +299,11 @@ class _ListScheduler:
             self._release(self._admissions.advance(visit))
 
     def _finish(self, index: int) -> None:
-        resource = self._graph.jobs[index].resource
-        self._busy.remove(resource)
-        if self._ready[resource]:
-            self._can_start[resource] = None
+        job = self._graph.jobs[index]
+        for resource in (job.resource, *job.ports):
+            self._busy.remove(resource)
+            if self._ready[resource]:
+                self._can_start[resource] = None
         if (visit := self._admissions.visit_of[index]) >= 0:
             self._release(self._admissions.advance(visit))
 

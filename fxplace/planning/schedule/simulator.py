@@ -8,16 +8,10 @@ from typing import NamedTuple
 from fxplace.config.devices import shares_memory
 from fxplace.planning.costs import Costs, Work
 from fxplace.planning.schedule.instructions import Instruction, Key, Sequencer
+from fxplace.planning.schedule.pricing import CALLS_A_MESSAGE, jobs_for
 from fxplace.planning.schedule.scheduler import Job, Timeline, schedule
 from fxplace.planning.schedule.tasks import TaskGraph
-from fxplace.planning.schedule.unroll import (
-    CALLS_A_MESSAGE,
-    Buffer,
-    TaskInstance,
-    Unrolling,
-    interpreter_seconds,
-    jobs_for,
-)
+from fxplace.planning.schedule.unroll import Buffer, TaskInstance, Unrolling
 
 _CALLS_TO_GUARD_A_SLOT = 8
 
@@ -81,14 +75,14 @@ def simulate(graph: TaskGraph, setting: Setting, costs: Costs) -> Simulation:
     for segment, commit in enumerate(setting.commits):
         loads.append([instance for instance in by_segment[segment] if instance.kind == "load"])
         instances = [instance for instance in by_segment[segment] if instance.kind != "load"]
-        jobs = jobs_for(instances, graph, costs, setting.priced_as)
+        jobs, python = jobs_for(instances, graph, costs, setting.priced_as)
         timeline = schedule(jobs, setting.policy)
         instructions.append(sequencer.sequence([instances[job] for job in _issue_order(jobs, timeline)]))
         spans += [
             Span(jobs[job].resource, now + timeline.start[job], now + timeline.end[job], instances[job])
             for job in timeline.order
         ]
-        now += max(timeline.makespan, interpreter_seconds(instances, graph, costs)) + (barrier if instances else 0.0)
+        now += max(timeline.makespan, python) + (barrier if instances else 0.0)
         updates = [Span(device, now, now + costs.seconds(work, device), None) for device, work in commit.work.items()]
         spans += updates
         now = max((span.end for span in updates), default=now)
@@ -120,11 +114,12 @@ def _issue_order(jobs: Sequence[Job], timeline: Timeline) -> list[int]:
         job, start = jobs[index], timeline.start[index]
         keys[index] = (start, position)
         if job.role == "copy":
-            ahead = [last_on_link[job.resource]] if job.resource in last_on_link else []
-            if ahead and timeline.end[ahead[0]] == start:
+            taken = (job.resource, *job.ports)
+            ahead = {last_on_link[each] for each in taken if each in last_on_link}
+            if any(timeline.end[earlier] == start for earlier in ahead):
                 start = max((timeline.end[need] for need in job.needs), default=0.0)
             keys[index] = max([(start, -1), *(keys[earlier] for earlier in (*ahead, *job.needs))])
-            last_on_link[job.resource] = index
+            last_on_link.update(dict.fromkeys(taken, index))
     return sorted(timeline.order, key=keys.__getitem__)
 
 
@@ -153,7 +148,7 @@ class _Ledger:
 
     def take(self, instruction: Instruction) -> None:
         instance = instruction.instance
-        if instruction.verb in ("depart", "send", "reduce"):
+        if instruction.verb in ("depart", "send", "reduce", "broadcast") and instruction.reads:
             self._held[instruction.writes[0]] = instruction.reads
             return
         if instruction.verb == "run" and instance.kind == "compute":
@@ -167,7 +162,10 @@ class _Ledger:
             if instruction.verb == "fetch" and instance.leaves_accelerator:
                 self._held[instruction.writes[1]] = instruction.reads
                 return
-        elif instance.kind in ("add", "collective") and instruction.writes:
+        elif instruction.verb == "broadcast":
+            self._allocate([buffer._replace(device=instruction.device) for buffer in instance.reads])
+            self._note(instruction.device, self.used[instruction.device], self._spans[id(instance)].start)
+        elif instance.kind in ("add", "reduce") and instruction.writes:
             self._allocate(instance.writes)
         self._release(instruction.reads)
 

@@ -63,6 +63,8 @@ class Task:
     """The bytes that it makes for the caller's thread alone."""
     is_setup: bool = False
     """Work on the inputs alone, such as counting labels, which runs ahead of the pipeline."""
+    window: int = 0
+    """Where weights are streamed: the run of tasks, all of whose micro-batches use one fetch of their weights."""
 
 
 @dataclass
@@ -72,6 +74,8 @@ class TaskGraph:
     bundles: list[Bundle]
     shares: list[float]
     """Each micro-batch's share of the rows."""
+    by_row: list[int]
+    """The micro-batches in the order of their rows."""
 
     def share(self, microbatch: int | None) -> float:
         return 1.0 if microbatch is None else self.shares[microbatch]

@@ -1,20 +1,12 @@
-"""Unrolls tasks into instances, one for each micro-batch and replica, and prices them for the scheduler."""
+"""Unrolls tasks into instances, one for each micro-batch and replica."""
 
-from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from fxplace.config.devices import device_of, shares_memory
-from fxplace.planning.costs import Costs
-from fxplace.planning.schedule.scheduler import Job
 from fxplace.planning.schedule.tasks import Task, TaskGraph
-
-# The runtime's own Python, in the cost model's `calls`, as profiles of steps of tiny ops show it.
-_CALLS_AN_INSTRUCTION = 20
-CALLS_A_MESSAGE = 70
-_CALLS_A_TENSOR = 1
-"""For each that a task takes or returns, or that a message holds."""
 
 
 class Buffer(NamedTuple):
@@ -27,8 +19,8 @@ class Buffer(NamedTuple):
 
 @dataclass
 class TaskInstance:
-    kind: Literal["load", "compute", "copy", "relay", "add", "collective"]
-    """A relay copies a bundle as it is. `add` sums two running sums on one device, `collective` those of processes."""
+    kind: Literal["load", "compute", "copy", "relay", "add", "reduce", "broadcast"]
+    """A relay copies a bundle as it is, and `add` sums two running sums on one device. The last two are collectives."""
     task: int
     microbatch: int | None
     device: str
@@ -36,6 +28,19 @@ class TaskInstance:
     writes: list[Buffer] = field(default_factory=list)
     is_first: bool = True
     """Whether it starts its task's running sums on its device."""
+    members: tuple[str, ...] = ()
+    """A collective's devices, one in each process. The first is `device`, its root."""
+
+    @property
+    def moved(self) -> list[Buffer]:
+        """What one message of it holds."""
+        return self.reads if self.kind == "broadcast" else self.writes
+
+    def hops(self) -> list[tuple[str, str]]:
+        """The source and the target of each copy that it makes. A collective passes its data along a chain."""
+        if self.members:
+            return list(itertools.pairwise(self.members[:: -1 if self.kind == "reduce" else 1]))
+        return [(self.source, self.device)] if self.is_copy and self.source != self.device else []
 
     @property
     def is_copy(self) -> bool:
@@ -84,7 +89,7 @@ class Unrolling:
                 if bundles[bundle].kind != "each":
                     instance.reads.append(Buffer(bundle, None, device))
                 else:  # A task that is not split joins every micro-batch.
-                    wanted = range(self._count) if microbatch is None else [microbatch]
+                    wanted = self._graph.by_row if microbatch is None else [microbatch]
                     instance.reads += [Buffer(bundle, each, device) for each in wanted]
             instance.is_first = device not in running
             instance.reads += running.get(device, [])
@@ -98,26 +103,54 @@ class Unrolling:
         bundles = self._graph.bundles
         sources = self._graph.tasks[bundles[task.inputs[0]].producer].devices
         is_each = bundles[task.inputs[0]].kind == "each"
-        holders: list[str] = []
-        for microbatch, target in self._dealt(task):
+        dealt = self._dealt(task)
+        ranks, supplied = ({device_of(name).rank for name in names} for names in (task.devices, sources))
+        if not task.is_split and len(ranks) > 1 and not ranks <= supplied:
+            yield from self._spread(index, task, sources)
+            return
+        for microbatch, target in dealt:
             source = (
                 sources[microbatch % len(sources)] if is_each and microbatch is not None else nearest(sources, target)
             )
-            writes = [Buffer(bundle, microbatch, target) for bundle in task.outputs]
-            if microbatch is None and device_of(source).rank != device_of(target).rank:
-                # Across processes a broadcast spreads as a tree, and enters each process once.
-                parent = nearest(holders or [source], target)
-                if device_of(parent).rank != device_of(target).rank:
-                    position = len(holders) + 1
-                    parent = [source, *holders][position - (1 << (position.bit_length() - 1))]
-                holders.append(target)
-                if parent != source:
-                    yield TaskInstance(
-                        "relay", index, None, target, [each._replace(device=parent) for each in writes], writes
-                    )
-                    continue
             reads = [Buffer(bundle, microbatch if is_each else None, source) for bundle in task.inputs]
-            yield TaskInstance("copy", index, microbatch, target, reads, writes)
+            yield TaskInstance("copy", index, microbatch, target, reads, _buffers(task.outputs, microbatch, target))
+
+    def _spread(self, index: int, task: Task, sources: Sequence[str]) -> Iterator[TaskInstance]:
+        """Bring a whole value to several processes. It enters each once."""
+
+        def copy(target: str) -> TaskInstance:
+            reads = _buffers(task.inputs, None, nearest(sources, target))
+            return TaskInstance("copy", index, None, target, reads, _buffers(task.outputs, None, target))
+
+        def relay(source: str, target: str) -> TaskInstance:
+            reads = _buffers(task.outputs, None, source)
+            return TaskInstance("relay", index, None, target, reads, _buffers(task.outputs, None, target))
+
+        supplied = {device_of(source).rank for source in sources}
+        gates: dict[int | None, str] = {}
+        for target in task.devices:
+            if device_of(target).rank in supplied:
+                yield copy(target)
+            else:
+                gates.setdefault(device_of(target).rank, target)
+        # Each source starts with the process after its own, so that no one process relays for them all.
+        start = device_of(sources[0]).rank or 0
+        remote = [gates[rank] for rank in sorted(gates, key=lambda rank: ((rank or 0) < start, rank))]
+        root = next((target for target in task.devices if device_of(target).rank in supplied), None)
+        if root is None:
+            yield copy(root := remote.pop(0))
+        members = (root, *remote)
+        if _takes_a_collective(members):
+            writes = [buffer for target in remote for buffer in _buffers(task.outputs, None, target)]
+            yield TaskInstance(
+                "broadcast", index, None, root, _buffers(task.outputs, None, root), writes, members=members
+            )
+        else:
+            for position, target in enumerate(remote, start=1):
+                yield relay(members[position - (1 << (position.bit_length() - 1))], target)
+        for target in task.devices:
+            if (gate := gates.get(device_of(target).rank, target)) != target:
+                yield relay(gate, target)
 
     def _reduce(self, index: int, task: Task) -> Iterator[TaskInstance]:
         """Sum within each process, then across processes."""
@@ -128,11 +161,12 @@ class Unrolling:
             own, rank = Buffer(bundle, None, device), device_of(device).rank
             sums[rank] = (yield from self._add(index, sums[rank], own)) if rank in sums else own
         total, *others = sums.values()
-        if len(others) == 1:  # One message does it, with half the traffic of an all-reduce.
-            total = yield from self._add(index, total, others[0])
-        elif others:
+        if _takes_a_collective(members := tuple(each.device for each in sums.values())):
             total = total._replace(microbatch=next(self._spare_ids))
-            yield TaskInstance("collective", index, None, total.device, list(sums.values()), [total])
+            yield TaskInstance("reduce", index, None, total.device, list(sums.values()), [total], members=members)
+        else:
+            for other in others:
+                total = yield from self._add(index, total, other)
         if total.device != root:  # A batch with fewer rows than there are replicas may leave the root without any.
             arrived = Buffer(bundle, next(self._spare_ids), root)
             yield TaskInstance("relay", index, None, root, [total], [arrived])
@@ -148,80 +182,10 @@ class Unrolling:
         return summed
 
 
-def instance_bytes(instance: TaskInstance, graph: TaskGraph) -> float:
-    return sum(graph.bundles[buffer.bundle].size.at(graph.share(instance.microbatch)) for buffer in instance.writes)
+def _buffers(bundles: Sequence[int], microbatch: int | None, device: str) -> list[Buffer]:
+    return [Buffer(bundle, microbatch, device) for bundle in bundles]
 
 
-def jobs_for(
-    instances: Sequence[TaskInstance], graph: TaskGraph, costs: Costs, priced_as: Mapping[str, str]
-) -> list[Job]:
-    """One job for each of a segment's instances. What earlier segments wrote is there from the start."""
-    writer = {buffer: position for position, instance in enumerate(instances) for buffer in instance.writes}
-    of_task = {(instance.task, instance.microbatch): position for position, instance in enumerate(instances)}
-    seconds: dict[tuple[int, str, float], float] = {}
-    handling = _handling_calls(instances, graph, writer)
-    jobs = []
-    for position, instance in enumerate(instances):
-        task, share = graph.tasks[instance.task], graph.share(instance.microbatch)
-        needs = {writer[buffer] for buffer in instance.reads if buffer in writer}
-        needs.update(
-            of_task[earlier, instance.microbatch] for earlier in task.after if (earlier, instance.microbatch) in of_task
-        )
-        microbatch = None if task.is_setup else instance.microbatch
-        if instance.is_copy or instance.kind == "collective":
-            source = instance.reads[-1].device
-            link = costs.link(source, instance.device)
-            duration = (
-                instance_bytes(instance, graph)
-                / link.bandwidth
-                * (2 - 2 / len(instance.reads) if instance.kind == "collective" else 1)
-            )
-            jobs.append(
-                Job(f"{source} > {instance.device}", duration, tuple(sorted(needs)), "copy", microbatch, link.latency)
-            )
-            continue
-        key = (instance.task, instance.device, share)
-        if key not in seconds:
-            seconds[key] = costs.seconds(task.work, priced_as.get(instance.device, instance.device), share)
-        duration = (
-            3 * instance_bytes(instance, graph) / costs.rates(instance.device).bytes
-            if instance.kind == "add"
-            else seconds[key]
-        )
-        if duration and device_of(instance.device).is_host:  # An accelerator computes while its worker is in Python.
-            duration += costs.python_seconds(handling[position], instance.device)
-        jobs.append(Job(instance.device, duration, tuple(sorted(needs)), task.role, microbatch))
-    return jobs
-
-
-def interpreter_seconds(instances: Sequence[TaskInstance], graph: TaskGraph, costs: Costs) -> float:
-    """The Python of the busiest process. Its workers share one GIL, so no segment can take less than this."""
-    writer = {buffer: position for position, instance in enumerate(instances) for buffer in instance.writes}
-    calls: dict[str, float] = defaultdict(float)
-    for instance, own in zip(instances, _handling_calls(instances, graph, writer), strict=True):
-        calls[instance.device] += own
-    seconds: dict[int | None, float] = defaultdict(float)
-    for device, count in calls.items():
-        seconds[device_of(device).rank] += costs.python_seconds(count, device)
-    return max(seconds.values(), default=0.0)
-
-
-def _handling_calls(instances: Sequence[TaskInstance], graph: TaskGraph, writer: dict[Buffer, int]) -> list[float]:
-    """What each instance's worker spends in Python, on it and on the copies that it makes or reads."""
-    reader = {
-        buffer: position for position, instance in reversed(list(enumerate(instances))) for buffer in instance.reads
-    }
-    counts = [len(bundle.values) for bundle in graph.bundles]
-    calls = [float(_CALLS_AN_INSTRUCTION)] * len(instances)
-    for position, instance in enumerate(instances):
-        if not (instance.is_copy or instance.kind == "collective"):
-            calls[position] += _CALLS_A_TENSOR * sum(
-                counts[buffer.bundle] for buffer in (*instance.reads, *instance.writes)
-            )
-        else:
-            source, taker = instance.reads[-1], reader.get(instance.writes[0], position)
-            is_message = device_of(source.device).rank != device_of(instance.device).rank
-            tensors = sum(counts[buffer.bundle] for buffer in instance.writes)
-            for payer in (writer.get(source, taker), taker):
-                calls[payer] += CALLS_A_MESSAGE + _CALLS_A_TENSOR * tensors if is_message else _CALLS_AN_INSTRUCTION / 2
-    return calls
+def _takes_a_collective(members: Sequence[str]) -> bool:
+    """Between hosts, plain messages do. gloo's `reduce` sends a quarter more, and its `broadcast` is the same tree."""
+    return len(members) > 2 and not any(device_of(name).is_host for name in members)

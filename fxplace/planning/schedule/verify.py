@@ -1,7 +1,10 @@
 """Proves a schedule free of deadlock, of use after free, and of crossed messages."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+
+import networkx as nx
 
 from fxplace.config.devices import device_of
 from fxplace.planning.schedule.instructions import COMMUNICATION, Instruction, Key
@@ -60,7 +63,7 @@ def _replay(instructions: Sequence[Instruction], parties: Parties, written: dict
 
 def _verify_parties(parties: Parties) -> None:
     for first, *others in parties.values():
-        expected = ["reduce"] * len(first.instance.reads) if first.verb == "reduce" else ["receive", "send"]
+        expected = [first.verb] * len(first.instance.members) or ["receive", "send"]
         if sorted(instruction.verb for instruction in (first, *others)) != expected:
             raise ScheduleError(f"{_describe(first)} on {first.device} has no partner in another process")
 
@@ -78,8 +81,8 @@ def _take(instruction: Instruction, written: dict[Key, str]) -> None:
 
 
 def _verify_message_order(instructions: Sequence[Instruction], parties: Parties) -> None:
-    """NCCL matches by order, so any two processes must start the exchanges that they share in the same order."""
-    orders: dict[tuple[int | None, int | None], list[int]] = defaultdict(list)
+    """NCCL matches by order, so some one order of the exchanges must agree with that of every process."""
+    orders: dict[int | None, list[int]] = defaultdict(list)
     previous: dict[int | None, Instruction] = {}
     for instruction in instructions:
         if instruction.verb in COMMUNICATION:
@@ -87,11 +90,11 @@ def _verify_message_order(instructions: Sequence[Instruction], parties: Parties)
             earlier, previous[rank] = previous.get(rank, instruction), instruction
             if earlier.device != instruction.device and not set(earlier.signals) & set(instruction.after):
                 raise ScheduleError(f"the workers of rank {rank} may start {_describe(instruction)} out of turn")
-            for peer in {device_of(party.device).rank for party in parties[id(instruction.instance)]} - {rank}:
-                orders[rank, peer].append(id(instruction.instance))
-    for (rank, peer), order in list(orders.items()):
-        if order != orders[peer, rank]:
-            raise ScheduleError(f"ranks {rank} and {peer} start their exchanges in different orders")
+            orders[rank].append(id(instruction.instance))
+    graph: nx.DiGraph[int] = nx.DiGraph(edge for order in orders.values() for edge in itertools.pairwise(order))
+    if not nx.is_directed_acyclic_graph(graph):
+        ranks = sorted({device_of(each.device).rank or 0 for edge in nx.find_cycle(graph) for each in parties[edge[0]]})
+        raise ScheduleError(f"ranks {' and '.join(map(str, ranks))} start their exchanges in different orders")
 
 
 def _describe(instruction: Instruction) -> str:

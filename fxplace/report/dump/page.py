@@ -61,7 +61,7 @@ def _figures(plan: CompiledPlan) -> str:
         "predicted step": format_seconds(plan.simulation.step_time),
         "devices at work": f"{len(plan.busy_devices)} of {len(plan.options.devices)}",
         "micro-batches": str(strategy.microbatches),
-        **({"schedule": strategy.schedule} if strategy.microbatches > 1 else {}),
+        **({"schedule": strategy.policy} if strategy.microbatches > 1 else {}),
         "transferred": format_bytes(sum(transfer.nbytes for transfer in plan.transfers)),
     }
     cells = "".join(f"<div><b>{value}</b>{name}</div>" for name, value in figures.items())

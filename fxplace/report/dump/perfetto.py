@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fxplace.planning.compiled_plan import CompiledPlan
-from fxplace.planning.schedule.unroll import instance_bytes
+from fxplace.planning.schedule.pricing import instance_bytes
 from fxplace.report.usage import device_lanes, is_link, link_lanes, span_kind, span_name
 from fxplace.report.wording import printable
 

@@ -63,7 +63,12 @@ int ncclRecv(void *data, size_t count, int dtype, int peer, void *communicator, 
     return SUCCESS;
 }
 
-int ncclAllReduce(void) {
+static int collective(void) {
     null_collectives++;
     return SUCCESS;
 }
+
+int ncclAllReduce(void) { return collective(); }
+int ncclReduce(void) { return collective(); }
+int ncclBcast(void) { return collective(); }
+int ncclBroadcast(void) { return collective(); }

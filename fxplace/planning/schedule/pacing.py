@@ -1,0 +1,41 @@
+"""Keeps streamed weights from arriving long before they are needed."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from fxplace.planning.schedule.tasks import Bundle, Task
+
+
+def pace_weights(tasks: Sequence[Task], bundles: Sequence[Bundle], on_data: Collection[Any], prefetches: bool) -> None:
+    """Give each task its window, and hold back the fetches for a window until the one before it is under way.
+
+    `on_data` has the nodes that do not follow from weights alone.
+    """
+    is_supply = [not any(node in on_data for node in task.nodes) for task in tasks]
+    readers = defaultdict(list)
+    for index, task in enumerate(tasks):
+        for bundle in task.inputs:
+            readers[bundles[bundle].producer].append(index)
+    # A window stays open until the last reader of each fetch that it has read.
+    window, open_until, last_of = 1, -1, {}
+    for index, task in enumerate(tasks):
+        if is_supply[index]:
+            continue
+        fetches = [bundle for bundle in task.inputs if _is_fetch(bundles[bundle].producer, tasks, is_supply)]
+        if task.kind == "compute" and fetches and task.role != "update":
+            window += index > open_until
+            later = (reader for bundle in fetches for reader in readers[bundles[bundle].producer])
+            open_until = max(open_until, *(each for each in later if not is_supply[each]))
+        task.window = window
+        if task.kind == "compute" and task.role != "update" and not task.is_setup and task.work.any():
+            last_of[window] = index
+    for index, task in reversed(list(enumerate(tasks))):
+        if is_supply[index] and task.kind != "load":
+            task.window = min((tasks[reader].window for reader in readers[index]), default=window)
+            earlier = last_of.get(task.window - 1 - prefetches, index)
+            task.after += [earlier] * (earlier < index)
+
+
+def _is_fetch(index: int, tasks: Sequence[Task], is_supply: Sequence[bool]) -> bool:
+    return is_supply[index] and tasks[index].kind != "load"

@@ -1,0 +1,41 @@
+"""Lets weights come and go, so that a device holds only those of the layers that it is working on."""
+
+from torch import fx
+
+from fxplace.config.rules import BACKWARD
+from fxplace.core import ir
+from fxplace.passes.support.context import Context
+from fxplace.passes.support.rerouting import recompute, reroute
+from fxplace.planning.costs import no_work
+
+
+def stream_weights(graph: fx.Graph, context: Context) -> None:
+    """If the strategy says so, give each module's forward, and its backward, a `refetch` of the weights that it reads.
+
+    Needs a device on every node. Each `refetch` then gets a transfer of its own. What is computed from weights alone,
+    such as autocast's copy, is made again in backward.
+    """
+    if not context.strategy.streams_weights:
+        return
+    slots = context.script.slots
+    weights = {node for node in graph.find_nodes(op="placeholder") if (slot := context.slot_of(node)) and slot.has_home}
+    derived = ir.depending_on_weights(graph, slots) - ir.depending_on_data(graph, slots) - weights
+    derived = {node for node in derived if node.meta["phase"] == "forward" and not ir.is_inlined(node)}
+    readers = [reader for value in (*weights, *derived) for reader in ir.readers_of(value)]
+    # Backward starts where forward ends, so that module keeps its copy.
+    last = max((reader for reader in readers if reader.meta["phase"] == "forward"), default=None)
+    kept = last and last.meta["module"]
+    recompute(graph, {node for node in derived if node.meta["module"] != kept and node.target is not ir.store})
+    made: dict[tuple[fx.Node, str, bool], fx.Node] = {}
+
+    def refetched(weight: fx.Node, reader: fx.Node) -> fx.Node:
+        module = reader.meta["module"]
+        if (key := (weight, module, reader.meta["phase"] in BACKWARD and module != kept)) not in made:
+            facts = {name: weight.meta[name] for name in ("val", "size", "device")}
+            made[key] = ir.add_node(graph, ir.refetch, (weight,), weight, work=no_work(), **facts)
+        return made[key]
+
+    reroute(
+        graph, weights, refetched, lambda reader: reader.meta["phase"] != "update" and reader.target is not ir.store
+    )
+    ir.remove_unused(graph)

@@ -180,7 +180,8 @@ class PlanCache:
             culprits = ", ".join(f"{name} ({count} times)" for name, count in self._reasons.most_common(3))
             warnings.warn(
                 f"fxplace: the step needs more than max_plans={self._options.max_plans} plans, so the least recently "
-                f"used are dropped. What keeps changing: {culprits}. Pass changing values as tensors, or raise `max_plans`.",
+                f"used are dropped. What keeps changing: {culprits}. "
+                "Pass changing values as tensors, or raise `max_plans`.",
                 stacklevel=2,
             )
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from contenders import ALONE, FIRST, OF_RANK, TOGETHER, NotApplicable
 from rounds import as_text, calls_per_turn, environment, seconds_per_call, speedup
+from torch.distributed.tensor import DTensor
 from workloads import WORKLOADS, build
 
 from fxplace.core.timing import using_threads
@@ -29,6 +30,8 @@ COMPARISONS = [
     ("inductor", "eager"),
     ("inductor", "torch.compile"),
     ("ranks", "pipelining"),
+    ("ranks", "ddp"),
+    ("ranks", "fsdp"),
     ("ranks-replicated", "ddp"),
 ]
 CHARTED = ["torch.compile", "hand-split", "pipelining", "ddp", "fxplace", "inductor"]
@@ -54,6 +57,7 @@ def takes_part(name):
 
 def gradients(model):
     found = ((name, each.grad) for name, each in model.named_parameters() if not each.is_meta)
+    found = ((name, grad.full_tensor() if isinstance(grad, DTensor) else grad) for name, grad in found)
     return {name: grad.cpu() for name, grad in found if grad is not None}
 
 
@@ -89,8 +93,7 @@ def measure(workload_name, names, rounds):
     reference.step()(reference.x, reference.y)
     expected = gradients(reference.model)
     calls = on_both(calls_per_turn(ALONE["eager"](reference)) if dist.get_rank() == 0 else None)[0]
-    entered = [name for name in names if workload_name in _ON_RANKS_TOO or name not in _FXPLACE_ON_RANKS]
-    prepared = {name: prepare(workload_name, name, expected) for name in entered}
+    prepared = {name: prepare(workload_name, name, expected) for name in names}
     steps = {name: step for name, (step, fault) in prepared.items() if not fault}
     gc.collect()
     times = {name: [] for name in steps}
@@ -153,7 +156,8 @@ def run_rank(rank, rendezvous, arguments):
     dist.init_process_group("gloo", rendezvous, timedelta(hours=1), world_size=2, rank=rank)
     report = {"environment": environment(), "rounds": arguments.rounds, "workloads": {}}
     for name in arguments.workloads:
-        report["workloads"][name] = measure(name, arguments.contenders, arguments.rounds)
+        entered = [each for each in arguments.contenders if name in _ON_RANKS_TOO or each not in _FXPLACE_ON_RANKS]
+        report["workloads"][name] = measure(name, entered, arguments.rounds)
         if rank == 0:
             show(name, report["workloads"][name])
             (arguments.out / "compare.json").write_text(json.dumps(report, indent=1))
@@ -167,7 +171,7 @@ def run_rank(rank, rendezvous, arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=sorted(CONTENDERS.keys() - {"fsdp"}))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     arguments = parser.parse_args()

@@ -14,6 +14,8 @@ import torch.distributed as dist
 from rounds import calls_per_turn, seconds_per_call
 from torch import nn
 from torch.distributed import pipelining
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import fxplace
 from fxplace.codegen.host import matmul
@@ -104,6 +106,15 @@ def ddp(workload):
     return functools.partial(workload.step(wrapped, fused=True), x, y)
 
 
+def fsdp(workload):
+    model, mesh = workload.model, init_device_mesh(workload.x.device.type, (2,))
+    stacks = [each for each in model.modules() if isinstance(each, nn.ModuleList)] or [model]
+    for module in (*(layer for stack in stacks for layer in stack.children()), model):
+        fully_shard(module, mesh=mesh)
+    x, y = (each.chunk(2)[dist.get_rank()] for each in (workload.x, workload.y))
+    return functools.partial(workload.step(fused=True), x, y)
+
+
 _SCHEDULES = {
     pipelining.ScheduleGPipe: [[0], [1]],
     pipelining.Schedule1F1B: [[0], [1]],
@@ -174,6 +185,7 @@ ALONE = {
 TOGETHER = {
     "pipelining": best_pipeline,
     "ddp": ddp,
+    "fsdp": fsdp,
     "replicas": replica,
     "ranks": placed_with_stock_kernels,
     "ranks-replicated": functools.partial(placed_with_stock_kernels, placement={"*": RANKS}),

@@ -38,21 +38,20 @@ def set_link(state):
     ip("-netns", HOSTS[1], "link", "set", "dev", "wire", state)
 
 
-def start(rank, checkpoint, errors):
+def start(rank, script, *settings, **streams):
     """Sets the variables that torchrun would. Its agents would talk over the link too, and outlive the ranks."""
     barrier = {"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "wire"}
     place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-    script = [sys.executable, Path(__file__).with_name("two_hosts.py")]
-    settings = [f"--steps={STEPS}", f"--timeout={TIMEOUT}", f"--checkpoint={checkpoint}"]
-    command = ["ip", "netns", "exec", HOSTS[rank], *script, *settings]
-    return subprocess.Popen(command, env=os.environ | barrier | place, stdout=subprocess.PIPE, stderr=errors, text=True)
+    command = ["ip", "netns", "exec", HOSTS[rank], sys.executable, script, *settings]
+    return subprocess.Popen(command, env=os.environ | barrier | place, text=True, **streams)
 
 
 def train(checkpoint, cut_after=None):
     """Returns the loss of each step, and the ranks' `PeerError`s."""
-    losses = {}
+    losses, script = {}, Path(__file__).with_name("two_hosts.py")
+    job = script, f"--steps={STEPS}", f"--timeout={TIMEOUT}", f"--checkpoint={checkpoint}"
     with tempfile.TemporaryFile("a+") as errors, contextlib.ExitStack() as cleanup:
-        ranks = [cleanup.enter_context(start(rank, checkpoint, errors)) for rank in range(2)]
+        ranks = [cleanup.enter_context(start(rank, *job, stdout=subprocess.PIPE, stderr=errors)) for rank in range(2)]
         for process in ranks:
             cleanup.callback(process.kill)
         for line in ranks[0].stdout:
@@ -85,10 +84,18 @@ def main(folder):
     print("The losses equal those of the unbroken run.")
 
 
-with contextlib.ExitStack() as cleanup:
-    try:
-        make_hosts(cleanup)
-    except (OSError, subprocess.CalledProcessError):
-        print("Skipped: cannot make network namespaces.", "Run as root." if shutil.which("ip") else "Install iproute2.")
-        sys.exit(SKIPPED)
-    main(Path(cleanup.enter_context(tempfile.TemporaryDirectory())))
+@contextlib.contextmanager
+def two_hosts():
+    with contextlib.ExitStack() as cleanup:
+        try:
+            make_hosts(cleanup)
+        except (OSError, subprocess.CalledProcessError):
+            advice = "Run as root." if shutil.which("ip") else "Install iproute2."
+            print("Skipped: cannot make network namespaces.", advice)
+            sys.exit(SKIPPED)
+        yield
+
+
+if __name__ == "__main__":
+    with two_hosts(), tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

@@ -15,7 +15,7 @@ from tests.support.harness import A
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EQUALS_EAGER = ["autoregressive", "backward_elsewhere", "one_module_two_devices", "two_optimizers"]
-WITH_THEIR_OWN_TEST = ["quickstart", "finetune", "whole_data_set", "two_hosts", "cut_the_link"]
+WITH_THEIR_OWN_TEST = ["quickstart", "finetune", "whole_data_set", "two_hosts", "from_ddp", "cut_the_link"]
 
 
 @pytest.fixture
@@ -83,9 +83,10 @@ def test_whole_data_set_on_a_host_worker_recomputes(run):
 
 
 @pytest.mark.slow
-def test_two_hosts_under_torchrun():
+@pytest.mark.parametrize("name", ["two_hosts", "from_ddp"])
+def test_under_torchrun(name):
     rendezvous = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", *rendezvous, EXAMPLES / "two_hosts.py"]
+    command = [sys.executable, "-m", "torch.distributed.run", *rendezvous, EXAMPLES / f"{name}.py"]
     losses = losses_in(subprocess.run(command, capture_output=True, text=True, check=True, timeout=200).stdout)
     assert len(losses) == 20
     assert losses[-1] < losses[0]

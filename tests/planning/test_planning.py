@@ -184,3 +184,39 @@ def test_a_preset_prices_convolutions_with_tf32_where_the_gpu_has_it():
     new, old = (CostModel.preset(name).rates("cuda:0") for name in ("a100-pcie", "v100-nvlink"))
     assert new.convolution > 4 * new.matmul
     assert old.convolution == old.matmul
+
+
+SERVERS = [f"rank:{rank}/cuda:{rank % 8}" for rank in range(32)]
+
+
+def test_copies_share_a_devices_port_and_a_servers_card():
+    one_card, eight_cards = CostModel.preset("a100-pcie"), CostModel.preset("a100-nvlink")
+
+    def contend(costs, one, other):
+        routes = [costs.route(SERVERS[source], SERVERS[target]) for source, target in (one, other)]
+        return bool(set(routes[0].ports) & set(routes[1].ports))
+
+    assert contend(eight_cards, (0, 1), (0, 2))
+    assert not contend(eight_cards, (0, 1), (1, 0))
+    assert contend(one_card, (0, 8), (1, 9))
+    assert not contend(eight_cards, (0, 8), (1, 9))
+    assert eight_cards.route(SERVERS[0], SERVERS[7]).link == eight_cards.links["peer"]
+    assert set(eight_cards.route(*SERVERS[1:3]).ports) <= set(eight_cards.ring(SERVERS[:4]).ports)
+
+
+def test_inductor_is_priced_with_its_pointwise_ops_fused():
+    def step_time(backend):
+        def step(x):
+            return x.sin().add(1).mul(3).relu().neg()
+
+        settings = {"devices": GPUS[:1], "cost_model": CostModel.preset("h100-nvlink"), "backend": backend}
+        return fxplace.compile(step, **settings).plan(torch.empty(2**14, 2**14, device="meta")).step_time
+
+    assert step_time("inductor") == pytest.approx(step_time("aten") / 5, rel=0.2)
+
+
+@pytest.mark.slow
+def test_many_replicas_may_have_over_256_microbatches():
+    settings = {"cost_model": CostModel.preset("h100-nvlink"), "recompute": False, "offload": False}
+    plan = plan_for([1024] * 3, 2**23, devices=SERVERS, placement={"*": SERVERS}, memory="3GiB", **settings)
+    assert plan.microbatches > 256

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxplace.core import ir, rnn_ops
+from fxplace.core import ir
+from fxplace.core.ops import counted_ops, rnn_ops
 from fxplace.core.sizes import Values, strides_of, value_of
 from fxplace.passes.support.context import Context
 from fxplace.planning.costs import KINDS, Work, no_work
@@ -114,11 +115,15 @@ def _matmul_work(node: fx.Node, name: str, sizes: Values) -> dict[str, float]:
     if name in _MATMULS:
         flops = 2 * math.prod(_shape(node, sizes)) * _shape(node.args[-1], sizes)[-2]
         return {"half_matmul" if is_half else "matmul": flops}
+    if node.target is counted_ops.grouped_mm or name == "_grouped_mm":
+        left, right = (_shape(each, sizes) for each in node.args[:2])
+        batches = left[0] if len(left) == len(right) == 3 else 1
+        return {"half_matmul" if is_half else "matmul": 2 * batches * math.prod(left[-2:]) * right[-1]}
     if node.target in (rnn_ops.forward, rnn_ops.backward):
         arguments = ir.arguments(node)
         weights = sum(math.prod(_shape(weight, sizes)) for weight in arguments["weights"])
         passes = 1 if node.target is rnn_ops.forward else 2
-        tokens = math.prod(_shape(arguments["input"], sizes)[:2])
+        tokens = math.prod(_shape(arguments["input"], sizes)[:-1])
         return {"half_matmul" if is_half else "matmul": 2 * passes * tokens * weights}
     if name in ("convolution", "convolution_backward"):
         arguments = ir.arguments(node)

@@ -15,6 +15,7 @@ from fxplace.errors import PlacementError
 from fxplace.passes.costing import tensor_bytes
 from fxplace.passes.support import split_rules
 from fxplace.passes.support.context import Context
+from fxplace.passes.support.split_blocks import POSITIONS
 from fxplace.passes.support.split_labels import Ends, Labels
 
 aten = torch.ops.aten
@@ -57,6 +58,8 @@ def split_batch(graph: fx.Graph, context: Context) -> None:
         _replace_arguments(node, arguments)
         if node in labels.choices and node.target is not ir.store:
             _note_size_argument(node)
+            if labels.choices[node].moves_blocks:
+                node.meta["row_arguments"] = [at for at, name in enumerate(ir.arguments(node)) if name in POSITIONS]
     ir.remove_unused(graph)
 
 

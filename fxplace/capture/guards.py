@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -124,6 +125,8 @@ class Inventory:
             if position == len(self.bindings.tensors):
                 self.bindings.tensors.append(value)
             return position
+        if kind is weakref.ref and containers.is_container(value()) and id(value()) in self.index:
+            return "container", self.index[id(value())]
         if isinstance(value, _PLAIN) or not containers.is_container(value):
             return Held(value)
         if id(value) in self.index:

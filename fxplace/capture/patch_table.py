@@ -23,17 +23,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.ao import quantization
 
 from fxplace.capture.effects import draws
 from fxplace.capture.effects.cached_functions import CachedFunctions
+from fxplace.capture.effects.first_use import FirstUse
 from fxplace.capture.effects.replay import Effects
 from fxplace.capture.python.discovery import Discovery
 from fxplace.capture.python.patches import Patches
 from fxplace.capture.recorder import Recorder
 from fxplace.capture.stand_ins import identity, scalars
 from fxplace.capture.stand_ins.optimizer_proxies import OptimizerProxies, zero_module_grad
-from fxplace.capture.tensors import function_mode
+from fxplace.capture.tensors import function_mode, stock_functions
 from fxplace.capture.tensors.dispatch_mode import DispatchMode
+from fxplace.core import torch_compat
 
 Replacement = Callable[..., Any]
 """It is given the original first."""
@@ -49,6 +52,7 @@ class PatchTable:
     effects: Effects
     draws: draws.Draws
     cached: CachedFunctions
+    first_use: FirstUse
     functions: function_mode.FunctionMode
     ops: DispatchMode
 
@@ -83,7 +87,11 @@ class PatchTable:
         # torch
         yield nn.Module, "zero_grad", zero_module_grad
         yield nn.Module, "_apply", self.functions.convert_module
+        yield nn.DataParallel, "forward", self.functions.data_parallel
         yield nn.RNNBase, "flatten_parameters", lambda *_: None
+        yield torch_compat.BATCH_NORM, "forward", stock_functions.batch_norm
+        yield *torch_compat.PACKED_FIELDS, stock_functions.packed_fields
+        yield quantization.FusedMovingAvgObsFakeQuantize, "forward", self.first_use.fake_quantize
         yield torch.autocast, "__init__", self.functions.make_autocast
         yield torch, "cond", lambda _, pred, true_fn, false_fn, operands=(): (true_fn if pred else false_fn)(*operands)
         yield torch, "get_rng_state", self.ops.draw_position
@@ -113,3 +121,10 @@ class PatchTable:
                 kinds += kind.__subclasses__()
                 yield from ((kind, name, self.effects.on_old_object) for name in _PROGRESS if name in vars(kind))
             yield kinds[0], "write", self.effects.always
+        # Frameworks, of which none is imported for this.
+        if module := sys.modules.get("transformers.utils.output_capturing"):
+            yield module, "install_all_output_capturing_hooks", self.first_use.install_hooks
+        if module := sys.modules.get("accelerate.scheduler"):
+            yield module.AcceleratedScheduler, "step", self.proxies.step_wrapped_scheduler
+        for module in filter(None, map(sys.modules.get, ("pytorch_lightning", "lightning.pytorch"))):
+            yield from ((module.LightningModule, name, self.effects.always) for name in ("log", "log_dict"))

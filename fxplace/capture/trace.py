@@ -15,9 +15,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxplace.capture.effects.cached_functions import CachedFunctions
 from fxplace.capture.effects.draws import Draws
+from fxplace.capture.effects.first_use import FirstUse
 from fxplace.capture.effects.replay import Effects
 from fxplace.capture.graph import naming, phases
 from fxplace.capture.graph.functionalize import JointGraph
+from fxplace.capture.graph.returned_loss import ReturnedLoss
 from fxplace.capture.graph.segments import assign_segments
 from fxplace.capture.graph.split_at_commits import assume_copies_stay_copies
 from fxplace.capture.guards import Guards, Inventory, ambient_settings, grad_facts, tensor_facts
@@ -33,16 +35,18 @@ from fxplace.capture.recorder import Recorder, TraceStopped
 from fxplace.capture.stand_ins import builtin_calls
 from fxplace.capture.stand_ins.optimizer_proxies import OptimizerProxies
 from fxplace.capture.stand_ins.unread import ReadHistory, TraceRestarted, UnreadValues
+from fxplace.capture.tensors.data_sizes import DataSizes
 from fxplace.capture.tensors.dispatch_mode import DispatchMode
 from fxplace.capture.tensors.fake_inputs import FakeInputs
 from fxplace.capture.tensors.function_mode import FunctionMode
 from fxplace.capture.tensors.varying_sizes import ShapeHistory, SizeEnvironment, VaryingSizes
 from fxplace.capture.trace_errors import for_the_user
 from fxplace.config import effect, pinning
-from fxplace.config.devices import Devices
+from fxplace.config.devices import Devices, device_of
 from fxplace.core import gc_pause, ir, torch_compat
+from fxplace.core.loss import loss_in
 from fxplace.core.readings import Readings
-from fxplace.core.script import Bindings, Constant, Expression, Script, Slot
+from fxplace.core.script import Bindings, Constant, Expression, Script, Slot, stored_keys
 from fxplace.core.trace_target import TraceTarget
 from fxplace.errors import CaptureError
 
@@ -66,6 +70,7 @@ class Request:
     """Decides which values are taken to be unread."""
     readings: Readings = field(default_factory=Readings)
     may_fill_caches: bool = True
+    keeps_counts_open: bool = True
 
 
 @dataclass
@@ -96,7 +101,7 @@ def capture(request: Request) -> tuple[Capture, Bindings]:
         try:
             return trace.run() or capture(request)
         except TraceRestarted:
-            for call in trace.missed_in_caches:
+            for call in (*trace.first_uses, *trace.missed_in_caches):
                 call()
             return capture(replace(request, may_fill_caches=False) if trace.missed_in_caches else request)
         except Exception as error:
@@ -104,6 +109,8 @@ def capture(request: Request) -> tuple[Capture, Bindings]:
                 plain = capture(replace(request, reads=replace(request.reads, hides_nothing=True)))
                 request.reads.hides_nothing = True
                 return plain
+            if trace.data_sizes and trace.data_sizes.has_open_counts:
+                return capture(replace(request, keeps_counts_open=False))
             if trace.sizes.variables:
                 assert request.shapes is not None
                 fixed = capture(replace(request, shapes=None))
@@ -121,7 +128,10 @@ class _Trace:
     def __init__(self, request: Request) -> None:
         self.has_doubtful_guess = False
         self.missed_in_caches: list[Callable[[], Any]] = []
+        self.first_uses: list[Callable[[], Any]] = []
+        self.data_sizes: DataSizes | None = None
         self._request = request
+        self._is_distributed = any(device_of(each).rank is not None for each in request.devices)
         history = (
             request.shapes if request.shapes and request.shapes.has_changed and not request.shapes.obstacle else None
         )
@@ -135,7 +145,7 @@ class _Trace:
             allow_non_fake_inputs=True, shape_env=self.sizes.environment, static_shapes=True
         )
         self._result: Expression = Constant(None)
-        self._differentiable_result = False
+        self._loss: ReturnedLoss | None = None
 
     def run(self) -> tuple[Capture, Bindings] | None:
         """None if it has found that a size of 1 must be traced as such."""
@@ -171,7 +181,11 @@ class _Trace:
         script = Script(slots, segments, recorder.numbers, recorder.samples, self._result, self.sizes.variables)
         script.handler, script.number_names = recorder.handler, recorder.number_names
         is_training = bool(script.calls) or self._table.ops.has_run_backward
-        self._check_autograd_ends_here(joint.graph, is_training)
+        if self._loss:
+            runs_python = self._table.functions.has_hooked or self._table.ops.has_python_in_backward
+            script.loss = self._loss.describe(joint.graph, self._committer.differentiable, runs_python)
+            self._guards.used |= script.loss.grads.keys()
+        self._check_autograd_ends_here(joint.graph, is_training and not self._loss)
         for node in joint.graph.nodes:
             node.meta.pop("tag", None)
             node.meta.pop("commit", None)
@@ -179,7 +193,7 @@ class _Trace:
             node.meta["draw"] = ordinal
         # A store that only rebinds a variable leaves the tensor that was there alone.
         users = (node for node in joint.graph.nodes if node.target is not ir.store)
-        self._guards.used = {slot for node in users if (slot := ir.slot_index(node)) is not None}
+        self._guards.used |= {slot for node in users if (slot := ir.slot_index(node)) is not None}
         self._guards.used |= {slot for commit in script.commits for slot in (*commit.data, *commit.grads)}
         self._finish_guards(slots)
         aliases = {known[0]: tuple(known) for known in names.values()}
@@ -233,9 +247,7 @@ class _Trace:
                     [*((each, name) for name, each in request.models.items()), *((each, "") for each in others)]
                 )
                 table.discovery.adopt_found()
-                with table.ops, table.functions, listener.listening():
-                    result = call_step(function, *swapped.args, **swapped.kwargs)
-                self._finish_trace(result, listener)
+                self._finish_trace(self._call(listener, function, *swapped.args, **swapped.kwargs), listener)
             except TraceStopped:
                 recorder.close_piece()
             except Exception as error:
@@ -248,6 +260,10 @@ class _Trace:
     def _patch_table(self, patches: Patches) -> PatchTable:
         recorder, tracker, committer = self._recorder, self._tracker, self._committer
         proxies = OptimizerProxies(tracker, committer, patches)
+        first_use = FirstUse(tracker)
+        self.first_uses = first_use.pending
+        # A tensor whose size depends on the data cannot cross between ranks.
+        self.data_sizes = DataSizes(recorder, self._request.keeps_counts_open and not self._is_distributed)
         return PatchTable(
             recorder,
             Discovery(tracker, patches, proxies),
@@ -255,32 +271,64 @@ class _Trace:
             Effects(tracker, committer, patches),
             Draws(tracker, patches, self._request.readings),
             CachedFunctions(tracker, patches),
-            FunctionMode(recorder, patches),
+            first_use,
+            FunctionMode(recorder, patches, self.data_sizes),
             DispatchMode(recorder, patches, self._request.devices),
         )
 
+    def _call(self, listener: Listener, function: object, /, *args: object, **kwargs: object) -> object:
+        with self._table.ops, self._table.functions, listener.listening():
+            result = call_step(function, *args, **kwargs)
+        if self._recorder.refusal:
+            raise self._recorder.refusal
+        return result
+
     def _finish_trace(self, result: object, listener: Listener) -> None:
         recorder, table = self._recorder, self._table
-        if recorder.refusal:
-            raise recorder.refusal
+        self._result = self._committer.express(result)
+        if (loss := self._loss_to_hold(result)) is not None:
+            self._loss = ReturnedLoss(recorder, loss, functools.partial(self._call, listener))
         if table.cached.missed and self._request.may_fill_caches:
             self.missed_in_caches = table.cached.missed
             self.unread.restart()
+        if self.first_uses:
+            self.unread.restart()
+        assert self.data_sizes is not None
+        self.data_sizes.check_unwritten()
         listener.purity.check_baked()
         table.effects.check_appended()
         table.draws.check_unseen()
-        self._result = self._committer.express(result)
-        self._differentiable_result = self._committer.has_expressed_history
         table.proxies.commit(None)
         recorder.texts.refuse_lost()
 
-    def _check_autograd_ends_here(self, graph: fx.Graph, is_training: bool) -> None:
-        line = self._recorder.definition
-        if self._differentiable_result and not is_training:
-            raise CaptureError(
-                f"{line}: the step returns a tensor that requires grad, but never calls backward, and autograd "
-                "ends at the step. Call `backward()` inside it, or evaluate under `torch.no_grad()`."
+    def _loss_to_hold(self, result: object) -> torch.Tensor | None:
+        """A step that has done its own training returns detached values."""
+        recorder, differentiable = self._recorder, self._committer.differentiable
+        returned = [differentiable[key] for key in stored_keys(self._result) if key in differentiable]
+        if (
+            recorder.commit_count
+            or self._table.functions.has_spent_history
+            or not any(each.grad_fn for each in returned)
+        ):
+            return None
+        loss = loss_in(result, returned)
+        if self._table.ops.has_run_backward:
+            is_updated = any(each.requires_grad and torch_compat.version_of(each.fake) for each in recorder.fakes.all)
+            return None if self._is_distributed or is_updated else loss
+        if loss is None:
+            recorder.refuse(
+                "the step returns a tensor that requires grad, and only a scalar loss can be differentiated outside it",
+                "Return the loss, call `backward()` inside the step, or evaluate under `torch.no_grad()`.",
             )
+        if self._is_distributed:
+            recorder.refuse(
+                "the step returns a loss for its caller to differentiate, which works only in one process",
+                "Across ranks, compile the whole step, with `backward()` and `optimizer.step()` inside it.",
+            )
+        return loss
+
+    def _check_autograd_ends_here(self, graph: fx.Graph, accumulates: bool) -> None:
+        line = self._recorder.definition
         read = {
             node.meta["read"].index for node in graph.find_nodes(op="placeholder") if node.meta["read"].kind == "tensor"
         }
@@ -291,7 +339,7 @@ class _Trace:
                     "compute it inside the step."
                 )
             if (
-                is_training
+                accumulates
                 and fake_input.real.is_leaf
                 and fake_input.real.requires_grad
                 and torch_compat.has_accumulator_hooks(fake_input.real)
@@ -324,6 +372,7 @@ def _tracing_modes(request: Request) -> Iterator[None]:
         stack.enter_context(torch.autograd.set_detect_anomaly(False))  # The commit looks for NaN instead.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch_compat.replaying_views())
+        stack.enter_context(torch_compat.keeping_node_annotations())
         stack.enter_context(torch_compat.without_generated_code())
         stack.enter_context(torch_compat.allow_nested_compile())
         stack.enter_context(

@@ -178,6 +178,8 @@ class Specialization:
                 shape if isinstance(args[position], list | tuple) else shape[0],
                 *args[position + 1 :],
             )
+        if positions := node.meta.get("row_arguments"):
+            args = [self._in_own_rows(each) if at in positions else each for at, each in enumerate(args)]
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": variant.device}
         if adapters := kernel_inputs.adapters(node, variant.device):
@@ -194,6 +196,11 @@ class Specialization:
             return self.call(node, aten.clone.default, self.call(node, op, *args, **kwargs))  # type: ignore[arg-type]
         # A cut, a copy or a compiler may have changed the strides on which the traced view relied.
         return self.call(node, aten.reshape.default if op is aten.view.default else op, *args, **kwargs)  # type: ignore[arg-type]
+
+    def _in_own_rows(self, count: Any) -> Any:
+        if isinstance(count, list | tuple):
+            return list(map(self._in_own_rows, count))
+        return None if count is None else share_of(expression(count), self.variant.rows, self.variant.batch)
 
     def _is_summed_in_place(self, node: fx.Node) -> bool:
         """Whether this matmul goes straight into its running sum, which saves a pass over both."""

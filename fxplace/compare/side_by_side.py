@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from fxplace.compare.snapshot import Snapshot
 from fxplace.config.devices import DeviceLike, canonical, device_of, require_present
-from fxplace.core import containers
+from fxplace.core import containers, torch_compat
+from fxplace.core.loss import loss_in
 from fxplace.core.script import Bindings
 from fxplace.driver.dispatch import Watcher
 from fxplace.errors import FxplaceError
@@ -51,12 +52,20 @@ class SideBySide:
         return eager
 
     def eager(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return self._step._eager(*args, **kwargs)
+        return self._differentiated(self._step._eager(*args, **kwargs))
 
     def compiled(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], watch: Watcher, busy: dict[str, float] | None = None
     ) -> Any:
-        return self._dispatcher.run(self._step._bind(args, kwargs), watch, busy)
+        return self._differentiated(self._dispatcher.run(self._step._bind(args, kwargs), watch, busy))
+
+    def _differentiated(self, result: Any) -> Any:
+        """A step that returns its loss is judged with the `backward()` that its caller would make."""
+        if self.compiled_plan and self.compiled_plan.script.loss:
+            loss = loss_in(result, torch_compat.tree_leaves(result))
+            assert loss is not None
+            torch.autograd.backward(loss)
+        return result
 
     def plan(self) -> CompiledPlan:
         return self._dispatcher.plan(self._step._bind(*self.arguments())).plan

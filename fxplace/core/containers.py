@@ -7,7 +7,7 @@ import enum
 import functools
 import inspect
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +37,9 @@ def is_container(value: object) -> bool:
     if any(isinstance(child, _ACTORS) for child in held):
         return False
     is_record = dataclasses.is_dataclass(value) and not own_lookup(type(value))
-    return is_record or any(isinstance(child, torch.Tensor) for child in held)
+    # A batch that can be sent to a device may keep its tensors in a table, as a graph of PyG's does.
+    is_batch = hasattr(type(value), "to") and any(isinstance(child, Mapping) for child in held)
+    return is_record or is_batch or any(isinstance(child, torch.Tensor) for child in held)
 
 
 def is_immutable(container: object) -> bool:

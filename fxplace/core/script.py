@@ -5,6 +5,7 @@ bound afresh on every call.
 """
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -41,6 +42,8 @@ class Bindings:
     unread: list[Any] = field(default_factory=list)
     """Values that the step may pass on, but does not look at."""
     shards: Shards | None = None
+    loss_scale: float = 1.0
+    """The gradient that the caller's `backward()` is taken to bring to a returned loss."""
 
     @property
     def largest_sizes(self) -> Sequence[int]:
@@ -97,6 +100,11 @@ class OfSizes(Expression):
         return evaluator((self.formula,), self.symbols)(*bindings.sizes[: len(self.symbols)])[0]
 
 
+class LossScale(Expression):
+    def evaluate(self, bindings: Bindings) -> float:
+        return bindings.loss_scale
+
+
 @dataclass(frozen=True, eq=False)
 class Sample(Expression):
     """A number such as a learning rate, read once `commit` commits have been made."""
@@ -104,6 +112,11 @@ class Sample(Expression):
     name: str
     commit: int
     read: Callable[[], Any]
+
+    @property
+    def label(self) -> str:
+        """Its name without the address of its owner, and so the same in every process."""
+        return self.name.partition("@")[0]
 
     def evaluate(self, bindings: Bindings) -> Any:
         if (key := (self.name, self.commit)) not in bindings.sampled:
@@ -254,6 +267,20 @@ class Segment:
     commit: Commit | None = None
 
 
+class HeldLoss(NamedTuple):
+    """A loss that the step returns for its caller to differentiate. The graph has its backward already."""
+
+    keys: frozenset[int]
+    """The stored values that are the loss."""
+    grads: Mapping[int, int]
+    """Slot -> key of its gradient."""
+    others: frozenset[int]
+    """The other stored values that eager could differentiate."""
+    is_linear: bool
+    """Whether the gradients for one scale of the loss give those for any other."""
+    source: str
+
+
 @dataclass
 class Script:
     slots: list[Slot]
@@ -269,6 +296,9 @@ class Script:
     """For the numbers of the bindings that are not baked into the graph."""
     ragged: frozenset[Any] = frozenset()
     """The symbols that may have another value in each rank's rows, such as the length that it pads to."""
+    loss: HeldLoss | None = None
+    outside_optimizers: weakref.WeakSet[torch.optim.Optimizer] = field(default_factory=weakref.WeakSet)
+    """Those that the step never calls, and that hold some of its parameters."""
 
     def by_symbol(self, values: Sequence[int]) -> dict[Any, int]:
         return {variable.symbol: value for variable, value in zip(self.variables, values, strict=True)}

@@ -23,7 +23,7 @@ EXTRA_STATE = ("momentum", "centered", "amsgrad")
 def treats_parameters_apart(optimizer: optim.Optimizer) -> bool:
     """Whether its `step` is one of torch's own. A subclass that only sets defaults counts."""
     definer = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind) and not _is_inherited(kind))
-    is_stock = definer.__module__.startswith("torch.optim.") and definer.__name__ in STATE_COPIES
+    is_stock = definer.__name__ in STATE_COPIES and definer is getattr(optim, definer.__name__, None)
     return is_stock and not torch_compat.has_step_hooks(optimizer)
 
 

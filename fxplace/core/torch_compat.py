@@ -212,10 +212,6 @@ def state_dict_hooks(module: Any) -> list[Any]:
     return list(module._state_dict_hooks.values())
 
 
-def scaler_is_started(scaler: Any) -> bool:
-    return scaler._scale is not None
-
-
 def scaler_records(scaler: Any) -> dict[int, dict[str, Any]]:
     """What a `GradScaler` has noted about each optimizer since its last update."""
     records: dict[int, dict[str, Any]] = scaler._per_optimizer_states
@@ -400,3 +396,47 @@ TRACE_ONLY_ERRORS = (
         for name in ("DataDependentOutput", "DynamicOutputShape", "UnsupportedOperator", "UnsupportedFakeTensor")
     ),
 )
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been written in place. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def backward_retains_graph() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def multiply_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    """In place. On the host it costs nothing to see that there is nothing to do."""
+    if not (factor.is_cpu and factor.item() == 1):
+        torch._foreach_mul_(tensors, factor)
+
+
+def assert_in_graph(holds: Tensor, message: str) -> None:
+    torch._assert_async(holds, message)
+
+
+def check_batch_norm_input(module: Any, input: Tensor) -> None:
+    module._check_input_dim(input)
+
+
+def start_scaler(scaler: Any) -> None:
+    """A `GradScaler` makes its scale when it first scales something."""
+    if scaler._scale is None:
+        scaler.scale(torch.ones((), device=scaler_device(scaler)))
+
+
+BATCH_NORM = torch.nn.modules.batchnorm._BatchNorm
+PACK, PAD = torch._pack_padded_sequence, torch._pad_packed_sequence
+PACKED_FIELDS = (torch.nn.utils.rnn, "_packed_sequence_init_args")
+
+
+@contextlib.contextmanager
+def keeping_node_annotations() -> Iterator[None]:
+    """Selective checkpointing leaves a mark there, by which AOTAutograd would recompute all that is traced later."""
+    before = dict(fx.traceback.current_meta)
+    try:
+        yield
+    finally:
+        fx.traceback.current_meta = before

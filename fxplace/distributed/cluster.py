@@ -102,6 +102,8 @@ class RankCluster(Cluster):
                     f"weights' homes differ. {agreement.SAME_SCRIPT}"
                 )
         if any(theirs[1] & 1 for theirs in table):  # It may be new to one rank alone, which has had to capture again.
+            self._unchecked = inputs.read(bindings, skipping=placement.homeless)
+            self.barrier()  # Nothing moves for ranks that disagree.
             self._connect_devices(placement.plan)
             for slot in placement.homeless:
                 state_transfer.copy_from_first_rank(self._peers, bindings.tensors[slot])

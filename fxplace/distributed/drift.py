@@ -1,13 +1,14 @@
 """Checks on every call that the ranks still hold the same batch, numbers and optimizer settings."""
 
 import zlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxplace.core.script import Bindings, Bound, Sample
+from fxplace.core.script import Bindings, Bound, Expression, Sample
 from fxplace.core.streams import current_stream, has_streams
 from fxplace.planning.compiled_plan import CompiledPlan
 
@@ -35,21 +36,23 @@ class Inputs:
             *(call.arguments for call in script.calls),
         ]
         leaves = dict.fromkeys(leaf for expression in used for leaf in expression.leaves())
-        self._numbers = {
-            f"`{leaf.name if isinstance(leaf, Sample) else script.number_names[leaf.index]}`": leaf
-            for leaf in leaves
-            if (isinstance(leaf, Bound) and leaf.kind == "numbers") or (isinstance(leaf, Sample) and not leaf.commit)
-        }
+        self._numbers: dict[str, list[Expression]] = defaultdict(list)
+        for leaf in leaves:
+            if isinstance(leaf, Bound) and leaf.kind == "numbers":
+                self._numbers[f"`{script.number_names[leaf.index]}`"].append(leaf)
+            elif isinstance(leaf, Sample) and not leaf.commit:
+                self._numbers[f"`{leaf.label}`"].append(leaf)
         self._optimizers = list(dict.fromkeys(call.optimizer for call in script.calls if call.optimizer))
 
-    def read(self, bindings: Bindings) -> "Reading":
-        return Reading(dict(self._values(bindings)))
+    def read(self, bindings: Bindings, skipping: Collection[int] = ()) -> "Reading":
+        """`skipping` has the slots that are about to get rank 0's values."""
+        tensors = {name: bindings.tensors[index] for index, name in self._tensors.items() if index not in skipping}
+        return Reading(tensors | dict(self._settings(bindings)))
 
-    def _values(self, bindings: Bindings) -> Iterator[tuple[str, Any]]:
-        for index, name in self._tensors.items():
-            yield name, bindings.tensors[index]
-        for name, expression in self._numbers.items():
-            yield name, expression.evaluate(bindings)
+    def _settings(self, bindings: Bindings) -> Iterator[tuple[str, Any]]:
+        for name, expressions in self._numbers.items():
+            values = [each.evaluate(bindings) for each in expressions]
+            yield name, values[0] if len(values) == 1 else values
         for number, optimizer in enumerate(self._optimizers):
             for position, group in enumerate(optimizer.param_groups):
                 place = f"in group {position} of optimizer {number}"

@@ -11,6 +11,7 @@ from fxplace.capture.aliasing import refuse_shared_memory
 from fxplace.capture.trace import Capture, Request, capture
 from fxplace.config.devices import is_present
 from fxplace.core.homes import inherited_homes
+from fxplace.core.live_optimizers import optimizers_over
 from fxplace.core.script import Bindings
 from fxplace.driver import strategy_cache
 from fxplace.driver.diagnostics import find_joins, split_share, warn_if_defeated
@@ -50,6 +51,8 @@ class Compilation:
         if self.batch:
             self.batch.adopt(captured, bindings)
         refuse_shared_memory(captured, bindings)
+        if captured.is_training and not captured.script.calls and not self.session.options.is_distributed:
+            captured.script.outside_optimizers.update(optimizers_over(bindings.tensors))
         self.session.cluster.agree_on_call(captured.script, bindings, captured.graph)
         return captured, bindings, self.plan(captured, bindings, precedent)
 

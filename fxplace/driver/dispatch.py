@@ -6,7 +6,6 @@ import dataclasses
 import inspect
 import itertools
 import os
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -58,13 +57,12 @@ class Dispatcher:
         self._readings = Readings()
         self._given_costs = costs
         self._may_plan_alone = costs is not None and group is None
-        self._lock = threading.RLock()
 
     def run(
         self, arguments: inspect.BoundArguments, watch: Watcher | None = None, busy: dict[str, float] | None = None
     ) -> Any:
         """`watch` sees each plan before it runs. Each worker's busy seconds are added to `busy`."""
-        with self._lock, self._together(), selecting(self.session.first_device), Rollback() as rollback:
+        with self.session.lock, self._together(), selecting(self.session.first_device), Rollback() as rollback:
             self.session.require_devices()
             call = self._start(arguments, rollback, may_be_alone=False)
             while True:
@@ -81,7 +79,7 @@ class Dispatcher:
 
     def plan(self, arguments: inspect.BoundArguments) -> Runnable:
         """Its figures are for the sizes of this very call."""
-        with self._lock, self.planning(), selecting(self.session.first_device):
+        with self.session.lock, self.planning(), selecting(self.session.first_device):
             may_be_alone = self.session.rank is not None and self.session.has_planned and self.options.shards == 1
             planner = copy.copy(self)
             # What one rank has planned alone must not change which plan it runs.
@@ -91,7 +89,7 @@ class Dispatcher:
             return runnable if is_exact else self._resized(runnable, bindings) or runnable
 
     def gather(self, device: torch.device, rank: int | None) -> None:
-        with self._lock:
+        with self.session.lock:
             self.session.gather(device, rank)
 
     def for_function(self, function: Callable[..., Any], memo: dict[int, Any]) -> "Dispatcher":

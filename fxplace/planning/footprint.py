@@ -1,7 +1,7 @@
 """What a parameter costs its home, beyond the graph: its gradient, its optimizer state, and the update itself."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -56,10 +56,14 @@ def footprints(script: Script, bindings: Bindings, devices: Sequence[str], sizes
     for commit in script.commits:
         trained |= {slot for slot, key in commit.grads.items() if key is not None} | set(commit.grad_data)
         keeps_grad |= {slot: key is not None for slot, key in commit.grads.items()}
+    if script.loss:
+        trained |= script.loss.grads.keys()
+        keeps_grad |= dict.fromkeys(script.loss.grads, True)
+    inside = [call.optimizer for call in script.calls if call.optimizer]
     groups = {
-        id(parameter): (call.optimizer, group)
-        for call in script.calls
-        for group in (call.optimizer.param_groups if call.optimizer else ())
+        id(parameter): (optimizer, group)
+        for optimizer in (*script.outside_optimizers, *inside)
+        for group in optimizer.param_groups
         for parameter in group["params"]
     }
     on_host = all(device_of(name).is_host for name in devices)
@@ -69,9 +73,10 @@ def footprints(script: Script, bindings: Bindings, devices: Sequence[str], sizes
         size = slot.nbytes(sizes)
         found[index] = Footprint(size, size * (has_grad[index] or keeps_grad[index]), is_trained=index in trained)
         if id(bindings.tensors[index]) in groups and (index in trained or has_grad[index]):
-            found[index] = _with_optimizer(
-                found[index], bindings.tensors[index], *groups[id(bindings.tensors[index])], on_host, is_cuda
-            )
+            optimizer, group = groups[id(bindings.tensors[index])]
+            whole = _with_optimizer(found[index], bindings.tensors[index], optimizer, group, on_host, is_cuda)
+            # An update outside the step takes none of its time, and finds the room that its activations had.
+            found[index] = whole if optimizer in inside else replace(found[index], state=whole.state)
     return found
 
 

@@ -1,7 +1,10 @@
 """Runs a plan: segment by segment on the workers, with checks and commits on the caller's thread."""
 
+import contextlib
 import functools
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,11 +13,13 @@ from torch import Tensor, nn
 from fxplace.codegen.specialize import join_rows
 from fxplace.config.devices import device_of, host_threads
 from fxplace.core import ir, torch_compat
-from fxplace.core.script import UNKNOWN, Bindings, Call, Commit, Read, Segment
+from fxplace.core.script import UNKNOWN, Bindings, Call, Commit, HeldLoss, Read, Segment
 from fxplace.core.sizes import Extent, Values, memory_order, value_of
+from fxplace.core.streams import selecting
 from fxplace.core.timing import using_threads
 from fxplace.errors import CaptureError, FxplaceError
 from fxplace.planning.compiled_plan import CompiledPlan
+from fxplace.runtime import held_gradients
 from fxplace.runtime.commits import optimizers
 from fxplace.runtime.commits.apply import detect_anomaly, swaps_for_call, swaps_for_writes, write_back
 from fxplace.runtime.commits.rollback import Miss, Rollback
@@ -49,6 +54,8 @@ class Executable:
         self._devices = {name for segment in self._by_device for name in segment}
         self._is_random = any(map(ir.is_random, ir.values(plan.graph)))
         self._is_seeded = self._is_random and not plan.keeps_eager_draws
+        self._drawing_device = device_of((plan.busy_devices or ["cpu"])[0]).torch
+        self._depends_on_scale = script.loss is not None and not script.loss.is_linear
         self._reads_storage = any("as_strided" in ir.op_name(node) for node in ir.values(plan.graph))
         self._last_check = max((number for number, each in enumerate(script.segments) if each.conditions), default=-1)
         host_workers = [name for name in plan.busy_devices if name in local and device_of(name).is_host]
@@ -85,16 +92,54 @@ class Executable:
                 self._placement, bindings, moves, rollback.seed() if self._is_seeded else 0
             )
             self._placement.settle(moves)
-            if self._is_random and not self._is_seeded and self._last_check >= 0:
-                rollback.keep_generators(device_of((self._plan.busy_devices or ["cpu"])[0]).torch)
-            call = CallState(self._extents(tuple(bindings.sizes), bindings.shards), seed, bindings.stored)
-            executor = Executor(call, self._devices, busy)
-            try:
+            if self._is_random and not self._is_seeded and (self._last_check >= 0 or self._depends_on_scale):
+                rollback.keep_generators(self._drawing_device)
+            bindings.loss_scale = self._session.loss_scale if self._depends_on_scale else 1.0
+            with self._executor(bindings, seed, busy) as executor:
                 return self._follow_script(executor, bindings, rollback)
-            finally:
-                executor.clear()
-                call.stored.clear()
-                call.stored_rows.clear()
+
+    @contextlib.contextmanager
+    def _executor(self, bindings: Bindings, seed: int, busy: dict[str, float] | None = None) -> Iterator[Executor]:
+        call = CallState(self._extents(tuple(bindings.sizes), bindings.shards), seed, bindings.stored)
+        executor = Executor(call, self._devices, busy)
+        try:
+            yield executor
+        finally:
+            executor.clear()
+            call.stored.clear()
+            call.stored_rows.clear()
+
+    def _rerun(self, loss: HeldLoss, bindings: Bindings, seed: int, rollback: Rollback) -> held_gradients.RunAgain:
+        """Call before the commit. What it returns runs the graph on the same inputs and draws, and commits nothing."""
+        tensors = list(bindings.tensors)
+        for slot in self._script.commits[-1].data:
+            tensors[slot] = tensors[slot].detach().clone()
+        read = {ir.slot_index(node) for node in self._plan.graph.find_nodes(op="placeholder")}
+        versions = {slot: torch_compat.version_of(tensors[slot]) for slot in read if slot is not None}
+
+        def run_again(scale: float) -> list[Tensor]:
+            for slot, version in versions.items():
+                if torch_compat.version_of(tensors[slot]) != version:
+                    raise FxplaceError(
+                        f"{loss.source}: `{self._script.slots[slot].name}` was changed in place between the call and "
+                        "`backward()`, which needs it. Call `backward()` first."
+                    )
+            again, device = replace(bindings, tensors=tensors, stored={}, loss_scale=scale), self._drawing_device
+            forked = torch.random.fork_rng([device] * (device.type != "cpu"), self._is_random, device_type=device.type)
+            with (
+                self._session.lock,
+                selecting(self._session.first_device),
+                forked,
+                self._executor(again, seed) as executor,
+            ):
+                self._session.loss_scale = scale
+                if self._is_random and not self._is_seeded:
+                    rollback.rewind_generators()
+                for number in range(len(self._script.segments)):
+                    self._run_segment(number, executor, again)
+                return held_gradients.unshared([again.stored[key] for key in loss.grads.values()])
+
+        return run_again
 
     def _follow_script(self, executor: Executor, bindings: Bindings, rollback: Rollback) -> Any:
         outcomes: list[Any] = []
@@ -119,6 +164,9 @@ class Executable:
                 ) from error
             if miss := self._check(segment, bindings, rollback, outcomes):
                 return miss
+            if segment.commit is not None and (loss := self._script.loss):
+                rerun = None if loss.is_linear else self._rerun(loss, bindings, executor.call.seed, rollback)
+                held_gradients.attach(loss, bindings, rerun)
             if segment.commit is not None and not rollback.redo():
                 with using_threads(1 if self._commits_alone else torch.get_num_threads()):
                     self._commit(segment.commit, bindings, rollback, may_be_taken_back=number < self._last_check)

@@ -1,6 +1,7 @@
 """What all the plans of one step share: its workers, its cluster, its cost model and its memory budgets."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 
 import torch
@@ -30,6 +31,9 @@ class Session:
         self.options = options
         self.number = enrol(self)
         self.workers = Workers()
+        self.lock = threading.RLock()
+        self.loss_scale = 1.0
+        """What the last `backward()` brought to a loss whose gradients depend on that. The next is likely the same."""
         # Ranks cannot start a call again alone, so for them the plan's headroom must do.
         self.allocator_cap = AllocatorCap({} if options.is_distributed else options.memory)
         self.backend = Backend(options.backend)

@@ -36,6 +36,7 @@ META = {
     "layer": Key(find_layers, "The number of the layer that the planner places it with.", True),
     "layout": Key(split_batch, "A `Split`, `PARTIAL` or `OPAQUE`, if it runs once a micro-batch."),
     "size_argument": Key(split_batch, "The position of the argument that shrinks with the micro-batch."),
+    "row_arguments": Key(split_batch, "The positions of the arguments that count along the batch."),
     "is_view": Key(split_batch, "For a cut, whether it needs no copy."),
     "needed_by": Key(split_batch, "For a join, the op that needs the whole batch."),
     "stays_in_task": Key(split_batch, "Marks a view that its readers cannot make again for themselves."),

@@ -12,6 +12,7 @@ from fxplace.core.ir import OPAQUE, PARTIAL, Layout, Split
 from fxplace.core.sizes import Dim, shape_of
 from fxplace.passes.support import split_rules
 from fxplace.passes.support.linearity import is_linear
+from fxplace.passes.support.split_blocks import follow_blocks
 from fxplace.passes.support.split_rules import tensor_arguments
 
 _JOIN_OF_ACTIVATION = 100
@@ -24,6 +25,7 @@ class Choice(NamedTuple):
     inputs: list[Layout]
     outputs: list[Layout]
     renumbers_rows: bool = False
+    moves_blocks: bool = False
 
 
 class Ends(NamedTuple):
@@ -113,6 +115,8 @@ class Labels:
             shapes = [shape_of(each.meta["val"]) for each in (ir.operand(node), node)][:: -1 if position is None else 1]
             if other := split_rules.follow_reshape(shapes[0], shapes[1], split, self._batch):
                 yield Choice([other], [split]) if position is None else Choice([split], [other])
+        elif position is not None and (blocks := follow_blocks(node, split, position)):
+            yield Choice([*blocks[0]], [*blocks[1]], moves_blocks=True)
         elif rule is not None:
             for option in rule(node):
                 if (option.outputs[0] if position is None else option.inputs[position]) == split.dim:

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fxplace.core import ir, rnn_ops, torch_compat
+from fxplace.core import ir, torch_compat
 from fxplace.core.ir import OPAQUE, PARTIAL, Split, Unsplit
+from fxplace.core.ops import counted_ops, rnn_ops
 from fxplace.core.sizes import Dim, exact_quotient, expression, shape_of
 from fxplace.passes.reductions import ELEMENTWISE_LOSSES, MEAN, NONE
 
@@ -228,6 +229,11 @@ def rnn_layer(node: fx.Node) -> Iterator[Option]:
     yield Option(_by_name(node, grads=1, input=1, state=1, tape=OPAQUE), [*with_rows, *rest])
 
 
+def ctc(node: fx.Node) -> Iterator[Option]:
+    if len(_shape(ir.arguments(node)["targets"])) == 2:  # Else the samples' targets lie end to end.
+        yield Option([1, 0, 0, 0], [0, 1])
+
+
 def elementwise_loss(node: fx.Node) -> Iterator[Option]:
     reduction = ir.arguments(node)["reduction"]
     if reduction == NONE or (reduction != MEAN and "backward" in ir.op_name(node)):
@@ -358,7 +364,10 @@ SIZE_ARGUMENTS = ("size", "input_sizes", "input_size", "N")
 def rule_for(node: fx.Node) -> SplitRule | None:
     op = node.target
     if op is rnn_ops.forward or op is rnn_ops.backward:
-        return None if any(map(ir.is_data_dependent, node.all_input_nodes)) else rnn_layer
+        is_packed = ir.arguments(node)["batch_sizes"] is not None
+        return None if is_packed or any(map(ir.is_data_dependent, node.all_input_nodes)) else rnn_layer
+    if op is counted_ops.ctc:
+        return None if any(map(ir.is_data_dependent, node.all_input_nodes)) else ctc
     if not isinstance(op, torch_compat.OpOverload) or op.namespace != "aten" or op is torch.ops.aten.view.dtype:
         return None
     if not ir.tensors_of(node) or any(

@@ -143,7 +143,7 @@ def test_ranks_that_differ_are_refused_at_the_start():
     assert "`devices`" in refusal(devices=RANKS[: 2 + rank])
     assert "the batch: the checksum" in refusal(batch=(x, y + rank))
     assert "the batch: the strides" in refusal(batch=(x.t().contiguous().t() if rank else x, y))
-    assert "'lr': 0.2" in refusal(small(lambda parameters: torch.optim.SGD(parameters, lr=0.1 * (1 + rank))))
+    assert "`lr` in group 0" in refusal(small(lambda parameters: torch.optim.SGD(parameters, lr=0.1 * (1 + rank))))
     assert "the ops that the step runs" in refusal(small(clip=1.0 + rank))
 
 

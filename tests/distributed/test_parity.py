@@ -271,3 +271,12 @@ def test_every_rank_uses_the_python_draws_of_rank_0():
     step, reference = compiled(lambda x: x * random.random(), microbatches=1), random.Random(0)
     for _ in range(3):
         torch.testing.assert_close(step(torch.ones(2)), torch.full((2,), reference.random()))
+
+
+@pytest.mark.parametrize("kind", ["Muon", "Adafactor"])
+@on_ranks(2)
+def test_optimizers_that_work_on_whole_matrices(kind):
+    def optimizer(parameters):
+        return getattr(torch.optim, kind)([each for each in parameters if each.dim() == 2], lr=0.02)
+
+    against_eager(lambda: small(optimizer), placement=HALVES, microbatches=1)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import fxplace
 from tests.support import strict
@@ -15,7 +16,8 @@ from tests.support.harness import A
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EQUALS_EAGER = ["autoregressive", "backward_elsewhere", "one_module_two_devices", "two_optimizers"]
-WITH_THEIR_OWN_TEST = ["quickstart", "finetune", "whole_data_set", "two_hosts", "from_ddp", "cut_the_link"]
+FRAMEWORKS = ["with_trainer", "with_lightning", "with_accelerate"]
+WITH_THEIR_OWN_TEST = [*FRAMEWORKS, "quickstart", "finetune", "whole_data_set", "two_hosts", "from_ddp", "cut_the_link"]
 
 
 @pytest.fixture
@@ -42,6 +44,14 @@ def test_a_small_example_uses_two_devices_and_equals_eager(run, name):
     scope, text = run(name)
     assert "The compiled step equals eager." in text
     assert len(scope["step"].plans[0]._compiled_plan.busy_devices) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_a_frameworks_loss_falls(run, name, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)  # The simulated devices have no cache.
+    losses = run(name)[0]["losses"]
+    assert losses[-1] < losses[0]
 
 
 @pytest.mark.slow

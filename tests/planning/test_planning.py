@@ -205,14 +205,16 @@ def test_copies_share_a_devices_port_and_a_servers_card():
 
 
 def test_inductor_is_priced_with_its_pointwise_ops_fused():
+    layer = torch.nn.Linear(2**14, 2**14, device="meta").requires_grad_(False)
+
+    def step():
+        return layer.weight.sin().add(1).mul(3).relu().sum()
+
     def step_time(backend):
-        def step(x):
-            return x.sin().add(1).mul(3).relu().neg()
-
         settings = {"devices": GPUS[:1], "cost_model": CostModel.preset("h100-nvlink"), "backend": backend}
-        return fxplace.compile(step, **settings).plan(torch.empty(2**14, 2**14, device="meta")).step_time
+        return fxplace.compile(step, **settings).plan().step_time
 
-    assert step_time("inductor") == pytest.approx(step_time("aten") / 5, rel=0.2)
+    assert step_time("inductor") < step_time("aten") / 5, "one pass over memory for nine"
 
 
 @pytest.mark.slow

@@ -66,6 +66,9 @@ class Patches:
             self._undo.callback(setattr, owner, name, original)
             setattr(owner, name, patched)
 
+    def is_patch(self, value: object) -> bool:
+        return type(value) is types.FunctionType and any(value is each for each in self._methods.values())
+
     def stand_in(self, value: Any) -> Any:
         """What the step sees in place of an object, such as a patched function that was imported by name."""
         found = (each for rule in (self._patched_form, *self.rules) if (each := rule(value)) is not None)

@@ -125,6 +125,8 @@ class StateTracker:
         if cell.identity in self.cells:
             return
         original = MISSING if is_new else cell.get()
+        if self._patches.is_patch(original):
+            return
         watched = self.cells[cell.identity] = WatchedCell(cell, original)
         shown = watched.committed = self._guard(cell, original)
 

@@ -16,7 +16,7 @@ from fxplace.capture.python.state_tracker import StateTracker, WatchedContainer
 from fxplace.capture.recorder import Keeping
 from fxplace.capture.stand_ins import unread
 from fxplace.capture.stand_ins.scalars import is_symbolic
-from fxplace.capture.tensors.fake_inputs import FakeInput, hooks_of
+from fxplace.capture.tensors.fake_inputs import FakeInput
 from fxplace.capture.tensors.varying_sizes import has_same_layout
 from fxplace.core import containers, torch_compat
 from fxplace.core.script import (
@@ -45,8 +45,8 @@ class Committer:
         self._recorder = tracker.recorder
         self._patches = patches
         self.written: set[str] = set()
-        self.has_expressed_history = False
-        """Whether the last value expressed held a tensor with a `grad_fn`."""
+        self.differentiable: dict[int, Tensor] = {}
+        """By key, the tensors that the step keeps or returns, and that require grad."""
 
     @property
     def pending(self) -> Commit:
@@ -82,7 +82,6 @@ class Committer:
         With `now`, tensors and containers are taken as they are at this point, and not at the commit.
         """
         made: dict[int, Expression] = {}
-        self.has_expressed_history = False
 
         def visit(value: Any) -> Expression:
             if (index := unread.index_of(value)) is not None:
@@ -94,7 +93,6 @@ class Committer:
             if isinstance(value, str):
                 return self._recorder.texts.resolve(value)
             if isinstance(value, Tensor):
-                self.has_expressed_history |= value.grad_fn is not None
                 own = None if detach else self._recorder.fakes.slot_of(value)
                 if id(value) not in made:
                     made[id(value)] = self._stored(value, slot, now) if own is None else Bound("tensors", own)
@@ -115,6 +113,8 @@ class Committer:
 
     def _stored(self, tensor: Tensor, slot: int | None, now: bool) -> Expression:
         stored = Stored(self._recorder.store(tensor.detach().clone() if now else tensor, slot))
+        if tensor.requires_grad and not now:
+            self.differentiable[stored.key] = tensor
         if tensor.retains_grad and tensor.grad is not None:
             return Apply(_with_grad, (stored, Stored(self._recorder.store(tensor.grad, slot))))
         return stored
@@ -133,14 +133,16 @@ class Committer:
     def _commit_tensors(self) -> None:
         for slot, fake_input in enumerate(self._recorder.fakes.all):
             with torch_compat.outside_trace():
-                fake, real = fake_input.fake, fake_input.real
+                fake = fake_input.fake
                 grad, requires_grad = fake.grad if fake.is_leaf else None, fake.requires_grad and fake.is_leaf
                 is_reshaped = not has_same_layout(fake, fake_input.layout)
             if is_reshaped:
                 self._refuse(
-                    f"the step reshapes `{fake_input.name}` in place", "Use the out-of-place op.", fake_input.name
+                    f"the step reshapes `{fake_input.name}` in place",
+                    "Use the out-of-place op. If a layer does it on first use, run the model once in eager first.",
+                    fake_input.name,
                 )
-            if len(hooks_of(fake)) > len(hooks_of(real)) + 1 and slot not in self._tracker.argument_of:
+            if fake_input.has_new_hook and slot not in self._tracker.argument_of:
                 self._refuse(f"the step leaves a new hook on `{fake_input.name}`", _ONCE_OUTSIDE, "register_hook")
             self._commit_attributes(slot, fake_input)
             if grad is not fake_input.grad or fake_input.is_grad_assigned:

@@ -15,6 +15,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from fxplace.capture.python.authorship import Author, asker
 from fxplace.capture.python.cells import MISSING, Cell, computed_cell
 from fxplace.capture.python.patches import Patches
 from fxplace.capture.python.state_tracker import StateTracker
@@ -88,6 +89,10 @@ class OptimizerProxies:
             self._recorder.refuse("the step reads an optimizer's state", "Read it outside the step.")
         return self._unless_called(optimizer, name)
 
+    def step_wrapped_scheduler(self, _: object, wrapper: object, /, *args: Any, **kwargs: Any) -> None:
+        self._call(wrapper, "step", None, *args, **kwargs)
+        self._called.add(id(vars(wrapper)["scheduler"]))
+
     def _of_scheduler(self, scheduler: LRScheduler, name: str) -> Any:
         if name == "step":
             return functools.partial(self._call, scheduler, name, None)
@@ -107,11 +112,14 @@ class OptimizerProxies:
         if not scaler.is_enabled():
             return None
         get_scale = functools.partial(self._sample, scaler, "scale", scaler.get_scale)
+
+        def scale(outputs: Any) -> Any:
+            self._committer.record(functools.partial(torch_compat.start_scaler, scaler))  # It may be stepped outside.
+            return torch_compat.tree_map_only(Tensor, lambda each: each * get_scale().as_tensor(torch.float32), outputs)
+
         methods: dict[str, Callable[..., Any]] = {
             "get_scale": get_scale,
-            "scale": functools.partial(
-                torch_compat.tree_map_only, Tensor, lambda output: output * get_scale().as_tensor(torch.float32)
-            ),
+            "scale": scale,
             "unscale_": lambda optimizer: self._call(scaler, name, optimizer, optimizer),
             "step": lambda optimizer, *args, **kwargs: self._call(scaler, name, optimizer, optimizer, *args, **kwargs),
             "update": functools.partial(self._call, scaler, name, None),
@@ -121,6 +129,8 @@ class OptimizerProxies:
 
     def _unless_called(self, owner: object, name: str) -> Any:
         if id(owner) in self._called and name in vars(owner):
+            if asker() is Author.LIBRARY and hasattr(vars(owner)[name], "__dict__"):  # A wrapper's link to its parts.
+                return
             what = f"the step reads `{name}` of a {type(owner).__name__} after stepping it"
             self._recorder.refuse(what, "Read it before, or outside the step.")
 
@@ -149,7 +159,7 @@ class OptimizerProxies:
 
     def _sample(self, owner: object, name: str, read: Callable[[], Any]) -> Any:
         with self._patches.paused():
-            return self._recorder.sample(f"{id(owner)} {name}", read)
+            return self._recorder.sample(f"{name}@{id(owner)}", read)
 
     def _fake_parameters(self, optimizer: Optimizer) -> tuple[tuple[Tensor, ...], ...]:
         if optimizer not in self._parameters:

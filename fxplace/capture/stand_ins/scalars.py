@@ -18,7 +18,7 @@ from torch import Tensor
 from fxplace.capture.python.authorship import Author, author_of_frame, step_frames
 from fxplace.capture.python.bytecode import goes_straight_to_output, percent_format
 from fxplace.capture.stand_ins.texts import Texts
-from fxplace.core import python_ops
+from fxplace.core.ops import python_ops
 from fxplace.core.script import Apply, Constant, Expression, Stored
 from fxplace.core.sizes import varies
 from fxplace.core.torch_compat import tree_leaves, tree_map

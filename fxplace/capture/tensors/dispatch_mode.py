@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,7 @@ from fxplace.config import limits
 from fxplace.config.devices import Devices
 from fxplace.config.rules import listed_devices
 from fxplace.core import torch_compat
+from fxplace.core.ops import counted_ops
 from fxplace.core.sizes import varies
 from fxplace.errors import PlacementError
 
@@ -56,6 +58,8 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         self._last_forward = Tag()
         self._unit_is_full = False
         self.has_run_backward = False
+        self.has_python_in_backward = False
+        """Whether a hook or a custom function has run an op."""
         self._sequences: list[int] = []
         self._tags: list[Tag] = []
         self._draw = 0
@@ -105,6 +109,8 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         if op is aten.equal.default:
             first, second = args
             return first.shape == second.shape and self._run(_AS_NUMBER, [first.eq(second).all()], {})
+        if op is aten._grouped_mm.default and args[0].dtype is not torch.bfloat16 and len(args) <= 3:
+            return counted_ops.grouped_mm(*(*args, None)[:3])
         if op is _AS_NUMBER and not args[0].is_floating_point() and args[0].constant is None:
             return self._recorder.item(args[0]).settle()
         if op.overloadpacket in (aten.squeeze, aten.squeeze_):
@@ -158,6 +164,7 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         module = modules[0] if modules else None
         autograd_node = torch_compat.current_autograd_node()
         if autograd_node is not None:
+            self.has_python_in_backward = self.has_python_in_backward or _is_called_by_hook()
             tag = self._backward_tag(autograd_node, module, source)
         elif engine_entry:  # The seed of the backward pass.
             tag = replace(self._last_forward, is_backward=True, source=source, sequence=None, may_be_update=False)
@@ -227,6 +234,11 @@ def _decide_squeezed(tensor: Tensor, dims: int | list[int] | None = None) -> Non
     for dim in range(tensor.dim()) if dims is None else [dims] if isinstance(dims, int) else dims:
         if tensor.dim() and varies(tensor.shape[dim]):
             bool(tensor.shape[dim] == 1)
+
+
+def _is_called_by_hook() -> bool:
+    frames = itertools.takewhile(lambda frame: frame.f_code.co_name not in _ENGINE_ENTRIES, step_frames())
+    return any(author_of_file(frame.f_code.co_filename) in (Author.USER, Author.LIBRARY) for frame in frames)
 
 
 def _enclosing_try() -> str | None:

@@ -1,11 +1,12 @@
 """Fake inputs, which stand in for the user's tensors while the step is traced."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils.hooks import RemovableHandle
 
 from fxplace.capture.guards import is_traceable
 from fxplace.capture.tensors.varying_sizes import VaryingSizes
@@ -36,6 +37,12 @@ class FakeInput:
     is_first_grad_seen: bool = False
     """Whether the step depends on the gradient that the call starts with."""
     is_optimized: bool = False
+    old_hooks: Sequence[RemovableHandle] = ()
+
+    @property
+    def has_new_hook(self) -> bool:
+        old = {handle.id for handle in self.old_hooks}
+        return any((getattr(self.fake, name) or {}).keys() - old for name in torch_compat.TENSOR_HOOKS)
 
     def note_grad_read(self, _: object = None) -> None:
         self.is_first_grad_seen |= not self.is_first_grad_gone
@@ -86,18 +93,23 @@ class FakeInputs:
             fake.grad = grad
             fake_input = FakeInput(real, fake, name, layout, grad, real.requires_grad, attributes, own)
             if real.requires_grad:
-                _copy_hooks(real, fake, show)
-                fake.register_post_accumulate_grad_hook(fake_input.note_grad_read)
+                noting = fake.register_post_accumulate_grad_hook(fake_input.note_grad_read)
+                fake_input.old_hooks = [*_copy_hooks(real, fake, show), noting]
         self.all.append(fake_input)
         self._slots[id(fake)] = slot
         self._trace(fake, Read("tensor", slot, 0))
         if grad is not None:
             self._trace(grad, Read("grad", slot, 0))
 
-    def drop_hooks(self) -> None:
-        """The cycle collector cannot see through a tensor's hooks, so they would keep the user's model alive."""
+    def drop_hooks(self, *, only_old: bool = False) -> None:
+        """The cycle collector cannot see through a tensor's hooks, so they would keep the user's model alive.
+
+        With `only_old`, those that the step has added stay.
+        """
         for fake_input in self.all:
-            for name in torch_compat.TENSOR_HOOKS:
+            for handle in fake_input.old_hooks:
+                handle.remove()
+            for name in () if only_old else torch_compat.TENSOR_HOOKS:
                 (getattr(fake_input.fake, name) or {}).clear()
 
     def add_number(self, read: Read, dtype: torch.dtype) -> Tensor:
@@ -116,12 +128,12 @@ class FakeInputs:
             self.reads[torch_compat.add_trace_input(self.tracer, fake)] = read
 
 
-def _copy_hooks(real: Tensor, fake: Tensor, show: Callable[[Any], Any]) -> None:
+def _copy_hooks(real: Tensor, fake: Tensor, show: Callable[[Any], Any]) -> Iterator[RemovableHandle]:
     on_grad, on_accumulate = (getattr(real, name) or {} for name in torch_compat.TENSOR_HOOKS)
     for hook in on_grad.values():
-        fake.register_hook(show(hook))
+        yield fake.register_hook(show(hook))
     for hook in on_accumulate.values():
-        fake.register_post_accumulate_grad_hook(show(hook))
+        yield fake.register_post_accumulate_grad_hook(show(hook))
 
 
 def hooks_of(tensor: Tensor) -> list[Any]:

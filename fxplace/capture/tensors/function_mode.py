@@ -13,8 +13,9 @@ from fxplace.capture.python.authorship import Author, asker, author_of_file, cur
 from fxplace.capture.python.patches import Patches
 from fxplace.capture.recorder import Recorder
 from fxplace.capture.stand_ins import scalars
-from fxplace.capture.tensors import fused_rnn
+from fxplace.capture.tensors import fused_rnn, stock_functions
 from fxplace.capture.tensors.causal_masks import CausalMasks
+from fxplace.capture.tensors.data_sizes import DataSizes
 from fxplace.core import torch_compat
 from fxplace.core.script import Apply, Constant, Stored
 from fxplace.core.sizes import varies
@@ -22,6 +23,7 @@ from fxplace.core.sizes import varies
 _GRAD: Any = Tensor.grad
 _DATA: Any = Tensor.data
 _DEVICE_MOVES = (Tensor.cpu, Tensor.cuda, Tensor.xpu, Tensor.pin_memory)
+_SPLITS = (torch.split, Tensor.split, torch.split_with_sizes, Tensor.split_with_sizes)
 _CHOOSE_A_LAYOUT = {
     *("linear", "matmul", "__matmul__", "einsum", "scaled_dot_product_attention", "multi_head_attention_forward"),
     *("embedding", "layer_norm", "group_norm", "cross_entropy", "contiguous", "reshape", "flatten"),
@@ -29,15 +31,23 @@ _CHOOSE_A_LAYOUT = {
 
 
 class FunctionMode(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, patches: Patches) -> None:
+    def __init__(self, recorder: Recorder, patches: Patches, data_sizes: DataSizes) -> None:
         super().__init__()
+        self._data_sizes = data_sizes
         self._recorder = recorder
         self._patches = patches
         self._device = recorder.fakes.device
         self._causal_masks = CausalMasks(recorder)
+        self.has_spent_history = False
+        """Whether a backward has run, other than one that only adds to the forward, as a gradient penalty's does."""
+        self.has_hooked = False
         self._handlers: dict[Any, Any] = {
             Tensor.to: self._to,
             Tensor.item: self._item,
+            Tensor.unbind: data_sizes.unbind,
+            F.ctc_loss: stock_functions.ctc_loss,
+            torch_compat.PACK: stock_functions.pack,
+            torch_compat.PAD: stock_functions.pad,
             Tensor.__float__: lambda tensor: float(self._item(tensor)),
             Tensor.__format__: self._format,
             Tensor.__repr__: lambda tensor, **_: self._format(tensor, None),
@@ -58,10 +68,17 @@ class FunctionMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if not self._patches.is_listening:
             return function(*args, **kwargs)
+        is_last_backward = function is torch.autograd.grad and not kwargs.get("create_graph")
+        self.has_spent_history |= is_last_backward or function in (Tensor.backward, torch.autograd.backward)
+        self.has_hooked |= function is Tensor.register_hook
         if function in self._handlers:
             return self._handlers[function](*args, **kwargs)
         if (function in torch_compat.factory_functions() or "device" in kwargs) and str(kwargs.get("device")) != "meta":
             kwargs = {**kwargs, "device": self._device}
+        if function is torch.zeros:  # An RNN sizes its first state by a packed sequence's first batch.
+            args = [int(each) if isinstance(each, Tensor) else each for each in args]
+        if (parts := self._by_counts(function, args, kwargs)) is not None:
+            return parts
         if function in (torch.tensor, torch.as_tensor) and args and _is_list_of_traced(args[0]):
             return _stacked(args[0], kwargs.get("dtype")).requires_grad_(kwargs.get("requires_grad", False))
         if scalars.has_symbolic(args, kwargs):
@@ -75,6 +92,13 @@ class FunctionMode(TorchFunctionMode):
             with self._recorder.fakes.sizes.environment.choosing_layout():
                 return function(*args, **kwargs)
         return function(*args, **kwargs)
+
+    def _by_counts(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if function is Tensor.__getitem__:
+            return self._data_sizes.rows(*args)
+        if function in _SPLITS and len(args) > 1 and isinstance(args[1], list | tuple):
+            return self._data_sizes.split(args[0], args[1], args[2] if args[2:] else kwargs.get("dim", 0))
+        return None
 
     def _without_causal_mask(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False)) | kwargs
@@ -159,6 +183,14 @@ class FunctionMode(TorchFunctionMode):
         with self._patches.paused():
             torch_compat.assume(condition if outcome else torch.sym_not(condition))
         return outcome
+
+    def data_parallel(self, original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if len(wrapper.device_ids) > 1:
+            self._recorder.refuse(
+                "the model is wrapped in `DataParallel`, which places it by itself",
+                "Use the model inside. Hugging Face's Trainer does not wrap a model that has an `hf_device_map`.",
+            )
+        return original(wrapper, *args, **kwargs)
 
     def convert_module(self, _: object, module: nn.Module, convert: Any, recurse: bool = True) -> nn.Module:
         if any(convert(tensor) is not tensor for tensor in (*module.parameters(), *module.buffers())):

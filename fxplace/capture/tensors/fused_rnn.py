@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxplace.core import rnn_ops, torch_compat
+from fxplace.core import torch_compat
+from fxplace.core.ops import rnn_ops
 
 MODES = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def trace_rnn(mode: str, *args: Any) -> tuple[Tensor, ...]:
-    if isinstance(args[3], list | tuple):  # A packed sequence, whose loop depends on its lengths.
-        with torch_compat.switched(torch.backends.cudnn, is_on=False):
-            return getattr(torch, mode)(*args)  # type: ignore[no-any-return]
+    batch_sizes = None
+    if isinstance(args[3], list | tuple):  # A packed sequence.
+        batch_sizes, args = args[1], (args[0], *args[2:], False)
     input, hidden, weights, has_biases, layers, dropout, is_training, is_bidirectional, is_batch_first = args
     state, directions, each = list(hidden) if mode == "lstm" else [hidden], 1 + is_bidirectional, len(weights) // layers
     if torch.is_autocast_enabled(input.device.type) and input.dtype is not torch.float64:
@@ -32,7 +33,7 @@ def trace_rnn(mode: str, *args: Any) -> tuple[Tensor, ...]:
         own_state = [part[layer * directions : (layer + 1) * directions] for part in state]
         tensors = (output, *own_state, *weights[layer * each : (layer + 1) * each])
         keeps_tape = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        output, *final = _Layer.apply((mode, has_biases, is_bidirectional), keeps_tape, *tensors)  # type: ignore[no-untyped-call]
+        output, *final = _Layer.apply((mode, has_biases, is_bidirectional, batch_sizes), keeps_tape, *tensors)  # type: ignore[no-untyped-call]
         finals.append(final)
     return output.transpose(0, 1) if is_batch_first else output, *map(torch.cat, zip(*finals, strict=True))
 
@@ -54,9 +55,7 @@ def _parts(mode: str, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], 
 
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, settings: tuple[str, bool, bool], keeps_tape: bool, *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
+    def forward(context: Any, settings: tuple[Any, ...], keeps_tape: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         *results, tape = rnn_ops.forward(*_parts(settings[0], tensors), *settings, keeps_tape)
         context.settings = settings
         context.save_for_backward(tape, *tensors)

@@ -164,9 +164,12 @@ class Unrolling:
         if _takes_a_collective(members := tuple(each.device for each in sums.values())):
             total = total._replace(microbatch=next(self._spare_ids))
             yield TaskInstance("reduce", index, None, total.device, list(sums.values()), [total], members=members)
-        else:
-            for other in others:
-                total = yield from self._add(index, total, other)
+        elif others:  # The sum goes round the ring, so that no process holds more than one other's term.
+            start = device_of(total.device).rank or 0
+            ring = sorted(sums.values(), key=lambda each: ((rank := device_of(each.device).rank or 0) <= start, rank))
+            total = ring[0]
+            for own in ring[1:]:
+                total = yield from self._add(index, own, total)
         if total.device != root:  # A batch with fewer rows than there are replicas may leave the root without any.
             arrived = Buffer(bundle, next(self._spare_ids), root)
             yield TaskInstance("relay", index, None, root, [total], [arrived])

@@ -53,14 +53,17 @@ class Rollback:
 
     def keep_generators(self, device: torch.device) -> None:
         """For plans that draw from torch's own generator: the other path starts from the same state."""
-        for put, state in self._generator_states:
-            put(state)
+        self.rewind_generators()
         self._generator_states = [(torch.set_rng_state, torch.get_rng_state())]
         if device.type != "cpu":
             module = torch.get_device_module(device)
             self._generator_states.append(
                 (lambda state: module.set_rng_state(state, device), module.get_rng_state(device))
             )
+
+    def rewind_generators(self) -> None:
+        for put, state in self._generator_states:
+            put(state)
 
     def record(self, swaps: list[Swap]) -> None:
         self._journal.append(swaps)

@@ -17,8 +17,7 @@ def make_scaler_call(call: Call, bindings: Bindings, share_overflow: Callable[[G
     """`share_overflow` makes the ranks agree, if there are several."""
     scaler = call.owner
     with _BlockingDownloads():
-        if not torch_compat.scaler_is_started(scaler):
-            scaler.scale(torch.ones((), device=torch_compat.scaler_device(scaler)))
+        torch_compat.start_scaler(scaler)
         if call.optimizer is not None and call.method == "step":
             with optimizers.local_only([bindings.tensors[slot] for slot in call.slots]):
                 share_overflow(scaler, call.optimizer)

@@ -17,7 +17,7 @@ from fxplace.core import torch_compat
 
 TAPE_OUTPUTS = 6
 """About how many times the size of its output a layer saves: four gates and two states."""
-_SETTINGS = "str mode, bool has_biases, bool is_bidirectional"
+_SETTINGS = "str mode, bool has_biases, bool is_bidirectional, Tensor? batch_sizes"
 _library = torch.library.Library("fxplace", "FRAGMENT")
 _library.define(f"rnn(Tensor input, Tensor[] state, Tensor[] weights, {_SETTINGS}, bool keeps_tape) -> Tensor[]")
 _library.define(
@@ -42,18 +42,23 @@ def run_layer(
     mode: str,
     has_biases: bool,
     is_bidirectional: bool,
+    batch_sizes: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """torch's own op. The input has time first."""
+    """torch's own op. The input has time first, or is the data of a packed sequence with `batch_sizes`."""
     op: Callable[..., tuple[Tensor, ...]] = getattr(torch, mode)
     if not input.is_cpu and not input.is_cuda and not input.is_meta:  # Another device may lack the fused cells.
-        op = torch_compat.decomposition(getattr(torch.ops.aten, mode).input)
-    return op(input, state if mode == "lstm" else state[0], weights, has_biases, 1, 0.0, True, is_bidirectional, False)
+        op = torch_compat.decomposition(
+            getattr(getattr(torch.ops.aten, mode), "input" if batch_sizes is None else "data")
+        )
+    layer = (state if mode == "lstm" else state[0], weights, has_biases, 1, 0.0, True, is_bidirectional)
+    return op(input, *layer, False) if batch_sizes is None else op(input, batch_sizes.cpu(), *layer)
 
 
 def _recorded(
-    input: Tensor, state: list[Tensor], weights: list[Tensor], mode: str, has_biases: bool, is_bidirectional: bool
+    input: Tensor, state: list[Tensor], weights: list[Tensor], *settings: Any
 ) -> tuple[list[Tensor], tuple[Tensor, ...]]:
     """The leaves and the results of a run under autograd."""
+    mode, _, is_bidirectional, _ = settings
     with torch_compat.with_plain_dispatch(), torch.no_grad():
         weights = [each.detach() for each in weights]
         if torch.backends.cudnn.is_acceptable(input):
@@ -62,7 +67,7 @@ def _recorded(
         leaves = [each.requires_grad_() for each in (input.detach(), *(each.detach() for each in state), *weights)]
         with torch.enable_grad():
             own_state = [each.contiguous() for each in leaves[1 : 1 + len(state)]]
-            return leaves, run_layer(leaves[0], own_state, weights, mode, has_biases, is_bidirectional)
+            return leaves, run_layer(leaves[0], own_state, weights, *settings)
 
 
 def _forward(input: Tensor, state: list[Tensor], weights: list[Tensor], *settings: Any) -> list[Tensor]:
@@ -86,7 +91,7 @@ def _backward(
 
 
 def _fake_forward(input: Tensor, state: list[Tensor], *_: Any) -> list[Tensor]:
-    output = input.new_empty((*input.shape[:2], state[0].shape[0] * state[0].shape[2]))
+    output = input.new_empty((*input.shape[:-1], state[0].shape[0] * state[0].shape[2]))
     return [output, *(each.new_empty(each.shape) for each in state), input.new_empty(1, dtype=torch.uint8)]
 
 

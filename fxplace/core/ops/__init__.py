@@ -1,0 +1,1 @@
+"""Ops of our own, for kernels that torch cannot trace."""

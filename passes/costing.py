@@ -56,7 +56,7 @@ def _size(node: fx.Node, sizes: Values) -> Size:
         parts += [output] * rnn_ops.TAPE_OUTPUTS
         layouts += [output_layout] * rnn_ops.TAPE_OUTPUTS
     amounts = [0, 0]
-    for part, label in zip(parts, layouts, strict=True):
+    for part, label in zip(parts, layouts, strict=False):  # A rule may serve ops with more results.
         if isinstance(part, Tensor):
             amounts[isinstance(label, ir.Split)] += tensor_bytes(part, sizes)
     return Size(*amounts)

@@ -122,9 +122,9 @@ class PatchTable:
                 yield from ((kind, name, self.effects.on_old_object) for name in _PROGRESS if name in vars(kind))
             yield kinds[0], "write", self.effects.always
         # Frameworks, of which none is imported for this.
-        if module := sys.modules.get("transformers.utils.output_capturing"):
-            yield module, "install_all_output_capturing_hooks", self.first_use.install_hooks
-        if module := sys.modules.get("accelerate.scheduler"):
-            yield module.AcceleratedScheduler, "step", self.proxies.step_wrapped_scheduler
+        if capturing := sys.modules.get("transformers.utils.output_capturing"):
+            yield capturing, "install_all_output_capturing_hooks", self.first_use.install_hooks
+        if schedulers := sys.modules.get("accelerate.scheduler"):
+            yield schedulers.AcceleratedScheduler, "step", self.proxies.step_wrapped_scheduler
         for module in filter(None, map(sys.modules.get, ("pytorch_lightning", "lightning.pytorch"))):
             yield from ((module.LightningModule, name, self.effects.always) for name in ("log", "log_dict"))

@@ -134,7 +134,7 @@ def keeping_linalg_checks() -> Iterator[None]:
         yield
 
 
-def assume(condition: torch.SymBool) -> None:
+def assume(condition: torch.SymBool | bool) -> None:
     """Tell the trace that a condition on data-dependent sizes holds."""
     torch._check(condition)
 

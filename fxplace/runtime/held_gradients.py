@@ -41,7 +41,7 @@ class _Loss(torch.autograd.Function):
         return value()
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise FxplaceError("a compiled loss has no second derivative. Take the first one inside the step.")
         if ctx.held is None:
@@ -77,9 +77,11 @@ def attach(loss: HeldLoss, bindings: Bindings, run_again: RunAgain | None) -> No
         with torch.enable_grad():
             for leaf in thawed:
                 leaf.requires_grad_()
-            stored.update(dict.fromkeys(loss.keys, _Loss.apply(stored[min(loss.keys)].clone, held, *leaves)))
+            value: Any = _Loss.apply(stored[min(loss.keys)].clone, held, *leaves)  # type: ignore[no-untyped-call]
+            stored.update(dict.fromkeys(loss.keys, value))
             anchor = torch.empty(0, device="cpu", requires_grad=True)
-            stored.update({key: _NotTheLoss.apply(stored[key].detach, loss.source, anchor) for key in loss.others})
+            for key in loss.others:
+                stored[key] = _NotTheLoss.apply(stored[key].detach, loss.source, anchor)  # type: ignore[no-untyped-call]
     finally:
         for leaf in thawed:
             leaf.requires_grad_(False)

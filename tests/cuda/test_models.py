@@ -7,7 +7,7 @@ from torch import nn
 from fxplace.core import ir
 from tests.cuda.steps import GPU, OTHER, Attention, compiled, from_zoo, in_precision, mean_square, run_and_check
 from tests.support import zoo
-from tests.support.harness import compiled_plan_of, training
+from tests.support.harness import classification, compiled_plan_of, training
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxplace")
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
@@ -100,3 +100,12 @@ def test_batch_norm_is_native_in_both_directions():
     names = {ir.op_name(node) for node in compiled(world.step).plan(*batch).graph_module.graph.nodes}
     assert "native_batch_norm_backward" in names
     assert "cudnn_batch_norm_backward" not in names
+
+
+def test_a_returned_loss_under_fp16_and_a_scaler():
+    world, batch = from_zoo("mlp")
+    loss = in_precision(classification, torch.float16)
+    step = compiled(lambda *batch: loss(world.model, *batch), **PLACEMENTS["backward apart"])
+    for _ in range(2):
+        (1024 * step(*batch)).backward()
+    assert all(each.grad.device == each.device and each.is_cuda for each in world.model.parameters())

@@ -206,3 +206,32 @@ def test_a_graph_batch_as_the_argument(captures):
     batches = [(geometric.data.Batch.from_data_list([graph(size), graph(4)]),) for size in (3, 5, 6, 9)]
     against_eager(build, batches, placement=HALVES["placement"])
     assert len(captures) <= 2
+
+
+def test_a_ring_buffer_whose_place_is_kept_in_a_tensor(captures):
+    def build():
+        queue, place = torch.zeros(2, 12), torch.zeros(1, dtype=torch.long)
+
+        def step(keys):
+            start = int(place)
+            queue[:, start : start + len(keys)] = keys.T
+            place[0] = (start + len(keys)) % 12
+
+        return SimpleNamespace(step=step, queue=queue, place=place)
+
+    against_eager(build, random_batches((3, 2), count=6))
+    assert len(captures) == 1
+
+
+def test_a_history_that_grows_by_plus_equals_and_a_tensor_in_percent_d(captures):
+    def build():
+        history = SimpleNamespace(means=[])
+
+        def step(x):
+            history.means += [x.mean().item()]
+            return "%d" % (10 * x.sum())  # noqa: UP031
+
+        return SimpleNamespace(step=step, history=history)
+
+    against_eager(build, random_batches((3, 2), count=4))
+    assert len(captures) == 1

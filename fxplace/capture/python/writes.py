@@ -204,7 +204,8 @@ class Committer:
         if containers.same_children(items, watched.committed) or watched.name.endswith(torch_compat.RNN_WEIGHT_CACHES):
             return
         methods = writers.methods.get(id(container), {})
-        if methods and methods.keys() <= set(unread.APPENDS):
+        # `+=` calls no method that the profile hook sees.
+        if (methods or len(items) > len(watched.committed)) and methods.keys() <= set(unread.APPENDS):
             self._tracker.unread.try_as_only_appended(container)
         is_sequence = not isinstance(container, dict) and hasattr(container, "append")
         if is_sequence and len(items) > len(watched.committed) and methods.keys().isdisjoint(_SHRINKING):

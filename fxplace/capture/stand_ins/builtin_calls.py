@@ -24,7 +24,7 @@ versions: contextvars.ContextVar[Mapping[str, Callable[..., Any]] | None] = cont
 
 def redirected_code(function: FunctionType) -> CodeType:
     code = function.__code__
-    has_builtins = function.__builtins__ is vars(builtins)
+    has_builtins = getattr(function, "__builtins__", None) is vars(builtins)
     return _redirected(code, id(code), NAMES.intersection(function.__globals__)) if has_builtins else code
 
 

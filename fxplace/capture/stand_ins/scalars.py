@@ -250,6 +250,8 @@ def call_with_numbers(function: Any, args: tuple[Any, ...], kwargs: dict[str, An
     if name in ("add", "sub", "iadd", "isub") and is_symbolic(kwargs.get("alpha")) and len(args) == 2:
         rest = {key: value for key, value in kwargs.items() if key != "alpha"}
         return function(args[0], args[1] * kwargs["alpha"], **rest)
+    if name == "setitem" and is_symbolic(args[2]) and not has_symbolic(args[:2], {}):
+        return function(*args[:2], args[2].as_tensor(args[0].dtype))
     tensors = [each for each in args if isinstance(each, Tensor)]
     if (
         name in _TAKES_TENSORS

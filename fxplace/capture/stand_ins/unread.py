@@ -143,8 +143,13 @@ class UnreadValues:
             else:
                 getattr(value, method)(*args)
 
-        methods = {method: Recording(add, method) for method in APPENDS}
-        return _tripwire_class(kind)(value, index, functools.partial(self._trip_list, value), methods)
+        def add_in_place(items: Any) -> Tripwire:
+            add("extend", items)
+            return tripwire
+
+        methods = {method: Recording(add, method) for method in APPENDS} | {"__iadd__": add_in_place}
+        tripwire = _tripwire_class(kind)(value, index, functools.partial(self._trip_list, value), methods)
+        return tripwire
 
     def note_arguments_read_by(self, code: CodeType | None, names: list[str]) -> None:
         """`code` is the step's own, if it is a plain function."""

@@ -33,37 +33,53 @@ class DataSizes:
         """None unless the sizes are counts."""
         if not any(map(self._is_count, sizes)):
             return None
-        ends = list(itertools.accumulate(sizes, initial=0))
+        ends: list[Any] = list(itertools.accumulate(sizes, initial=0))
         is_whole = ends[-1].as_tensor(torch.int64) == tensor.shape[dim]
         torch_compat.assert_in_graph(is_whole, "split_with_sizes expects split_sizes to sum exactly to the size")
         return tuple(self._between(tensor, dim, *pair) for pair in itertools.pairwise(ends))
 
     def rows(self, tensor: Tensor, index: Any) -> Tensor | None:
         """`tensor[index]`, if that is a slice between counts."""
-        if (
-            type(index) is not slice
-            or index.step is not None
-            or not any(map(self._is_count, (index.start, index.stop)))
-        ):
+        return self._between(tensor, 0, index.start, index.stop) if self._is_between_counts(index) else None
+
+    def assign(self, tensor: Tensor, index: Any, value: Any) -> Tensor | None:
+        """`tensor[index] = value`, if that writes whole rows or columns at a counted place, as into a ring buffer."""
+        *before, last = index if type(index) is tuple and index else (index,)
+        if not (self._is_between_counts(last) and all(type(each) is slice and each == slice(None) for each in before)):
             return None
-        return self._between(
-            tensor, 0, 0 if index.start is None else index.start, tensor.shape[0] if index.stop is None else index.stop
-        )
+        dim = len(before)
+        if not isinstance(value, Tensor) or value.dim() != tensor.dim() or value.shape[dim] == 1:
+            return None
+        first, end = self._bounds(tensor.shape[dim], last.start, last.stop)
+        torch_compat.assert_in_graph(end - first == value.shape[dim], "the value does not have the size of the slice")
+        positions = first + torch.arange(value.shape[dim], device=tensor.device)
+        tensor[(*before, positions)] = value.to(tensor.dtype)
+        return tensor
 
     def _is_count(self, size: Any) -> bool:
         return self._keeps_counts_open and scalars.is_symbolic(size) and size.from_tensors is not None
 
-    def _between(self, tensor: Tensor, dim: int, start: Any, end: Any) -> Tensor:
-        """A mask gives the part's size a bound, by which its memory is planned."""
+    def _is_between_counts(self, index: Any) -> bool:
+        return type(index) is slice and index.step is None and any(map(self._is_count, (index.start, index.stop)))
+
+    def _bounds(self, size: int, start: Any, stop: Any) -> tuple[Tensor, Tensor]:
+        """What `slice.indices` gives."""
         self.has_open_counts = True
+
+        def within(bound: Any) -> Tensor:
+            place: Tensor = (
+                bound.as_tensor(torch.int64) if scalars.is_symbolic(bound) else torch.full((), bound, dtype=torch.int64)
+            )
+            return torch.where(place < 0, place + size, place).clamp(0, size)
+
+        return within(0 if start is None else start), within(size if stop is None else stop)
+
+    def _between(self, tensor: Tensor, dim: int, start: Any, stop: Any) -> Tensor:
+        """A mask gives the part's size a bound, by which its memory is planned."""
+        first, end = self._bounds(tensor.shape[dim], start, stop)
         positions = torch.arange(tensor.shape[dim], device=tensor.device)
-        first, last = (
-            each.as_tensor(torch.int64) if scalars.is_symbolic(each) else torch.full((), each) for each in (start, end)
-        )
-        first, last = (torch.where(each < 0, each + tensor.shape[dim], each) for each in (first, last))
-        return self._in_place_of_view(
-            tensor.index_select(dim, positions[(positions >= first) & (positions < last)]), tensor
-        )
+        part = tensor.index_select(dim, positions[(positions >= first) & (positions < end)])
+        return self._in_place_of_view(part, tensor)
 
     def _in_place_of_view(self, copy: Tensor, base: Tensor) -> Tensor:
         self._copied += [(each, torch_compat.version_of(each)) for each in (copy, base)]

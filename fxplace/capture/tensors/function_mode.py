@@ -49,6 +49,7 @@ class FunctionMode(TorchFunctionMode):
             torch_compat.PACK: stock_functions.pack,
             torch_compat.PAD: stock_functions.pad,
             Tensor.__float__: lambda tensor: float(self._item(tensor)),
+            Tensor.__int__: lambda tensor: int(self._item(tensor)),
             Tensor.__format__: self._format,
             Tensor.__repr__: lambda tensor, **_: self._format(tensor, None),
             Tensor.data_ptr: self._data_ptr,
@@ -96,6 +97,8 @@ class FunctionMode(TorchFunctionMode):
     def _by_counts(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function is Tensor.__getitem__:
             return self._data_sizes.rows(*args)
+        if function is Tensor.__setitem__:
+            return self._data_sizes.assign(*args)
         if function in _SPLITS and len(args) > 1 and isinstance(args[1], list | tuple):
             return self._data_sizes.split(args[0], args[1], args[2] if args[2:] else kwargs.get("dim", 0))
         return None

@@ -20,9 +20,18 @@ def _flatten_weights(weights, *_):
 
 
 def _rnn(input, weights, stride, flat, hidden, cell, mode, width, projected, layers, first, dropout, train, both, *_):
-    output = input.new_empty((*input.shape[:2], (projected or width) * (1 + both)))
+    output = input.new_empty((*input.shape[:-1], (projected or width) * (1 + both)))
     cell = hidden.new_empty(0) if cell is None else torch.empty_like(cell)
     return output, torch.empty_like(hidden), cell, input.new_empty(0, dtype=torch.uint8), _flatten_weights(weights)
+
+
+def _rnn_under_autocast(input, weights, stride, flat, hidden, cell, *rest):
+    """torch's own asks cuDNN where each weight lies."""
+    with torch.autocast("cuda", enabled=False):
+        cell = cell if cell is None else cell.half()
+        return torch._cudnn_rnn(
+            input.half(), [each.half() for each in weights], stride, None, hidden.half(), cell, *rest
+        )
 
 
 def _rnn_backward(input, weights, stride, flat, hidden, cell, *_):
@@ -36,3 +45,4 @@ def install():
     _library.impl("_cudnn_rnn_flatten_weight", _flatten_weights, "CUDA")
     _library.impl("_cudnn_rnn", _rnn, "CUDA")
     _library.impl("_cudnn_rnn_backward", _rnn_backward, "CUDA")
+    _library.impl("_cudnn_rnn", _rnn_under_autocast, "AutocastCUDA")

@@ -17,8 +17,10 @@ PIPELINE = {"devices": ["cuda:0", "cuda:1"], "placement": {"0-1": "cuda:0", "2-3
 CASES = {"one GPU, one micro-batch": {"devices": ["cuda:0"], "microbatches": 1}, "two GPUs, 8 micro-batches": PIPELINE}
 
 
-def bound(settings=None):
-    model = nn.Sequential(*(nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True) for _ in range(4))).cuda()
+def bound(settings=None, dropout=0.0):
+    model = nn.Sequential(
+        *(nn.TransformerEncoderLayer(256, 4, 1024, dropout, batch_first=True) for _ in range(4))
+    ).cuda()
     workload = Workload(model, F.mse_loss, *torch.zeros(2, 16, 64, 256, device="cuda"))
     step = workload.step()
     if settings:
@@ -27,10 +29,12 @@ def bound(settings=None):
 
 
 def main():
-    times = interleave({"eager": bound(), **{name: bound(settings) for name, settings in CASES.items()}}, rounds=15)
-    print(f"eager takes {1000 * min(times['eager']):.1f} ms")
-    for name in CASES:
-        print(f"{name}: {as_text(speedup(times['eager'], over=times[name]))} of eager's time")
+    for dropout in (0.0, 0.1):
+        works = {name: bound(settings, dropout) for name, settings in {"eager": None, **CASES}.items()}
+        times = interleave(works, rounds=15)
+        print(f"With dropout {dropout}, eager takes {1000 * min(times['eager']):.1f} ms")
+        for name in CASES:
+            print(f"  {name}: {as_text(speedup(times['eager'], over=times[name]))} of eager's time")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 from compare import measure, show
-from workloads import WORKLOADS
+from workloads import WORKLOADS, build
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from cut_the_link import HOSTS, start, two_hosts
@@ -49,6 +49,9 @@ def main():
     if "RANK" in os.environ:
         run_rank(arguments)
         return
+    for name in arguments.workloads:
+        build(name)  # The namespaces reach no network, so models are downloaded here.
+    os.environ["HF_HUB_OFFLINE"] = "1"
     with two_hosts():
         for rate in arguments.rates:
             run_at(rate)

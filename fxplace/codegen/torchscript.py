@@ -12,6 +12,9 @@ from torch import fx
 
 from fxplace.core import torch_compat
 
+_MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
+"""The interpreter knows them by these numbers."""
+
 
 def is_available() -> bool:
     """TorchScript is deprecated. Without it, each op is called from Python."""
@@ -127,6 +130,8 @@ class _Builder:
     def _typed(self, value: Any, kind: Any, length: int | None = None) -> Any:
         if isinstance(value, fx.Node):
             return self._values[value]
+        if value is None and isinstance(kind, torch.TensorType):  # An undefined tensor, as attention's missing mask is.
+            return self._insert("prim::AutogradZero", [], [kind])[0]
         if value is None:
             return self._graph.insertConstant(None)
         kind = kind.getElementType() if isinstance(kind, torch.OptionalType) else kind
@@ -135,4 +140,6 @@ class _Builder:
             return self._insert(
                 "prim::ListConstruct", [self._typed(item, kind.getElementType()) for item in items], [kind]
             )[0]
+        if isinstance(value, torch.memory_format):
+            value = _MEMORY_FORMATS.index(value)
         return self._graph.insertConstant(float(value) if isinstance(kind, torch.FloatType) else value)

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-TORCH_VERSIONS ?= 2.11.0 2.16.0
+# Pairs of a Python and a torch.
+VERSIONS ?= 3.12-2.11.0 3.14-2.14.1 3.11-2.16.0
 # Each test worker keeps a core busy, so more threads would only contend.
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
@@ -47,11 +48,11 @@ wheel-test: .venv/installed-dev
 	$$python quickstart.py --steps 10
 
 test-versions:
-	set -e; for version in $(TORCH_VERSIONS); do \
-		$(PYTHON) -m venv .venv-$$version; \
-		grep -v '^torch==' constraints.txt > .venv-$$version/constraints.txt; \
-		.venv-$$version/bin/python -m pip install -q -c .venv-$$version/constraints.txt torch==$$version -e '.[dev]'; \
-		.venv-$$version/bin/python $(PYTEST); \
+	set -e; for pair in $(VERSIONS); do \
+		python$${pair%-*} -m venv .venv-$$pair; \
+		grep -v '^torch==' constraints.txt > .venv-$$pair/constraints.txt; \
+		.venv-$$pair/bin/python -m pip install -q -c .venv-$$pair/constraints.txt torch==$${pair#*-} -e '.[dev]'; \
+		.venv-$$pair/bin/python $(PYTEST); \
 	done
 
 bench: .venv/installed-dev

@@ -315,9 +315,10 @@ class _Trace:
         if self._table.ops.has_run_backward:
             is_updated = any(each.requires_grad and torch_compat.version_of(each.fake) for each in recorder.fakes.all)
             return None if self._is_distributed or is_updated else loss
-        if loss is None:
+        if not any(loss is each for each in returned):
             recorder.refuse(
-                "the step returns a tensor that requires grad, and only a scalar loss can be differentiated outside it",
+                "the step returns a tensor that requires grad, but never calls backward, and only a scalar loss can "
+"be differentiated outside it",
                 "Return the loss, call `backward()` inside the step, or evaluate under `torch.no_grad()`.",
             )
         if self._is_distributed:

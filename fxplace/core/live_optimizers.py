@@ -1,6 +1,7 @@
 """Finds the optimizers that no step calls, as a framework's is. Nothing leads from a parameter to its optimizer."""
 
 import gc
+import itertools
 from collections.abc import Iterable
 
 from torch import Tensor
@@ -13,13 +14,11 @@ def optimizers_over(tensors: Iterable[Tensor]) -> list[Optimizer]:
     kinds = [Optimizer]
     for kind in kinds:
         kinds += kind.__subclasses__()
-    is_optimizer = set(kinds).__contains__
-    return [
-        each
-        for each in gc.get_objects()
-        if is_optimizer(type(each))
-        # A wrapper has no groups of its own.
-        and any(
-            id(parameter) in wanted for group in vars(each).get("param_groups", ()) for parameter in group["params"]
-        )
-    ]
+    objects = gc.get_objects()
+    found = itertools.compress(objects, map(set(kinds).__contains__, map(type, objects)))
+    return [each for each in found if not wanted.isdisjoint(map(id, parameters_of(each)))]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Empty for a wrapper, which has no groups of its own."""
+    return [parameter for group in vars(optimizer).get("param_groups", ()) for parameter in group["params"]]

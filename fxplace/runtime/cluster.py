@@ -10,7 +10,6 @@ from torch import Tensor, fx, nn
 from fxplace.calibration.machine import measure_machine
 from fxplace.config.options import Options
 from fxplace.core.homes import set_home
-from fxplace.core.live_optimizers import optimizers_over
 from fxplace.core.script import Bindings, Script
 from fxplace.core.sizes import Extent
 from fxplace.errors import PlacementError
@@ -103,7 +102,7 @@ class SingleProcess(Cluster):
     def gather(self, tensors: Sequence[Tensor], device: torch.device, rank: int | None) -> None:
         if rank not in (None, 0) and not self._options.is_distributed:
             raise PlacementError(f"gather was given rank={rank}, and this step runs in one process. Leave it out.")
-        state.follow_optimizers(optimizers_over(tensors))
+        state.follow_outside_optimizers(tensors)
         for tensor in tensors:
             if not tensor.is_meta:
                 state.move(tensor, device)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from fxplace.core import torch_compat
 from fxplace.core.homes import may_live_on
+from fxplace.core.live_optimizers import optimizers_over, parameters_of
 from fxplace.core.script import Bindings
 from fxplace.planning.compiled_plan import CompiledPlan
 
@@ -19,6 +20,13 @@ _optimizers: "weakref.WeakKeyDictionary[Optimizer, None]" = weakref.WeakKeyDicti
 
 def follow_optimizers(optimizers: Iterable[Optimizer]) -> None:
     _optimizers.update(dict.fromkeys(optimizers))
+
+
+def follow_outside_optimizers(tensors: Iterable[Tensor]) -> None:
+    """In one process, before `tensors` move."""
+    followed = {id(parameter) for optimizer in _optimizers for parameter in parameters_of(optimizer)}
+    if strays := [each for each in tensors if each.requires_grad and id(each) not in followed]:
+        follow_optimizers(optimizers_over(strays))
 
 
 def can_settle(plan: CompiledPlan, bindings: Bindings) -> bool:

@@ -8,7 +8,6 @@ from torch import Tensor
 from fxplace.config.devices import device_of
 from fxplace.core import ir
 from fxplace.core.homes import home_of, set_home, trainers_of, whereabouts
-from fxplace.core.live_optimizers import optimizers_over
 from fxplace.core.script import Bindings, Commit, stored_keys
 from fxplace.errors import PlacementError
 from fxplace.planning.compiled_plan import CompiledPlan
@@ -94,7 +93,7 @@ class StatePlacement:
         self.require_weights([move for move in moves if self._places[move.slot] is not None])
         leaving = [move.tensor for move in moves if move.tensor.device != self._places[move.slot]]
         if leaving and not self.plan.options.is_distributed:
-            state.follow_optimizers(optimizers_over(leaving))
+            state.follow_outside_optimizers(leaving)
         for slot, tensor, home in moves:
             if (place := self._places[slot]) is not None:
                 state.move(tensor, place)

@@ -235,3 +235,13 @@ def test_a_history_that_grows_by_plus_equals_and_a_tensor_in_percent_d(captures)
 
     against_eager(build, random_batches((3, 2), count=4))
     assert len(captures) == 1
+
+
+@pytest.mark.parametrize("way", ["mask", "slice"])
+def test_a_branch_on_an_empty_selection_is_checked_on_every_call(way):
+    def step(x):
+        part = x[x > 0] if way == "mask" else x[: (x > 0).sum().item()]
+        return x.sum() if len(part) == 0 else part.prod()
+
+    batches = [(torch.tensor(each),) for each in ([-1.0, -2, -3], [2.0, 3, -4], [-2.0, -2, -3], [5.0, -3, -4])]
+    against_eager(lambda: SimpleNamespace(step=step), batches)

@@ -318,7 +318,7 @@ class _Trace:
         if not any(loss is each for each in returned):
             recorder.refuse(
                 "the step returns a tensor that requires grad, but never calls backward, and only a scalar loss can "
-"be differentiated outside it",
+                "be differentiated outside it",
                 "Return the loss, call `backward()` inside the step, or evaluate under `torch.no_grad()`.",
             )
         if self._is_distributed:

@@ -14,7 +14,7 @@ _OF_A_TRACE = re.compile(
 
 
 def is_trace_only(error: BaseException) -> bool:
-    if isinstance(error, torch_compat.TRACE_ONLY_ERRORS):
+    if isinstance(error, torch_compat.TRACE_ONLY_ERRORS) or torch_compat.is_from_fake_kernel(error):
         return True
     return isinstance(error, RuntimeError | TypeError | AssertionError) and bool(_OF_A_TRACE.search(str(error)))
 
@@ -30,14 +30,18 @@ def for_the_user(error: Exception, recorder: Recorder) -> Exception:
 
 
 def explain(error: BaseException, line: str) -> CaptureError:
+    reason = str(error).strip().partition("\n")[0]
     if isinstance(error, torch_compat.GuardOnDataDependentSymNode):
         message = "a branch or size depends on the data in a way that cannot be checked. Use `torch.where` or a mask"
     elif isinstance(error, torch_compat.TRACE_ONLY_ERRORS):
         message = f"{error} needs a tensor's values. Pass those as Python lists, or move it out of the step"
+    elif torch_compat.is_from_fake_kernel(error):
+        message = (
+            f"an op's fake kernel failed ({reason}). If eager runs it, mend that with `torch.library.register_fake`"
+        )
     elif found := re.search(r"HigherOrderOperator (\w+)", str(error)):
         message = f"`{found[1]}` takes a function, and cannot be placed. Write it with ordinary ops, such as a mask"
     else:
-        reason = str(error).strip().partition("\n")[0]
         message = f"this cannot be traced ({type(error).__name__}: {reason}). If eager runs it, move it out of the step"
     explained = CaptureError(f"{line}: {message}.")
     explained.__cause__ = error

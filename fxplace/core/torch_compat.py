@@ -5,6 +5,7 @@ import copy
 import functools
 import importlib
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import _foreach_add_ as add_each_
 from torch._C import _current_autograd_node as current_autograd_node
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.effects import with_effects
+from torch._library.utils import Kernel
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
@@ -396,6 +398,11 @@ TRACE_ONLY_ERRORS = (
         for name in ("DataDependentOutput", "DynamicOutputShape", "UnsupportedOperator", "UnsupportedFakeTensor")
     ),
 )
+
+
+def is_from_fake_kernel(error: BaseException) -> bool:
+    """Whether it came from what `register_fake` gave an op, or from the lack of that. Eager runs no such code."""
+    return any(frame.f_code is Kernel.__call__.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -161,12 +161,29 @@ def test_modes_around_a_later_call():
 def test_an_error_of_the_trace_cannot_be_swallowed():
     def step(x):
         try:
-            return nn.functional.ctc_loss(x.log_softmax(1)[:, None], torch.ones(1, 1).long(), (6,), (1,))
+            return torch.linalg.lstsq(x, x)
         except RuntimeError:
             return None
 
-    with pytest.raises(CaptureError, match=r"test_stand_ins.py:\d+: .*ctc_loss"):
+    with pytest.raises(CaptureError, match=r"test_stand_ins.py:\d+: .*lstsq"):
         compiled(step)(X)
+
+
+def test_nor_can_the_lack_of_a_fake_kernel_and_the_advice_works():
+    @torch.library.custom_op("stand_ins::successor", mutates_args=())
+    def successor(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    def step(x):
+        try:
+            return successor(x)
+        except RuntimeError:
+            return x
+
+    with pytest.raises(CaptureError, match=r"test_stand_ins.py:\d+: .*successor.*register_fake"):
+        compiled(step, devices=["cpu"])(X)
+    successor.register_fake(torch.empty_like)
+    assert compiled(step, devices=["cpu"])(X).equal(X + 1)
 
 
 def test_an_error_of_the_data_is_not_caught_silently_and_the_advice_works():
@@ -204,7 +221,7 @@ def gradient_in_a_buffer(world, undo):
 
 
 def observer_that_resizes(world, undo):
-    world.model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86", 1)
+    world.model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86", version=0)
     torch.ao.quantization.prepare_qat(world.model, inplace=True)
     undo.callback(world.model, X.float())
 

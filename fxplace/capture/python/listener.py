@@ -83,7 +83,7 @@ class Listener:
     def _trace(self, frame: FrameType, event: str, raised: Any) -> Any:
         recorder = self._tracker.recorder
         if event == "exception" and recorder.refusal is None:
-            error = raised[1]
+            error = raised[1].with_traceback(raised[2])
             if is_trace_only(error) or (isinstance(error, TypeError) and bool(self._tracker.unread.hidden)):
                 with self._patches.paused():
                     recorder.refusal = explain(error, line_of(frame))

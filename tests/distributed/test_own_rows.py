@@ -73,6 +73,7 @@ def test_replicas_weigh_every_label_alike_and_no_row_travels():
     assert moved == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "placement", [{"*": [R2, R3], "0-1": [R0, R1]}, {"*": R3, "0-1": R1}, None], ids=["two-by-two", "pipeline", "free"]
 )

@@ -77,7 +77,6 @@ def test_a_sharded_ranks_peak_is_near_that_of_fsdp():
     theirs = torch.tensor(_peak(with_fsdp))
     dist.all_reduce(theirs, dist.ReduceOp.MAX)
     ours = _peak(lambda model: with_fxplace(model, memory=int(1.2 * theirs)))
-    print(ours / theirs)
     assert ours <= 1.2 * theirs
 
 

@@ -44,6 +44,7 @@ def host_twin(model):
     return torch.load(io.BytesIO(pickled(model)), map_location="cpu", weights_only=False)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:fxplace.*needs the whole batch")
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "bert", "unet", "resnet-batchnorm"])
 def test_evaluation_between_steps(captures, name):

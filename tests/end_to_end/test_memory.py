@@ -75,6 +75,7 @@ def test_the_predicted_peak_is_within_a_tenth(baseline, name, optimizer):
     assert_peak_predicted(step, BATCHES[0], baseline)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"devices": [A]}, {"devices": [A, B], "microbatches": 3}], ids=["one", "two"])
 @pytest.mark.parametrize("name", ["llama", "resnet-groupnorm"])
 def test_the_predicted_peak_of_real_models(baseline, name, settings):
@@ -83,6 +84,7 @@ def test_the_predicted_peak_of_real_models(baseline, name, settings):
     assert_peak_predicted(step, batch, baseline)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kib", [500, 400, 330])
 @pytest.mark.parametrize(
     "settings",

@@ -39,6 +39,7 @@ def test_backward_on_another_device(name):
     assert devices_used(world.step, "input_grad") == devices_used(world.step, "weight_grad") == {B}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", zoo.NEVER_JOIN)
 def test_model_splits_without_a_join_with_dropout_on(name):
     model, loss, batch = ALL[name]()

@@ -54,6 +54,7 @@ def random_world(seed):
     return training(model.double(), loss, clip=1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("devices", "seed"), [*((DEVICES, seed) for seed in range(24)), *((HOST_WORKERS, seed) for seed in range(6, 12))]
 )

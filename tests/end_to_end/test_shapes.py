@@ -59,6 +59,7 @@ PLANS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLANS)
 def test_every_kind_of_plan(captures, name):
     batches = [tuple(torch.randn(2, *shape, 4)) for shape in varying.shapes(14)]

@@ -83,6 +83,7 @@ def test_a_step_with_no_modules_has_a_report(tmp_path, function):
     assert "Bottleneck" in report_of(plan, tmp_path)
 
 
+@pytest.mark.slow
 @needs_chromium
 @pytest.mark.parametrize("build", [hostile_plan, deep_plan])
 def test_a_browser_lays_it_out_legibly(tmp_path, build):

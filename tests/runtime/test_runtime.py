@@ -327,6 +327,7 @@ def test_tasks_appear_by_name_in_the_profiler():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize(("microbatches", "backend"), [(1, "aten"), (3, "aten"), (2, "inductor")])
 def test_onednn_matmuls_equal_the_default(monkeypatch, microbatches, backend):
@@ -337,6 +338,7 @@ def test_onednn_matmuls_equal_the_default(monkeypatch, microbatches, backend):
     assert chosen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mlp", "resnet-groupnorm"])
 def test_inductor_equals_eager(name):
     def build():

@@ -22,6 +22,7 @@ from fxplace.core.script import Bindings, Condition
 NUMBERS = (int, float, np.float64)
 _PLAIN = (bool, str, bytes, type(None), complex, range, torch.dtype, torch.device, torch.Size, np.generic)
 _TENSOR_FACTS = ("shape", "strides", "dtype", "requires_grad", "is_leaf", "device", "hooks or attributes")
+_BOOKKEEPING = (HOME_ATTRIBUTE, *torch_compat.DYNAMO_MARKS)
 _HOOKS = operator.attrgetter(*torch_compat.TENSOR_HOOKS)
 _TABLES = operator.itemgetter(*torch_compat.MODULE_TABLES, *torch_compat.MODULE_HOOKS)
 
@@ -68,15 +69,16 @@ def is_label(attribute: object) -> bool:
     return isinstance(attribute, _PLAIN)
 
 
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
+    """Those that the user has put on it."""
+    return {name: value for name, value in vars(tensor).items() if not name.startswith(_BOOKKEEPING)}
+
+
 def tensor_facts(tensor: Tensor, with_device: bool, is_varying: bool) -> tuple[Any, ...]:
     hooks, attributes = _HOOKS(tensor), vars(tensor)
     extras: list[object] = [tuple(table or ()) for table in hooks] if any(hooks) else []
     if len(attributes) > (HOME_ATTRIBUTE in attributes):
-        extras += [
-            (name, Held(value) if is_label(value) else None)
-            for name, value in attributes.items()
-            if name != HOME_ATTRIBUTE
-        ]
+        extras += [(name, Held(value) if is_label(value) else None) for name, value in attributes_of(tensor).items()]
     device = tensor.device if with_device else None
     layout = (tensor.dim(), None) if is_varying else (tensor.shape, tensor.stride())
     return *layout, tensor.dtype, tensor.requires_grad, tensor.is_leaf, device, extras
@@ -190,6 +192,8 @@ class Guards:
     numbers: dict[int, tuple[str, Any, tuple[Any, ...]]] = field(default_factory=dict)
     """The numbers that were baked into the graph."""
     tensors: list[tuple[str, bool, tuple[Any, ...]]] = field(default_factory=list)
+    attribute_tables: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """By slot: the `__dict__` that a tensor must still have, since cells read from it."""
     grads: dict[int, tuple[Any, ...] | None] = field(default_factory=dict)
     """Only the gradients that the step looks at before it replaces them."""
     conditions: list[Condition] = field(default_factory=list)
@@ -271,6 +275,9 @@ class Guards:
                 fact, old, new = next(row for row in rows if row[1] != row[2])
                 has_ranks = has_ranks and not (fact == "shape" and slot in varying)
                 yield Change(f"the {fact} of {name}", f"was {old}, is {new}", slot=slot if fact == "shape" else None)
+        for slot, table in self.attribute_tables.items():
+            if vars(bindings.tensors[slot]) is not table:
+                yield Change(self.tensors[slot][0], "is another tensor, and has a container or object as an attribute")
         if not has_ranks:
             return
         if varying:

@@ -62,6 +62,8 @@ MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_bac
 RNN_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
 DYNAMO_WRAPPERS = ("torch._compile", "torch._dynamo.eval_frame")
 """The modules whose frames stand between a caller and a function that torch shields from Dynamo."""
+DYNAMO_MARKS = ("_dynamo_", "_has_dynamo_", "_specialize_on")
+"""How the attributes start that `torch.compile` and `mark_dynamic` leave on a tensor."""
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 

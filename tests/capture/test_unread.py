@@ -207,3 +207,24 @@ def test_text_from_a_counter_may_be_a_key(capsys):
         torch.testing.assert_close(placed(X, i), step(X, i))
         ours, eagers = capsys.readouterr().out.splitlines()
         assert ours == eagers
+
+
+def test_the_marks_of_torch_compile_on_a_batch_cost_no_capture(captures):
+    batches = [torch.randn(2, 4) for _ in range(4)]
+    for batch in batches[1:]:
+        torch._dynamo.mark_dynamic(batch, 0)
+    run(lambda model, x: model(x).sum(), [(batch,) for batch in batches])
+    assert len(captures) == 1
+
+
+def test_each_batch_brings_its_own_attributes():
+    """The batches die at once, so one may get the address of the last."""
+    step = compiled(lambda x: x * x.scales[0], devices=[A])
+
+    def scaled(scale):
+        batch = torch.ones(2)
+        batch.scales = [scale]
+        return step(batch)[0].item()
+
+    with pytest.warns(UserWarning, match="x is another tensor"):
+        assert [scaled(scale) for scale in (2.0, 3.0, 4.0, 5.0)] == [2.0, 3.0, 4.0, 5.0]

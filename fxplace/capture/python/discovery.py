@@ -143,7 +143,7 @@ class Discovery:
     def _watch_tensor_attributes(self, real: torch.Tensor, name: str) -> None:
         recorder, slot = self._tracker.recorder, self._tracker.inventory.index[id(real)]
         fake_input = recorder.fakes.all[slot]
-        recorder.assume_of_slot(slot, id)
+        self._tracker.guards.attribute_tables[slot] = vars(real)
         for key in [key for key, value in fake_input.attributes.items() if not is_label(value)]:
             shown = self._tracker.watch_value(f"{name}.{key}", functools.partial(vars(real).get, key))
             vars(fake_input.fake)[key] = fake_input.attributes[key] = shown

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils.hooks import RemovableHandle
 
-from fxplace.capture.guards import is_traceable
+from fxplace.capture.guards import attributes_of, is_traceable
 from fxplace.capture.tensors.varying_sizes import VaryingSizes
 from fxplace.core import torch_compat
-from fxplace.core.homes import HOME_ATTRIBUTE
 from fxplace.core.script import Read
 from fxplace.core.sizes import dense_strides
 
@@ -82,7 +81,7 @@ class FakeInputs:
                 with self._fake_mode:
                     fake = nn.Parameter(fake, real.requires_grad)
             own = set(vars(fake))
-            attributes = {key: value for key, value in vars(real).items() if key != HOME_ATTRIBUTE}
+            attributes = attributes_of(real)
             vars(fake).update(attributes)
             if real.requires_grad and real.is_leaf and getattr(real, "grad_dtype", real.dtype) != real.dtype:
                 fake.grad_dtype = real.grad_dtype

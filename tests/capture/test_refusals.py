@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import fxplace
 from fxplace import CaptureError, FxplaceError, PlacementError
@@ -99,6 +100,19 @@ def test_sparse_gradients_are_refused_by_name():
     table = nn.Embedding(4, 2, sparse=True)
     with pytest.raises(CaptureError, match="sparse=False"):
         compiled(lambda ids: table(ids).sum().backward())(torch.tensor([1, 2]))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_is_refused_by_name():
+    with pytest.raises(CaptureError, match=r"test_refusals\.py:\d+: `flex_attention` takes a function"):
+        compiled(lambda x: flex_attention(x, x, x), devices=["cpu"])(torch.ones(2, 2, 8, 16))
+
+
+def test_a_scripted_module_is_refused_by_name():
+    layer = torch.jit.script(nn.Linear(4, 4))
+    with pytest.raises(CaptureError, match=r"test_refusals\.py:\d+: `layer` is a TorchScript module"):
+        compiled(lambda x: layer(x).sum().backward())(BATCH[0])
+    assert layer.weight.grad is None
 
 
 def test_autograd_ends_at_the_step():

@@ -39,19 +39,19 @@ def timeline(plan: CompiledPlan) -> str:
             middle = height // 2 + 3
             parts.append(
                 f'<g class="fx-lane" transform="translate({left} {top})">'
-                f'<text x="-8" y="{middle}" text-layer="end">{escape(lane.name)}</text>'
+                f'<text x="-8" y="{middle}" text-anchor="end">{escape(lane.name)}</text>'
                 f'<rect class="fx-idle" width="{scale * step_time:.0f}" height="{height - 3}"/>'
                 f"{''.join(_spans(lane, plan, scale, height - 3))}"
-                f'<text x="{_WIDTH - left - 2}" y="{middle}" text-layer="end">{escape(percent(lane.busy))}</text></g>'
+                f'<text x="{_WIDTH - left - 2}" y="{middle}" text-anchor="end">{escape(percent(lane.busy))}</text></g>'
             )
             top += height
         top += 6
     axis = "".join(
         f'<path class="fx-tick" d="M{left + seconds * scale:.1f} 15V{top - 6}"/>'
-        f'<text x="{left + seconds * scale:.1f}" y="11" text-layer="middle">{label}</text>'
+        f'<text x="{left + seconds * scale:.1f}" y="11" text-anchor="middle">{label}</text>'
         for seconds, label in _ticks(step_time)
     )
-    busy = f'<text x="{_WIDTH - 2}" y="11" text-layer="end">busy</text>'
+    busy = f'<text x="{_WIDTH - 2}" y="11" text-anchor="end">busy</text>'
     return (
         f'<svg class="fx-timeline" viewBox="0 0 {_WIDTH} {top}" role="img" aria-label="Timeline of one step">'
         f"{axis}{busy}{''.join(parts)}</svg>"

@@ -21,7 +21,6 @@ PIECES = {
     "interpreter": (torchscript, "is_available", lambda: False, REPLICAS),
     "matmul": (matmul, "prefers_onednn", lambda *_: False, ONE),
     "in-place": (buffers, "may_overwrite_first", lambda _: False, ONE),
-    "huge-pages": (buffers, "deserves_huge_pages", lambda _: False, ONE),
     "fused-adam": (optimizers, "_fused_on_host", lambda _: contextlib.nullcontext(), ONE),
     "serial-optimizer": (executable, "_IDLE_SPIN_SECONDS", 0, REPLICAS),
     "cpp-wrapper": (inductor, "_is_bound_by_python", lambda _: False, REPLICAS | {"backend": "inductor"}),

@@ -36,11 +36,6 @@ class Transformer(nn.Module):
         return self.head(hidden)
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=100)
-parser.add_argument("--dump", metavar="FOLDER", help="write the plan's report and graphs there")
-arguments = parser.parse_args()
-
 torch.manual_seed(0)
 random.seed(0)
 text = torch.tensor(list("".join(topics.values()).encode()))
@@ -66,21 +61,27 @@ def step(tokens, targets):
     return loss
 
 
-console = Console()
-for number in track(range(1, arguments.steps + 1), "training", console=console, disable=not console.is_terminal):
-    tokens, targets = next_batch()
-    loss = step(tokens, targets)
-    if number == 1 or number % max(1, arguments.steps // 10) == 0:
-        print(f"step {number:4}   loss {loss.item():.3f}   length {tokens.shape[1]}")
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--dump", metavar="FOLDER", help="write the plan's report and graphs there")
+    arguments = parser.parse_args()
 
-plan = step.plans[-1]
-print(f"\n{plan}\n")
-for each in plan.transfers:
-    if each.microbatch == 0:
-        print(f"{each.source} -> {each.target}: {each.nbytes:,} bytes a micro-batch, {each.phase} of {each.module}")
-if arguments.dump:
-    print(f"\nOpen {plan.dump(arguments.dump) / 'report.html'}")
+    console = Console()
+    for number in track(range(1, arguments.steps + 1), "training", console=console, disable=not console.is_terminal):
+        tokens, targets = next_batch()
+        loss = step(tokens, targets)
+        if number == 1 or number % max(1, arguments.steps // 10) == 0:
+            print(f"step {number:4}   loss {loss.item():.3f}   length {tokens.shape[1]}")
 
-fxplace.check(step, next_batch())
-print("\nThe compiled step equals eager.\n")
-print(fxplace.benchmark(step, next_batch(), repeats=min(10, arguments.steps)))
+    plan = step.plans[-1]
+    print(f"\n{plan}\n")
+    for each in plan.transfers:
+        if each.microbatch == 0:
+            print(f"{each.source} -> {each.target}: {each.nbytes:,} B a micro-batch, {each.phase} of {each.module}")
+    if arguments.dump:
+        print(f"\nOpen {plan.dump(arguments.dump) / 'report.html'}")
+
+    fxplace.check(step, next_batch())
+    print("\nThe compiled step equals eager.\n")
+    print(fxplace.benchmark(step, next_batch(), repeats=min(10, arguments.steps)))

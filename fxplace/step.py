@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from fxplace.config.devices import DeviceLike, canonical, device_of, require_pre
 from fxplace.config.options import Options, parse_options
 from fxplace.cost_model import CostModel
 from fxplace.driver.dispatch import Dispatcher
+from fxplace.driver.stream import Stream
 from fxplace.errors import FxplaceError, PlacementError
 from fxplace.plan import Plan
 from fxplace.planning.costs import Costs
@@ -59,10 +60,24 @@ class Step(Generic[P, R]):
         """Plan a call without running it or moving anything."""
         return self._dispatcher.plan(self._bind(args, kwargs)).public
 
+    def stream(self, batches: Iterable[Sequence[Any]], *, staleness: int = 0) -> Generator[R, None, None]:
+        """Call the step on each tuple of arguments, and yield the results in order.
+
+        With `staleness=0` this is a plain loop. With 1 it is PipeDream-2BW: each batch enters while the one before it
+        drains, so its gradient is taken at the weights from before that one's update. That is not eager's result.
+        Whenever the iterator is paused or closed, the state is that after the last result yielded.
+        """
+        if staleness not in (0, 1):
+            raise FxplaceError(f"staleness={staleness!r}: it must be 0, for eager's result, or 1, for PipeDream-2BW.")
+        checked = map(_as_arguments, batches)
+        if not staleness:
+            return (self(*arguments) for arguments in checked)  # type: ignore[call-arg]
+        return Stream(self._dispatcher, (self._bind(arguments, {}) for arguments in checked)).results()
+
     @property
     def plans(self) -> list[Plan]:
-        """The plans in use, oldest first."""
-        return self._dispatcher.cache.in_use()
+        """The plans in use, oldest first. Those of streams with a staleness come last."""
+        return self._dispatcher.cache.in_use() + self._dispatcher.stream_cache.in_use()
 
     def gather(self, device: DeviceLike = "cpu", rank: int | None = None) -> None:
         """Bring parameters, buffers, gradients and optimizer state to `device`, on `rank` or on every rank.
@@ -82,6 +97,15 @@ class Step(Generic[P, R]):
         arguments = self._signature.bind(*self._receiver, *args, **kwargs)
         arguments.apply_defaults()
         return arguments
+
+
+def _as_arguments(batch: object) -> Sequence[Any]:
+    if not isinstance(batch, tuple | list):
+        raise FxplaceError(
+            f"`stream` takes tuples of the step's arguments, and got a {type(batch).__name__}. "
+            "For a step of one argument, pass `zip(batches)`."
+        )
+    return batch
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.flop_counter import flop_registry
 
 from fxplace.core import ir
 from fxplace.core.ops import counted_ops, rnn_ops
-from fxplace.core.sizes import Values, strides_of, value_of
+from fxplace.core.sizes import Values, strides_of, value_of, varies
 from fxplace.passes.support.context import Context
 from fxplace.planning.costs import KINDS, Work, no_work
 from fxplace.planning.schedule.tasks import Size
@@ -112,9 +113,6 @@ def _shape(value: Any, sizes: Values) -> list[int]:
 def _matmul_work(node: fx.Node, name: str, sizes: Values) -> dict[str, float]:
     tensors = ir.tensors_of(node)
     is_half = bool(tensors) and tensors[0].dtype in (torch.float16, torch.bfloat16)
-    if name in _MATMULS:
-        flops = 2 * math.prod(_shape(node, sizes)) * _shape(node.args[-1], sizes)[-2]
-        return {"half_matmul" if is_half else "matmul": flops}
     if node.target is counted_ops.grouped_mm or name == "_grouped_mm":
         left, right = (_shape(each, sizes) for each in node.args[:2])
         batches = left[0] if len(left) == len(right) == 3 else 1
@@ -139,7 +137,20 @@ def _matmul_work(node: fx.Node, name: str, sizes: Values) -> dict[str, float]:
         if is_half:  # The products run on tensor cores, and the softmax between them does not.
             return {"half_matmul": 4 * rows * seen * width, "transcendentals": rows * seen / 2, "attention_rows": rows}
         return {"attention": 4 * rows * seen * width, "attention_rows": rows}
+    # torch's formulas for the ops above miss groups, causal masks and the host's attention. Users may add their own.
+    if formula := flop_registry.get(getattr(node.target, "overloadpacket", None)):
+        args, kwargs, result = fx.node.map_aggregate((node.args, node.kwargs, node), lambda each: _at(each, sizes))
+        return {"half_matmul" if is_half else "matmul": formula(*args, **kwargs, out_val=result)}
     return {}
+
+
+def _at(argument: Any, sizes: Values) -> Any:
+    """With no storage, and with values for the sizes that vary."""
+    if isinstance(argument, fx.Node):
+        return fx.node.map_aggregate(argument.meta["val"], lambda each: _at(each, sizes))
+    if isinstance(argument, Tensor):
+        return torch.empty([value_of(size, sizes) for size in argument.shape], dtype=argument.dtype, device="meta")
+    return value_of(argument, sizes) if varies(argument) else argument
 
 
 def _elementwise_work(node: fx.Node, name: str, sizes: Values) -> dict[str, float]:

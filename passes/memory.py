@@ -1,4 +1,4 @@
-"""Fits memory: recomputes saved activations, or offloads them to the host."""
+"""Recomputes saved activations, or offloads them to the host, to fit memory or to spare a link."""
 
 import bisect
 import itertools
@@ -23,9 +23,10 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
 
     The earliest go first, since they would be held the longest. Each stretch of the forward is recomputed or
     offloaded, whichever is allowed and cheaper. Weights are never copied, and no activation more than once.
+    Where backward runs on other devices, those also recompute the strategy's share of what would cross to them.
     """
     options = context.options
-    if not context.strategy.evicted and True not in (options.offload, options.recompute):
+    if not (context.strategy.evicted or context.strategy.remade) and True not in (options.offload, options.recompute):
         return
     heavy = ir.depending_on_weights(graph, context.script.slots)
     on_data = ir.depending_on_data(graph, context.script.slots)
@@ -60,6 +61,11 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
                 options.recompute == "auto" and options.offload is not True and is_cheaper
             ):
                 recomputed |= _interior(stretch)
+        if context.strategy.remade and any(map(_crosses, nodes)):
+            across = [
+                stretch for run in _between(joins, nodes) for stretch in _stretches(run, max(held, 2), weight_bytes)
+            ]
+            recomputed.update(*_cheapest_to_remake(across, context))
         if may_offload:
             evicting[devices] = (
                 1.0 if options.offload is True else share - 1 if recomputed.intersection(nodes) else share
@@ -96,6 +102,25 @@ def _earliest(stretches: list[list[fx.Node]], share: float) -> list[list[fx.Node
     sizes = list(map(_saved_bytes, stretches))
     before = itertools.accumulate(sizes, initial=0)
     return [stretch for stretch, done in zip(stretches, before, strict=False) if done < share * sum(sizes)]
+
+
+def _crosses(node: fx.Node) -> bool:
+    """Whether an input's gradient on other devices reads it."""
+    readers = (reader for reader in ir.readers_of(node) if is_backward(reader) and reader.meta["phase"] == "input_grad")
+    return any(not ir.is_readable_on(node, ir.devices_of(reader)) for reader in readers)
+
+
+def _cheapest_to_remake(stretches: list[list[fx.Node]], context: Context) -> list[set[fx.Node]]:
+    """The interiors that spare the link the most bytes for each second of computing, up to the strategy's share."""
+    offers = []
+    for interior in map(_interior, stretches):
+        if any(map(_crosses, interior)):
+            seconds = math.fsum(context.costs.seconds(node.meta["work"], ir.devices_of(node)[0]) for node in interior)
+            offers.append((interior, _saved_bytes(list(interior)), seconds))
+    offers.sort(key=lambda offer: offer[2] / max(offer[1], 1))
+    wanted = context.strategy.remade * sum(nbytes for _, nbytes, _ in offers)
+    before = itertools.accumulate((nbytes for _, nbytes, _ in offers), initial=0)
+    return [interior for (interior, _, _), done in zip(offers, before, strict=False) if done < wanted]
 
 
 def _between(joins: set[fx.Node], nodes: list[fx.Node]) -> list[list[fx.Node]]:

@@ -65,12 +65,14 @@ def _choose_homes(planned: Mapping[fx.Node, Devices], context: Context) -> dict[
         layer = node.meta["layer"]
         for source in map(ir.base_of, node.all_input_nodes):
             if source.op == "placeholder" and (slot := context.slot_of(source)) and slot.has_home:
-                owner = owner_among(devices, layer, context.strategy.owners)
+                side = context.strategy.home_side(layer_phase_of(node))
+                beside = devices if side == layer_phase_of(node) else context.strategy.assignment[side]
+                owner = owner_among(beside, layer, context.strategy.owners)
                 is_on_host = context.strategy.homes_on_host and slot.kind == "parameter"
                 home = context.homes.setdefault(
                     source.meta["read"].index, device_of(owner).host if is_on_host else owner
                 )
-                owners.setdefault(layer, home if home in devices else owner)
+                owners.setdefault(layer, home if home in beside else owner)
     return owners
 
 

@@ -8,9 +8,9 @@ import torch
 from fxplace.driver import compile as driver
 from fxplace.driver.search import Search
 from tests.support import null_gpu, strict
+from tests.support.calls import record_calls
 from tests.support.hardware import REAL_DEVICES
 from tests.support.null_gpu import cudnn
-from tests.support.spies import record_calls
 
 if not REAL_DEVICES:
     strict.install()

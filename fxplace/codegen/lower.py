@@ -1,18 +1,19 @@
 """Turns a task into one Python function that frees each value at its last use.
 
-A fuser may take over runs of ATen ops. The generated source holds only names that are made here: every other
+A fuser may take over runs of ATen ops. fx writes the source, which holds only ops and integers: every other
 object, and so all of the user's text, is bound as a constant.
 """
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from torch import fx
 
 from fxplace.codegen.specialize import Specialization
 from fxplace.core import ir
 from fxplace.core.sizes import Extent
+from fxplace.core.torch_compat import OpOverload
 
 TaskFunction = Callable[[list[Any], Extent, int], tuple[list[Any], dict[int, Any]]]
 """Takes its input bundles, which it empties, its extent and a seed. Returns its bundles and stored values."""
@@ -31,54 +32,51 @@ class Fuser(Protocol):
         """One function that computes `outputs` from the task's extent and `inputs`."""
 
 
-class _Statement(NamedTuple):
-    results: list[fx.Node]
-    reads: list[fx.Node]
-    code: str
-
-
 def lower(task: Specialization, joined: Sequence[int], fuser: Fuser | None) -> TaskFunction:
     """`joined` gives, for each input bundle, how many micro-batches' worth of it arrive, or 0 for just the one."""
-    source = _Source()
-    statements = []
+    graph, constants = fx.Graph(), dict[str, Any]()
+    inputs = graph.placeholder("inputs")
+    made = {task.extent: graph.placeholder("extent"), task.seed: graph.placeholder("seed")}
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            return made[value]
+        if value is None or type(value) in (int, bool):
+            return value
+        constants[name := f"constant_{len(constants)}"] = value
+        return graph.create_node("get_attr", name)
+
+    def call(target: Any, args: Any, kwargs: Any) -> fx.Node:
+        args, kwargs = fx.node.map_aggregate((tuple(args), kwargs), argument)
+        if isinstance(target, OpOverload) or target is operator.getitem:
+            return graph.call_function(target, args, kwargs)
+        return graph.call_function(operator.call, (argument(target), *args), kwargs)
+
+    def unpack(values: Sequence[fx.Node], packed: fx.Node) -> None:
+        made.update({value: graph.call_function(operator.getitem, (packed, at)) for at, value in enumerate(values)})
+
+    for values, count in zip([*task.inputs, *task.sums], [*joined, *[0] * len(task.sums)], strict=True):
+        unpack(
+            values,
+            graph.call_function(_pop_joined, (inputs, count)) if count else graph.call_method("pop", (inputs, 0)),
+        )
     for run in _runs(task.graph, fuser):
         if fuser is None or len(run) == 1:
-            statements += [source.call(node) for node in run]
+            for node in run:
+                made[node] = call(node.target, node.args, node.kwargs)
             continue
         members = set(run)
-        inputs = list({value: None for node in run for value in node.all_input_nodes if value not in members})
+        reads = list({value: None for node in run for value in node.all_input_nodes if value not in members})
         outputs = [node for node in run if any(user not in members for user in node.users)]
-        function = source.bind(fuser.fuse(task, run, inputs, outputs))
-        statements.append(
-            _Statement(
-                outputs,
-                [task.extent, *inputs],
-                f"[{source.names(outputs)}] = {function}({source.names([task.extent, *inputs])})",
-            )
-        )
-    lines = [f"def task(inputs, {source.names([task.extent, task.seed])}):"]
-    position = 0
-    for values, count in zip([*task.inputs, *task.sums], [*joined, *[0] * len(task.sums)], strict=True):
-        taken = f"zip(*inputs[{position}:{position + count}])" if count else f"inputs[{position}]"
-        lines.append(f"    [{source.names(values)}] = {taken}")
-        position += count or 1
-    lines.append("    inputs.clear()")
-    returned = set(task.graph.output_node().all_input_nodes)
-    last_use = {value: statement.code for statement in statements for value in (*statement.results, *statement.reads)}
-    for statement in statements:
-        dead = [
-            value
-            for value in (*statement.reads, *statement.results)
-            if last_use[value] is statement.code and value not in returned
-        ]
-        lines.append(f"    {statement.code}" + (f"; del {source.names(dead)}" if dead else ""))
-    returned_bundles, by_key = task.results()
-    bundles = ", ".join(f"({source.names(values)},)" for values in returned_bundles)
-    stored = ", ".join(f"{key}: {source.names([value])}" for key, value in by_key.items())
-    lines.append(f"    return [{bundles}], {{{stored}}}")
-    exec(compile("\n".join(lines), "<fxplace task>", "exec"), source.scope)
-    function_: TaskFunction = source.scope.pop("task")
-    return function_
+        unpack(outputs, call(fuser.fuse(task, run, reads, outputs), [task.extent, *reads], {}))
+    bundles, stored = task.results()
+    graph.output(fx.node.map_arg(([tuple(values) for values in bundles], stored), made.__getitem__))
+    return fx.GraphModule(constants, graph).forward
+
+
+def _pop_joined(inputs: list[Any], count: int) -> list[tuple[Any, ...]]:
+    """Each value of a bundle, as its micro-batches."""
+    return list(zip(*(inputs.pop(0) for _ in range(count)), strict=True))
 
 
 def _runs(graph: fx.Graph, fuser: Fuser | None) -> list[list[fx.Node]]:
@@ -103,33 +101,3 @@ def _runs(graph: fx.Graph, fuser: Fuser | None) -> list[list[fx.Node]]:
         else:  # It needs nothing from the open run, so it goes first and the run stays whole.
             runs.append([node])
     return [each for each in (*runs, [*run]) if each]
-
-
-class _Source:
-    def __init__(self) -> None:
-        self.scope: dict[str, Any] = {}
-        self._names: dict[fx.Node, str] = {}
-
-    def names(self, values: Iterable[fx.Node]) -> str:
-        return ", ".join(self._names.setdefault(value, f"v{len(self._names)}") for value in values)
-
-    def bind(self, constant: object) -> str:
-        name = f"c{len(self.scope)}"
-        self.scope[name] = constant
-        return name
-
-    def call(self, node: fx.Node) -> _Statement:
-        arguments = [
-            *map(self._argument, node.args),
-            *(f"{key}={self._argument(value)}" for key, value in node.kwargs.items()),
-        ]
-        return _Statement(
-            [node], node.all_input_nodes, f"{self.names([node])} = {self.bind(node.target)}({', '.join(arguments)})"
-        )
-
-    def _argument(self, value: Any) -> str:
-        if isinstance(value, fx.Node):
-            return self.names([value])
-        if isinstance(value, list | tuple) and any(isinstance(each, fx.Node | list | tuple) for each in value):
-            return f"[{', '.join(map(self._argument, value))}]"
-        return self.bind(list(value) if isinstance(value, list) else value)

@@ -34,6 +34,8 @@ class Options:
     max_plans: int
     timeout: float
     batch: str
+    staleness: int = 0
+    """1 for the plans of `step.stream(..., staleness=1)`."""
 
     @property
     def is_distributed(self) -> bool:

@@ -44,6 +44,8 @@ class Bindings:
     shards: Shards | None = None
     loss_scale: float = 1.0
     """The gradient that the caller's `backward()` is taken to bring to a returned loss."""
+    copies: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
+    """In a stream, what the graph reads in place of a weight or an argument."""
 
     @property
     def largest_sizes(self) -> Sequence[int]:
@@ -112,6 +114,8 @@ class Sample(Expression):
     name: str
     commit: int
     read: Callable[[], Any]
+    is_reading: bool = False
+    """Whether it is a random draw or a clock's time, which cannot be read ahead of its call."""
 
     @property
     def label(self) -> str:
@@ -320,6 +324,15 @@ class Script:
     @property
     def calls(self) -> list[Call]:
         return [commit.call for commit in self.commits if commit.call]
+
+    @property
+    def argument_slots(self) -> list[int]:
+        return [index for index, slot in enumerate(self.slots) if slot.kind == "argument"]
+
+    def weight_slots(self, bindings: Bindings) -> list[int]:
+        """Those that are trained, and so are delayed in a stream."""
+        batch = set(self.argument_slots).difference(*(call.slots for call in self.calls))
+        return [slot for slot, tensor in enumerate(bindings.tensors) if tensor.requires_grad and slot not in batch]
 
     def expressions(self) -> Iterator[Expression]:
         yield self.result

@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from fxplace.config.devices import device_of
 from fxplace.config.options import Options
 from fxplace.core import torch_compat
+from fxplace.core.checksums import Checksums
 from fxplace.core.homes import home_of, set_home
 from fxplace.core.script import Bindings, Script
 from fxplace.core.stock_optimizers import treats_parameters_apart
@@ -41,7 +42,7 @@ class RankCluster(Cluster):
         self._admitted: weakref.WeakKeyDictionary[StatePlacement, tuple[int, drift.Inputs]] = (
             weakref.WeakKeyDictionary()
         )
-        self._unchecked: drift.Reading | None = None
+        self._unchecked: Checksums | None = None
         self._is_connected = False
         self._has_met = False
         self._may_have_updated = False

@@ -10,6 +10,7 @@ from torch import fx
 from fxplace.capture.aliasing import refuse_shared_memory
 from fxplace.capture.trace import Capture, Request, capture
 from fxplace.config.devices import is_present
+from fxplace.config.options import Options
 from fxplace.core.homes import inherited_homes
 from fxplace.core.live_optimizers import optimizers_over
 from fxplace.core.script import Bindings
@@ -20,6 +21,7 @@ from fxplace.driver.pass_list import PASSES, PREPARING, SPLITTING, run_passes
 from fxplace.driver.runnable import Runnable
 from fxplace.driver.search import Search
 from fxplace.driver.strategy_cache import Precedent
+from fxplace.driver.streamable import require_streamable
 from fxplace.driver.trial import Trial
 from fxplace.errors import MemoryBudgetError
 from fxplace.passes.microbatches import batch_size
@@ -38,6 +40,7 @@ class Compilation:
     """Compiles the step for one call. Nothing of the user's changes or moves."""
 
     session: Session
+    options: Options
     microbatches: int | None
     progress: Callable[[str], None]
     batch: JoinedBatch | None = None
@@ -51,13 +54,15 @@ class Compilation:
         if self.batch:
             self.batch.adopt(captured, bindings)
         refuse_shared_memory(captured, bindings)
-        if captured.is_training and not captured.script.calls and not self.session.options.is_distributed:
+        if self.options.staleness:
+            require_streamable(captured, bindings)
+        if captured.is_training and not captured.script.calls and not self.options.is_distributed:
             captured.script.outside_optimizers.update(optimizers_over(bindings.tensors))
         self.session.cluster.agree_on_call(captured.script, bindings, captured.graph)
         return captured, bindings, self.plan(captured, bindings, precedent)
 
     def plan(self, captured: Capture, bindings: Bindings, precedent: Precedent | None = None) -> Runnable:
-        session, script, options = self.session, captured.script, self.session.options
+        session, script, options = self.session, captured.script, self.options
         costs, budgets = session.costs(self.progress), session.budgets(bindings)
         self.progress("planning")
         locations = session.locations(script, bindings)
@@ -73,9 +78,7 @@ class Compilation:
         verify_schedule(best.simulation.loads, best.simulation.instructions)
         plan = _finalize(captured, best, budgets)
         warn_if_defeated(plan)
-        return Runnable(
-            plan, best.context, _state_bytes(best, footprints(script, bindings, options.devices, plan.sizes))
-        )
+        return Runnable(plan, best.context, _state_bytes(best, footprints(script, bindings, options, plan.sizes)))
 
     def _best(
         self,
@@ -102,7 +105,7 @@ class Compilation:
         budgets: Mapping[str, int],
         precedent: Precedent | None,
     ) -> Trial:
-        sizes = footprints(context.script, bindings, context.options.devices, context.sizes)
+        sizes = footprints(context.script, bindings, context.options, context.sizes)
         search = Search(graph, context, sizes, budgets, self.microbatches, self.progress)
         if precedent and (trial := search.with_known(precedent.carried_over(graph))):
             return trial
@@ -162,6 +165,7 @@ def _finalize(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> Co
         replay_passes=replay_passes,
     )
     # The user's settings decide this, and never a choice of the planner's.
-    is_one_device = len(options.devices) == 1 or (bool(options.rules) and len(plan.busy_devices) == 1)
+    is_pinned_to_one = bool(options.rules) and len(plan.busy_devices) == 1 and not options.staleness
+    is_one_device = len(options.devices) == 1 or is_pinned_to_one
     plan.keeps_eager_draws = is_one_device and context.strategy.microbatches == 1 and not options.is_distributed
     return plan

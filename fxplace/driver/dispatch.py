@@ -34,6 +34,7 @@ from fxplace.runtime.commits.rollback import Miss, Rollback
 from fxplace.runtime.executable import Executable
 from fxplace.runtime.session import Session
 from fxplace.runtime.state import can_settle
+from fxplace.runtime.stream.executable import StreamExecutable
 
 Watcher = Callable[[CompiledPlan, Bindings], None]
 _dump_numbers = itertools.count()
@@ -52,6 +53,8 @@ class Dispatcher:
         self.function = function
         self.options = options
         self.cache = PlanCache(options)
+        self.stream_cache = PlanCache(options)
+        """The plans for a staleness of 1, which have other schedules and need more memory."""
         self.session = Session(options, costs)
         self._group = group
         self._readings = Readings()
@@ -68,14 +71,18 @@ class Dispatcher:
             while True:
                 entry, bindings, runnable = self._select(call)
                 if runnable.executable is None:
-                    runnable.executable = Executable(
-                        runnable.plan, entry.captured.modules, self.session, runnable.functions
-                    )
+                    kind = StreamExecutable if self.options.staleness else Executable
+                    runnable.executable = kind(runnable.plan, entry.captured.modules, self.session, runnable.functions)
                 if watch is not None:
                     watch(runnable.plan, bindings)
-                outcome = runnable.executable.run(bindings, rollback, busy)
-                if not isinstance(outcome, Miss):
+                if not isinstance(outcome := self._execute(entry, runnable, bindings, rollback, busy), Miss):
                     return outcome
+
+    def _execute(
+        self, entry: Entry, runnable: Runnable, bindings: Bindings, rollback: Rollback, busy: dict[str, float] | None
+    ) -> Any:
+        assert runnable.executable is not None
+        return runnable.executable.run(bindings, rollback, busy)
 
     def plan(self, arguments: inspect.BoundArguments) -> Runnable:
         """Its figures are for the sizes of this very call."""
@@ -162,13 +169,14 @@ class Dispatcher:
     def _resized(self, runnable: Runnable, bindings: Bindings) -> Runnable | None:
         script = runnable.plan.script
         sizes = script.by_symbol(bindings.largest_sizes)
-        return runnable.resized(sizes, footprints(script, bindings, self.options.devices, sizes))
+        return runnable.resized(sizes, footprints(script, bindings, self.options, sizes))
 
     @contextlib.contextmanager
     def _compiling(self, call: _Call) -> Iterator[Compilation]:
         count, shards = self.options.microbatches or call.rollback.microbatches, self.options.shards
+        count = count and count + -count % shards
         with showing_progress(f"compiling {getattr(self.function, '__name__', 'the step')}") as progress:
-            yield Compilation(self.session, count and count + -count % shards, progress, call.batch, call.may_be_alone)
+            yield Compilation(self.session, self.options, count, progress, call.batch, call.may_be_alone)
 
     def _dump(self, runnable: Runnable) -> None:
         if folder := os.environ.get("FXPLACE_DUMP"):

@@ -74,6 +74,7 @@ class Search:
             count if may_split else 1,
             may_evict=options.offload is not False or options.recompute is not False,
             shards=options.shards,
+            may_recompute=options.recompute == "auto",
         )
 
     def _may_run_short(self) -> bool:
@@ -133,11 +134,15 @@ class Search:
 
     def _finalists(self, proposals: list[Proposal]) -> list[Proposal]:
         """The best of each family first, since the estimate errs alike within a family."""
+        with_sides = [each for each in proposals if each.has_sides]
+        proposals = [each for each in proposals if not each.has_sides]
         leaders = {proposal.family: proposal for proposal in reversed(proposals)}
         ranked = sorted(
             proposals, key=lambda proposal: proposal.seconds * (1 if leaders[proposal.family] is proposal else 1.1)
         )
-        return ranked[: min(8, max(3, _NODES_TO_TRY // len(self._whole.nodes)))]
+        count = min(8, max(3, _NODES_TO_TRY // len(self._whole.nodes)))
+        # Those with sides come last, and so are tried only if they look near the best of the others.
+        return ranked[:count] + list({each.family: each for each in reversed(with_sides)}.values())
 
     def _with_schedule(self, strategy: Strategy) -> Strategy:
         schedule = self._context.options.schedule

@@ -9,18 +9,21 @@ from dataclasses import dataclass
 from torch import fx
 
 from fxplace.config.devices import device_of
+from fxplace.config.rules import BACKWARD
 from fxplace.core import ir
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.task_graph import build_tasks
 from fxplace.planning.costs import no_work
 from fxplace.planning.footprint import Footprint
 from fxplace.planning.headroom import usable
-from fxplace.planning.schedule.simulator import CommitCost, Setting, Simulation, simulate
+from fxplace.planning.schedule.ledger import CommitCost
+from fxplace.planning.schedule.simulator import Setting, Simulation, StreamSetting, simulate
 from fxplace.planning.schedule.tasks import TaskGraph
 
 _MODEL_ERROR = 0.9
 """Predictions are off by about a tenth. A plan on several devices must gain more than that over a plan on one."""
 _WORTH_A_DOUBLING = 0.97
+_WORTH_REMAKING = 0.97
 
 
 @dataclass
@@ -32,12 +35,12 @@ class Trial:
 
     @property
     def cost(self) -> float:
-        """Its time, with a handicap for more devices, so that a close call goes to the simpler plan."""
+        """Its time, with a handicap for more devices or work, so that a close call goes to the simpler plan."""
         used = {
             device for task in self.tasks.tasks if task.kind == "compute" and task.work.any() for device in task.devices
         }
         worth = _MODEL_ERROR * _WORTH_A_DOUBLING ** (math.log2(len(used)) - 1) if len(used) > 1 else 1.0
-        return float(self.simulation.step_time / worth)
+        return float(self.simulation.step_time / worth / (_WORTH_REMAKING if self.context.strategy.remade else 1))
 
     def overfull(self, budgets: Mapping[str, int]) -> list[str]:
         peaks = self.simulation.peak_memory
@@ -55,8 +58,25 @@ def price(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprint]
         prefetches=strategy.prefetches,
         processes=list({device_of(name).rank: name for name in devices}.values()),
         slots=len(context.script.slots),
+        stream=_stream_setting(graph, context, tasks) if context.options.staleness else None,
     )
     return Trial(context, graph, tasks, simulate(tasks, setting, context.costs))
+
+
+def _stream_setting(graph: fx.Graph, context: Context, tasks: TaskGraph) -> StreamSetting:
+    script, strategy = context.script, context.strategy
+    homes = {node.meta["device"] for node in graph.find_nodes(op="call_function", target=ir.update)}
+    backward = (node for node in ir.values(graph) if "task" in node.meta and node.meta["phase"] in BACKWARD)
+    trainers = {name for node in backward if ir.is_aten(node) for name in ir.devices_of(node)}
+    written = {slot for commit in script.commits for slot in commit.data}
+    reads = [node.meta["read"] for node in graph.find_nodes(op="placeholder")]
+    # The commits must need no worker, and change nothing but weights that the workers read.
+    is_free = not script.conditions and all(task.kind == "load" or not task.segment for task in tasks.tasks)
+    is_free &= not any(read.kind == "grad" or (read.kind == "tensor" and read.index in written) for read in reads)
+    # A plan that is short of memory has no room for the activations, or the streamed weights, of two batches.
+    has_room = strategy.prefetches and not strategy.streams_weights
+    is_aside = bool(homes) and homes.isdisjoint(trainers)
+    return StreamSetting(len(context.options.devices) > 1 and has_room, is_aside and is_free)
 
 
 def _resident(context: Context, footprints: Mapping[int, Footprint]) -> dict[str, float]:

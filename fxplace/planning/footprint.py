@@ -1,17 +1,20 @@
 """What a parameter costs its home, beyond the graph: its gradient, its optimizer state, and the update itself."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from fxplace.config.devices import device_of
+from fxplace.config.options import Options
 from fxplace.core.script import Bindings, Script
 from fxplace.core.sizes import Values
 from fxplace.core.stock_optimizers import EXTRA_STATE, STATE_COPIES, leaves_kernel_open, treats_parameters_apart
 from fxplace.planning.costs import KINDS, Work, no_work
 from fxplace.planning.placement.workload import LayerPhase, Weight
+
+_BATCH_COPIES = 3
+"""The next batch, and a stream's own copy of each."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,12 @@ class Footprint:
     """The optimizer's temporaries, if it takes one parameter at a time."""
     scratch_together: int = 0
     """The same, if it takes all at once."""
+    copies: int = 0
+    """What a stream holds besides: a weight's second version, or the batches on their way."""
 
     @property
     def resident(self) -> int:
-        return self.nbytes + self.grad + self.state
+        return self.nbytes + self.grad + self.state + self.copies
 
     @property
     def update(self) -> Work:
@@ -48,7 +53,7 @@ class Footprint:
         return Weight(self.nbytes, resident, first_use, home, self.is_trained, self.update, self.is_updated_alone)
 
 
-def footprints(script: Script, bindings: Bindings, devices: Sequence[str], sizes: Values) -> dict[int, Footprint]:
+def footprints(script: Script, bindings: Bindings, options: Options, sizes: Values) -> dict[int, Footprint]:
     """What each slot costs in a steady run of calls."""
     has_grad = {slot: tensor.is_leaf and tensor.grad is not None for slot, tensor in enumerate(bindings.tensors)}
     trained = set()
@@ -66,8 +71,8 @@ def footprints(script: Script, bindings: Bindings, devices: Sequence[str], sizes
         for group in optimizer.param_groups
         for parameter in group["params"]
     }
-    on_host = all(device_of(name).is_host for name in devices)
-    is_cuda = any(device_of(name).type == "cuda" for name in devices)
+    on_host = all(device_of(name).is_host for name in options.devices)
+    is_cuda = any(device_of(name).type == "cuda" for name in options.devices)
     found = {}
     for index, slot in enumerate(script.slots):
         size = slot.nbytes(sizes)
@@ -77,6 +82,9 @@ def footprints(script: Script, bindings: Bindings, devices: Sequence[str], sizes
             whole = _with_optimizer(found[index], bindings.tensors[index], optimizer, group, on_host, is_cuda)
             # An update outside the step takes none of its time, and finds the room that its activations had.
             found[index] = whole if optimizer in inside else replace(found[index], state=whole.state)
+    if options.staleness:
+        counts = dict.fromkeys(script.argument_slots, _BATCH_COPIES) | dict.fromkeys(script.weight_slots(bindings), 1)
+        found |= {slot: replace(found[slot], copies=count * found[slot].nbytes) for slot, count in counts.items()}
     return found
 
 

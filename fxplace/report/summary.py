@@ -51,6 +51,10 @@ def notes(plan: CompiledPlan) -> list[str]:
     if varying := [each for each in plan.script.variables if not each.is_stride and each.symbol in _symbols_in(plan)]:
         named = ", ".join(f"{printable(each.name)} = {plan.sizes[each.symbol]}" for each in varying)
         found.append(f"These sizes vary between calls, and the figures are for: {named}.")
+    if plan.options.staleness:
+        found.append(
+            "This is the steady state of a stream, with two versions of each weight and two batches in flight."
+        )
     if plan.is_approximate:
         found.append("This plan is approximate: it was traced on the host, for devices that this machine lacks.")
     if plan.strategy.has_all_cores:
@@ -58,7 +62,8 @@ def notes(plan: CompiledPlan) -> list[str]:
         found.append(f"{worker} has all the cores: one host worker is predicted to beat several that divide them.")
     recomputed = sum(1 for node in plan.graph.nodes if node.meta.get("is_recomputed") and not ir.is_inlined(node))
     if recomputed:
-        found.append(f"To save memory, backward recomputes {counted(recomputed, 'op')}.")
+        reason = "To send less between devices" if plan.strategy.remade else "To save memory"
+        found.append(f"{reason}, backward recomputes {counted(recomputed, 'op')}.")
     if offloaded := plan.graph.find_nodes(op="call_function", target=ir.offload):
         found.append(f"To save memory, {format_bytes(sum(map(ir.nbytes, offloaded)))} of activations wait on the host.")
     if plan.strategy.streams_weights:

@@ -61,6 +61,9 @@ class Executable:
         host_workers = [name for name in plan.busy_devices if name in local and device_of(name).is_host]
         updating = sum(span.end - span.start for span in plan.simulation.spans if span.instance is None)
         self._commits_alone = len(host_workers) > 1 and updating * (cores - 1) < _IDLE_SPIN_SECONDS
+        self._computes_on_host = any(
+            device_of(name).is_host and name not in plan.homes.values() for name in host_workers
+        )
         self._resident = dict.fromkeys(local, 0.0) | dict(plan.simulation.setting.resident)
         caller = next((index for index, slot in enumerate(script.slots) if slot.argument is not None), None)
         self._due_beside = {
@@ -85,29 +88,25 @@ class Executable:
     def run(self, bindings: Bindings, rollback: Rollback, busy: dict[str, float] | None = None) -> Any:
         """The step's result, or a `Miss`. Adds to `busy` the seconds for which each worker ran tasks."""
         with torch.inference_mode(False):
-            moves = self._placement.moves(bindings)
-            if moves and (self._session.rank is not None or self._placement.spreads(moves)):
-                self._session.follow(self._modules)
-            seed = self._session.cluster.begin(
-                self._placement, bindings, moves, rollback.seed() if self._is_seeded else 0
-            )
-            self._placement.settle(moves)
-            if self._is_random and not self._is_seeded and (self._last_check >= 0 or self._depends_on_scale):
-                rollback.keep_generators(self._drawing_device)
-            bindings.loss_scale = self._session.loss_scale if self._depends_on_scale else 1.0
-            with self._executor(bindings, seed, busy) as executor:
+            executor = self._executor(bindings, self._begin(bindings, rollback), busy)
+            with contextlib.closing(executor):
                 return self._follow_script(executor, bindings, rollback)
 
-    @contextlib.contextmanager
-    def _executor(self, bindings: Bindings, seed: int, busy: dict[str, float] | None = None) -> Iterator[Executor]:
+    def _begin(self, bindings: Bindings, rollback: Rollback) -> int:
+        """Bring the state to its homes. Returns the call's seed."""
+        moves = self._placement.moves(bindings)
+        if moves and (self._session.rank is not None or self._placement.spreads(moves)):
+            self._session.follow(self._modules)
+        seed = self._session.cluster.begin(self._placement, bindings, moves, rollback.seed() if self._is_seeded else 0)
+        self._placement.settle(moves)
+        if self._is_random and not self._is_seeded and (self._last_check >= 0 or self._depends_on_scale):
+            rollback.keep_generators(self._drawing_device)
+        bindings.loss_scale = self._session.loss_scale if self._depends_on_scale else 1.0
+        return seed
+
+    def _executor(self, bindings: Bindings, seed: int, busy: dict[str, float] | None = None) -> Executor:
         call = CallState(self._extents(tuple(bindings.sizes), bindings.shards), seed, bindings.stored)
-        executor = Executor(call, self._devices, busy)
-        try:
-            yield executor
-        finally:
-            executor.clear()
-            call.stored.clear()
-            call.stored_rows.clear()
+        return Executor(call, self._devices, busy)
 
     def _rerun(self, loss: HeldLoss, bindings: Bindings, seed: int, rollback: Rollback) -> held_gradients.RunAgain:
         """Call before the commit. What it returns runs the graph on the same inputs and draws, and commits nothing."""
@@ -130,7 +129,7 @@ class Executable:
                 self._session.lock,
                 selecting(self._session.first_device),
                 forked,
-                self._executor(again, seed) as executor,
+                contextlib.closing(self._executor(again, seed)) as executor,
             ):
                 self._session.loss_scale = scale
                 if self._is_random and not self._is_seeded:
@@ -164,7 +163,7 @@ class Executable:
                 ) from error
             if miss := self._check(segment, bindings, rollback, outcomes):
                 return miss
-            if segment.commit is not None and (loss := self._script.loss):
+            if segment.commit is not None and (loss := self._script.loss) and not self._plan.options.staleness:
                 rerun = None if loss.is_linear else self._rerun(loss, bindings, executor.call.seed, rollback)
                 held_gradients.attach(loss, bindings, rerun)
             if segment.commit is not None and not rollback.redo():
@@ -173,6 +172,11 @@ class Executable:
         return self._script.result.evaluate(bindings)
 
     def _run_segment(self, number: int, executor: Executor, bindings: Bindings) -> None:
+        self._load(number, executor, bindings)
+        self._run(number, executor)
+        self._collect(number, executor, bindings)
+
+    def _load(self, number: int, executor: Executor, bindings: Bindings) -> None:
         for load in self._program.loads[number]:
             values = [self._read(read, bindings) for read in load.reads]
             if load.microbatch is not None:
@@ -181,17 +185,31 @@ class Executable:
             if self._plan.options.is_distributed:  # The plan knows where each rank's inputs lay at the first call.
                 values = [each if each.device == load.device else each.detach().to(load.device) for each in values]
             executor.load(load.key, tuple(values), load.readers)
-        instructions, by_device = self._program.segments[number], self._by_device[number]
+
+    def _run(self, number: int, executor: Executor) -> None:
+        if self._program.segments[number]:
+            with self._running(number, executor):
+                pass
+
+    @contextlib.contextmanager
+    def _running(self, number: int, executor: Executor, frees_caller: bool = False) -> Iterator[None]:
+        """The exit waits for the segment. The caller's thread runs a lone device itself, unless it must stay free."""
+        by_device = self._by_device[number]
         listed = [name for name in by_device if name in self._threads]
+        needs_workers = frees_caller or len(listed) > 1
         try:
-            if len(listed) > 1 and not (self.is_interpreted or torch_compat.is_profiling_one_thread()):
-                executor.run(by_device, self._session.workers, self._threads, self._session.cluster.abort)
-            elif instructions:
+            if needs_workers and not (self.is_interpreted or torch_compat.is_profiling_one_thread()):
+                with executor.running(by_device, self._session.workers, self._threads, self._session.cluster.abort):
+                    yield
+            else:
                 with using_threads(self._threads[listed[0]] if listed else torch.get_num_threads()):
-                    executor.interpret(instructions)
+                    executor.interpret(self._program.segments[number])
+                yield
         finally:
             for route in self._program.routes.values():
                 route.finish()
+
+    def _collect(self, number: int, executor: Executor, bindings: Bindings) -> None:
         while executor.call.stored_rows:
             key, parts = executor.call.stored_rows.popitem()
             bindings.stored[key] = join_rows([parts[each] for each in sorted(parts)], *self._row_layouts[key])
@@ -209,6 +227,8 @@ class Executable:
             return torch.tensor(expression.evaluate(bindings), dtype=dtype, device="cpu")
         tensor = bindings.tensors[read.index]
         value: Any = tensor if read.kind == "tensor" else tensor.grad
+        if bindings.copies and value is tensor:
+            value = bindings.copies.get(tensor, tensor)
         if value is None:
             raise RuntimeError(
                 f"{self._script.slots[read.index].name}.grad is gone: an optimizer or its hook dropped it."

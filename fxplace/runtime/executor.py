@@ -37,33 +37,46 @@ class Executor:
         """The reference: one thread follows the global order, in which nothing ever has to wait."""
         with _kernel_modes():
             for bound in program:
-                self._execute(bound)
+                self.execute(bound)
 
-    def run(
+    def running(
         self,
         by_device: Mapping[str, Sequence[BoundInstruction]],
         workers: Workers,
         threads: Mapping[str, int],
         on_abort: Callable[[], None],
-    ) -> None:
+    ) -> contextlib.AbstractContextManager[None]:
         devices = {name: device_of(name).torch for name in by_device}
         # Workers adopt the caller's streams, so that the step is ordered with the caller's own work.
         streams = {name: current_stream(device) for name, device in devices.items() if has_streams(device)}
         jobs = {name: functools.partial(self._walk, by_device[name], streams.get(name)) for name in by_device}
 
         def abort() -> None:
-            self._is_aborted = True
-            for inbox in self._inboxes.values():
-                inbox.put(None)
+            self.abort()
             on_abort()
 
-        workers.run(jobs, threads, abort)
+        return workers.running(jobs, threads, abort)
 
-    def clear(self) -> None:
+    def abort(self) -> None:
+        self._is_aborted = True
+        for inbox in self._inboxes.values():
+            inbox.put(None)
+
+    def replace_values(self, replace: Callable[[Any], Any]) -> None:
+        """Only while no worker runs. `replace` gets each tensor or number that a later instruction will read."""
+        for device, values in self._values.items():
+            while not self._inboxes[device].empty():
+                self._receive(device)
+            values.update({key: tuple(map(replace, bundle)) for key, bundle in values.items()})
+
+    def close(self) -> None:
         """Drop every value now, although a traceback may keep this object alive."""
         for values in self._values.values():
             values.clear()
         self._inboxes = {device: SimpleQueue() for device in self._inboxes}
+        self._is_aborted = False
+        self.call.stored.clear()
+        self.call.stored_rows.clear()
 
     def _walk(self, program: Sequence[BoundInstruction], stream: Any) -> None:
         if stream is not None:
@@ -72,9 +85,9 @@ class Executor:
             for bound in program:
                 if self._is_aborted:
                     raise Aborted
-                self._execute(bound)
+                self.execute(bound)
 
-    def _execute(self, bound: BoundInstruction) -> None:
+    def execute(self, bound: BoundInstruction) -> None:
         values = self._values[bound.device]
         for key in bound.awaits:
             while key not in values:

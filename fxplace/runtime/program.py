@@ -1,8 +1,9 @@
 """Gives each instruction of a schedule its meaning, and works out where each value goes and when it is dropped."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from fxplace.core.script import Read, Shards
 from fxplace.core.sizes import ROWS, START, Extent, value_of
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.schedule.instructions import Instruction, Key
-from fxplace.planning.schedule.unroll import TaskInstance
+from fxplace.planning.schedule.unroll import Leg, TaskInstance
 from fxplace.runtime.copies import BlockingRoute, Bundles, InFlight, route_between
 from fxplace.runtime.session import Session
 
@@ -54,6 +55,8 @@ class BoundInstruction:
     writes: list[tuple[int, Sequence[str]]] = field(default_factory=list)
     """Each result, and the workers that read it."""
     signals: list[tuple[int, Sequence[str]]] = field(default_factory=list)
+    leg: Leg | None = None
+    """None if it only orders the workers."""
 
 
 @dataclass
@@ -78,9 +81,13 @@ class Program:
         segments = [
             [each for each in instructions if session.owns(each.device)] for instructions in simulation.instructions
         ]
+        if plan.options.staleness:
+            segments = [
+                [part for each in instructions for part in _with_signals_apart(each)] for instructions in segments
+            ]
         self._readers: dict[Key, dict[str, Instruction]] = defaultdict(dict)
         """For each key, the last instruction of each worker that reads it."""
-        for instruction in (instruction for instructions in segments for instruction in instructions):
+        for instruction in sorted(itertools.chain.from_iterable(segments), key=lambda each: each.instance.leg):
             for key in (*instruction.reads, *instruction.after):
                 self._readers[key][instruction.device] = instruction
         for loads, instructions in zip(simulation.loads, segments, strict=True):
@@ -117,7 +124,18 @@ class Program:
             frees=[self._number(key) for key in needed if self._readers[key][instruction.device] is instruction],
             writes=[(self._number(key), list(self._readers[key])) for key in instruction.writes],
             signals=[(self._number(key), list(self._readers[key])) for key in instruction.signals],
+            leg=None if instruction.verb == "wait" else instance.leg,
         )
+
+
+def _with_signals_apart(instruction: Instruction) -> Iterator[Instruction]:
+    """Signals pass between the batches of a stream, and must do so even in a turn that lacks one of them."""
+    if instruction.after:
+        yield Instruction("wait", instruction.device, instruction.instance, after=instruction.after)
+    if instruction.verb != "wait":
+        yield replace(instruction, after=[], signals=[])
+    if instruction.signals:
+        yield Instruction("wait", instruction.device, instruction.instance, signals=instruction.signals)
 
 
 class _Operations:

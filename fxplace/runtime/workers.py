@@ -1,9 +1,10 @@
 """One long-lived thread for each device."""
 
+import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from queue import SimpleQueue
 
 import torch
@@ -24,8 +25,9 @@ class Workers:
         # The threads hold no reference to this object, so dropping the step ends them.
         self.close = weakref.finalize(self, _stop, self._queues, self._threads)
 
-    def run(self, jobs: Mapping[str, Job], threads: Mapping[str, int], abort: Callable[[], None]) -> None:
-        """Run each device's job on its worker, with `threads` threads for its ops, and wait for all.
+    @contextlib.contextmanager
+    def running(self, jobs: Mapping[str, Job], threads: Mapping[str, int], abort: Callable[[], None]) -> Iterator[None]:
+        """Start each device's job on its worker, with `threads` threads for its ops. The exit waits for all.
 
         On the first error, or a Ctrl-C, `abort` must make the other jobs end. The error is raised once they have.
         """
@@ -38,6 +40,7 @@ class Workers:
         try:
             for device, job in jobs.items():
                 queues[device].put((job, outcomes))
+            yield
             for _ in jobs:
                 if (error := outcomes.get()) is not None:
                     raise error

@@ -67,4 +67,4 @@ def summarise(graph: fx.Graph, context: Context, footprints: Mapping[int, Footpr
                 if is_saved and (source, None) not in counted:
                     blocks[block_of[source]].saved += ir.nbytes(source)
                 counted |= {(source, position), (source, None if is_saved else position)}
-    return Workload(blocks, weights, context.batch)
+    return Workload(blocks, weights, context.batch, bool(context.options.staleness))

@@ -16,8 +16,8 @@ import transformers as hf
 
 from fxplace.capture.guards import Inventory
 from tests.support import zoo
+from tests.support.calls import record_calls
 from tests.support.harness import A, against_eager, compiled, mlp, training
-from tests.support.spies import record_calls
 
 X = torch.randn(2, 4)
 pytestmark = pytest.mark.filterwarnings("ignore:fxplace")

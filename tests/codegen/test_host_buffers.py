@@ -1,6 +1,4 @@
-"""Writing over dead inputs, and into huge pages, changes no result."""
-
-import mmap
+"""Writing over dead inputs changes no result."""
 
 import pytest
 import torch
@@ -64,10 +62,8 @@ def test_what_is_unfit_is_left_alone(name):
     assert given.equal(x)
 
 
-@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs Linux")
 @pytest.mark.parametrize(("name", "microbatches"), [("gpt2", 1), ("llama", 4), ("gru", 2), ("unet", 2)])
-def test_real_models_with_everything_in_huge_pages(monkeypatch, overwritten, name, microbatches):
-    monkeypatch.setattr(buffers, "_NEVER_KEPT", 0)
+def test_real_models(overwritten, name, microbatches):
     make = (zoo.NEVER_JOIN | zoo.OTHERS)[name]
 
     def build():

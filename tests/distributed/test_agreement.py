@@ -9,10 +9,10 @@ import torch.distributed as dist
 import fxplace
 from fxplace.distributed.drift import Reading
 from fxplace.driver.search import Search
+from tests.support.calls import record_calls
 from tests.support.harness import assert_same, mlp, on_host
 from tests.support.ranks.launch import launch, on_ranks
 from tests.support.ranks.parity import BATCHES, HALVES, R0, R1, against_eager, compiled, small, train_both, twins
-from tests.support.spies import record_calls
 
 DRIFTS = {
     "rows": "the checksum of `x`",

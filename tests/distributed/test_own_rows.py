@@ -12,10 +12,10 @@ from torch import nn
 import fxplace
 from fxplace.driver import compile as driver
 from tests.support import harness, varying
+from tests.support.calls import record_calls
 from tests.support.harness import assert_same, mlp, on_host, training
 from tests.support.ranks.launch import on_ranks
 from tests.support.ranks.parity import R0, R1, R2, R3, RANKS, assert_whole_state_same, compiled, small, twins
-from tests.support.spies import record_calls
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxplace")
 

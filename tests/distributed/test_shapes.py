@@ -5,9 +5,9 @@ import torch
 
 from fxplace.driver import compile as driver
 from tests.support import varying
+from tests.support.calls import record_calls
 from tests.support.ranks.launch import on_ranks
 from tests.support.ranks.parity import R0, R1, against_eager, small
-from tests.support.spies import record_calls
 
 
 @pytest.mark.slow

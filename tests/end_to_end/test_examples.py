@@ -18,6 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 EQUALS_EAGER = ["autoregressive", "backward_elsewhere", "one_module_two_devices", "two_optimizers"]
 FRAMEWORKS = ["with_trainer", "with_lightning", "with_accelerate"]
 WITH_THEIR_OWN_TEST = [*FRAMEWORKS, "quickstart", "finetune", "whole_data_set", "two_hosts", "from_ddp", "cut_the_link"]
+WITH_THEIR_OWN_TEST += ["stream"]
 
 
 @pytest.fixture
@@ -62,6 +63,16 @@ def test_quickstart(run, tmp_path):
     assert "sizes vary" in text
     assert len({transfer.source for transfer in scope["plan"].transfers}) >= 2
     assert (tmp_path / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_stream(run, tmp_path):
+    scope, _ = run("stream", "--steps=6", f"--plot={tmp_path / 'losses.png'}")
+    exact, delayed = (losses for _, losses in scope["curves"].values())
+    assert exact[0] == pytest.approx(delayed[0])
+    assert exact[1] != delayed[1]
+    assert delayed[-1] < delayed[0]
+    assert (tmp_path / "losses.png").exists()
 
 
 @pytest.mark.slow

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from fxplace.driver import compile as driver
 from fxplace.runtime import state
 from tests.support import harness
+from tests.support.calls import record_calls
 from tests.support.harness import A, B, assert_same, compiled, mlp, on_host
-from tests.support.spies import record_calls
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -13,8 +13,8 @@ from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fxplace.driver import compile as driver
+from tests.support.calls import record_calls
 from tests.support.harness import A, B, against_eager, compiled_plan_of, mlp, random_batches, regression, training
-from tests.support.spies import record_calls
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxplace", "ignore:.*(ao.quantization|reduce_range)")
 HALVES = {"placement": {"*": B, "0": A}, "microbatches": 2}

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import fxplace
 from fxplace.runtime.executable import Executable
 from tests.support import harness, strict
+from tests.support.calls import record_calls
 from tests.support.harness import A, B, assert_same, compiled, mlp, on_host, random_batches, regression
-from tests.support.spies import record_calls
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxplace")
 HALVES = {"placement": {"*": B, "0": A}, "microbatches": 4}

@@ -12,6 +12,7 @@ from torch import nn
 import fxplace
 from fxplace.core import ir, torch_compat
 from tests.support import strict, varying, zoo
+from tests.support.calls import record_calls
 from tests.support.harness import (
     SCHEDULES,
     A,
@@ -25,7 +26,6 @@ from tests.support.harness import (
     regression,
     training,
 )
-from tests.support.spies import record_calls
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxplace.*needs the whole batch")
 

@@ -71,7 +71,7 @@ class Draws:
             self._reads.append(functools.partial(self._readings.take, key, functools.partial(method, *args, **kwargs)))
             # Where no branch on a tensor comes first, it is drawn as the call starts, and can choose the plan.
             commit = self._recorder.commit_count if self._recorder.condition_count else 0
-            sample = Sample(key, commit, functools.partial(_in_order, tuple(self._reads)))
+            sample = Sample(key, commit, functools.partial(_in_order, tuple(self._reads)), is_reading=True)
             self._recorder.samples.append(sample)
         return scalars.SymbolicScalar(self._recorder, sample, scalars.plain_kind(type(example)))
 
@@ -87,7 +87,8 @@ class Draws:
                 self._recorder.refuse(what, "Read the clock around the call of the step.")
             self._clocked_at, self._clock_reads = (latest, self._recorder.commit_count), self._clock_reads + 1
             key = f"clock {self._clock_reads} {original.__name__}"
-            sample = Sample(key, self._recorder.commit_count, functools.partial(self._readings.take, key, original))
+            read = functools.partial(self._readings.take, key, original)
+            sample = Sample(key, self._recorder.commit_count, read, is_reading=True)
             self._recorder.samples += [sample] * (latest is None)
             return scalars.SymbolicScalar(self._recorder, sample, type(original()))
 

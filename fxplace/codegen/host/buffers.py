@@ -1,24 +1,18 @@
 """Spares the host its page faults, which can take a third of a step with large tensors.
 
 An accelerator's allocator keeps what is freed. The host's gives large blocks back to the system, and faults every page
-of the next one in again. So an op writes over an input that nothing else reads, or into huge pages.
+of the next one in again. So an op writes over an input that nothing else reads.
 """
 
-import ctypes
-import functools
-import mmap
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from fxplace.core import ir, torch_compat
 from fxplace.core.sizes import is_contiguous, shape_of
 
 aten = torch.ops.aten
-_NEVER_KEPT = 2**25
-"""Bytes. glibc maps a block of this size afresh every time."""
 IN_PLACE = {
     aten.add.Tensor: aten.add_.Tensor,
     aten.sub.Tensor: aten.sub_.Tensor,
@@ -39,11 +33,6 @@ OVER_FIRST = {
     aten._log_softmax_backward_data.default: aten._log_softmax_backward_data.out,
 }
 """These may be given their first argument as `out`: they read each element before they write it."""
-INTO_HUGE_PAGES = {
-    aten.mm.default: aten.mm.out,
-    aten.addmm.default: aten.addmm.out,
-    aten.nll_loss_backward.default: aten.nll_loss_backward.grad_input,
-}
 
 
 def out_name(op: Any) -> str:
@@ -74,42 +63,10 @@ def _is_view(node: fx.Node) -> bool:
 
 def _has_own_storage(node: fx.Node) -> bool:
     """The `unsafe` ops return views without saying so, and a custom op may return a tensor that it keeps."""
-    is_ours = node.target is huge_embedding_backward or getattr(node.target, "namespace", "") == "mkldnn"
+    is_ours = getattr(node.target, "namespace", "") == "mkldnn"
     return is_ours or (ir.is_aten(node) and not _is_view(node) and "unsafe" not in ir.op_name(node))
 
 
 def _form(node: fx.Node) -> object:
     value = node.meta["val"]
     return shape_of(value), value.dtype, is_contiguous(value), value.is_conj(), value.is_neg(), node.meta.get("layout")
-
-
-def deserves_huge_pages(node: fx.Node) -> bool:
-    return node.meta["bytes"] >= _NEVER_KEPT and hasattr(mmap, "MADV_HUGEPAGE") and is_contiguous(node.meta["val"])
-
-
-def huge_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """The advice is only a hint, so a system that refuses it loses nothing."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    skipped = -tensor.data_ptr() % mmap.PAGESIZE
-    pages = max(0, tensor.nbytes - skipped) // mmap.PAGESIZE
-    start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(pages * mmap.PAGESIZE)
-    _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
-    return tensor
-
-
-def is_plain_embedding_backward(node: fx.Node) -> bool:
-    return node.target is aten.embedding_dense_backward.default and not ir.arguments(node)["scale_grad_by_freq"]
-
-
-def huge_embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, _: bool) -> Tensor:
-    """torch's own cannot be given its result's memory."""
-    table = huge_empty([rows, grad.shape[-1]], grad.dtype).zero_()
-    table.index_add_(0, indices.flatten(), grad.reshape(-1, grad.shape[-1]))
-    if padding >= 0:
-        table[padding] = 0
-    return table
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)

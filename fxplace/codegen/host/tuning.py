@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from fxplace.codegen.host import buffers, matmul
-from fxplace.codegen.specialize import Specialization, local_shape
+from fxplace.codegen.specialize import Specialization
 from fxplace.core import ir, torch_compat
 from fxplace.core.sizes import is_contiguous, is_dense, shape_of, strides_of
 
@@ -47,16 +47,10 @@ def _with_onednn(task: Specialization, node: fx.Node) -> fx.Node | None:
 
 
 def _with_fewer_page_faults(task: Specialization, node: fx.Node) -> fx.Node | None:
-    op, variant = node.target, task.variant
+    op = node.target
     if op in buffers.IN_PLACE and buffers.may_overwrite_first(node):
         return task.call(node, buffers.IN_PLACE[op], *node.args, **node.kwargs)
     if op in buffers.OVER_FIRST and buffers.may_overwrite_first(node):
-        with_out, out = buffers.OVER_FIRST[op], ir.operand(node)
-    elif op in buffers.INTO_HUGE_PAGES and buffers.deserves_huge_pages(node):
-        shape = local_shape(node, variant.rows, variant.batch)
-        with_out, out = buffers.INTO_HUGE_PAGES[op], task.call(node, buffers.huge_empty, shape, node.meta["val"].dtype)
-    elif buffers.is_plain_embedding_backward(node) and buffers.deserves_huge_pages(node):
-        return task.call(node, buffers.huge_embedding_backward, *node.args)
-    else:
-        return None
-    return task.call(node, with_out, *node.args, **node.kwargs, **{buffers.out_name(with_out): out})
+        with_out = buffers.OVER_FIRST[op]
+        return task.call(node, with_out, *node.args, **node.kwargs, **{buffers.out_name(with_out): ir.operand(node)})
+    return None

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fxplace.config.devices import Devices, device_of
+from fxplace.config.devices import Devices, device_of, shares_memory
 from fxplace.planning.costs import Costs
 from fxplace.planning.placement.owners import deal_owners, owner_among
 from fxplace.planning.placement.workload import Assignment, Block, LayerPhase, Strategy, Workload
 
 _EVICTION_SLOWDOWN = 4 / 3
 DOES_NOT_FIT = 1e6
+_SPARED = 0.9
+"""Of a stretch's saved bytes, by computing it again. Its input still crosses."""
 
 
 class Estimate:
@@ -22,6 +24,7 @@ class Estimate:
         self._strategy = strategy
         self._blocks = workload.blocks
         self._batch = workload.batch
+        self._is_stream = workload.is_stream
         self._costs = costs
         self._budgets = budgets
         self._devices = [devices_for(block, strategy.assignment) for block in self._blocks]
@@ -29,9 +32,15 @@ class Estimate:
         self._times = np.zeros((len(self._blocks), 2))
         for position, (block, devices) in enumerate(zip(self._blocks, self._devices, strict=True)):
             self._times[position] = max((block.work @ costs.unit_seconds(device) for device in set(devices)), key=sum)
+        self._kept = [1.0] * len(self._blocks)
+        """For each block, the share of its saved results that its backward does not compute again."""
+        for position, backward in parted_forwards(workload, strategy.assignment).items() if strategy.remade else ():
+            self._kept[position] -= _SPARED * strategy.remade
+            again = self._blocks[position].work @ costs.unit_seconds(self._devices[backward][0])
+            self._times[backward] += strategy.remade * again
         self._stages = list(dict.fromkeys(self._devices))
         self._resident: dict[str, float] = defaultdict(float)
-        self.owners = deal_owners(workload, strategy.assignment, strategy.streams_weights)
+        self.owners = deal_owners(workload, strategy)
         self._once = self._price_weights(workload)
 
     def _price_weights(self, workload: Workload) -> float:
@@ -44,7 +53,7 @@ class Estimate:
         busy: dict[str, float] = defaultdict(float)
         fetched: dict[str, int] = defaultdict(int)
         for slot, weight in workload.weights.items():
-            home = owner[weight.first_use]
+            home = owner.get(self._strategy.home_side(weight.first_use)) or owner[weight.first_use]
             home = weight.home or (device_of(home).host if self._strategy.homes_on_host else home)
             self._resident[home] += weight.resident
             busy[home] += self._costs.seconds(weight.update, home)
@@ -69,29 +78,38 @@ class Estimate:
         finish: list[float] = []
         loads: dict[object, float] = defaultdict(float)
         first: dict[object, float] = defaultdict(float)
+        first_loads: dict[object, float] = defaultdict(float)
         for block, devices, seconds in zip(self._blocks, self._devices, times, strict=True):
-            ready = 0.0
+            ready, is_forward = 0.0, block.layer_phase[1] == "forward"
             for need, nbytes in block.needs.items():
                 arrival, source = finish[need], self._devices[need]
                 if source != devices:
-                    copy = self._costs.copy_seconds(source[0], devices[0], nbytes * (share if block.is_split else 1))
-                    loads[source, devices] += copy * (count - 1) / len(devices)
+                    nbytes *= (share if block.is_split else 1) * (1 if is_forward else self._kept[need])
+                    copy, links = (
+                        self._costs.copy_seconds(source[0], devices[0], nbytes),
+                        min(map(len, (source, devices))),
+                    )
+                    loads[source, devices] += copy * (count - 1) / links
+                    first_loads[source, devices] += copy / links
                     arrival += copy
                 ready = max(ready, arrival)
             first[devices] = max(ready, first[devices]) + seconds
+            first_loads[devices] += seconds
             finish.append(first[devices])
             if block.is_split:
                 loads[devices] += seconds * (-(-count // len(devices)) - 1)
-        total = max(finish, default=0.0) + max(loads.values(), default=0.0) + self._once
-        return total * self.memory_penalty(count, may_evict)
+        total = max(finish, default=0.0) + max(loads.values(), default=0.0)
+        if self._is_stream:  # Two batches share the time that one takes, as far as the busiest resource allows.
+            total = max(total / 2, *(loads[resource] + own for resource, own in first_loads.items()), 0.0)
+        return (total + self._once) * self.memory_penalty(count, may_evict)
 
     def memory_penalty(self, count: int, may_evict: bool) -> float:
         """1 if it fits as it is."""
         share = -(-self._batch // count) / self._batch
         held: dict[str, float] = defaultdict(float)
-        for block, devices in zip(self._blocks, self._devices, strict=True):
+        for block, devices, kept in zip(self._blocks, self._devices, self._kept, strict=True):
             in_flight = min(-(-count // len(devices)), count if self._strategy.streams_weights else len(self._stages))
-            held[devices[0]] += block.saved * (share * in_flight if block.is_split else 1)
+            held[devices[0]] += kept * block.saved * (share * in_flight if block.is_split else 1)
         penalty = 1.0
         for device, budget in self._budgets.items():
             room = budget - self._resident[device]
@@ -100,6 +118,22 @@ class Estimate:
             if held[device] > room:
                 penalty = max(penalty, (_EVICTION_SLOWDOWN if may_evict else 4) * (held[device] / room) ** 0.25)
         return penalty
+
+
+def parted_forwards(workload: Workload, assignment: Assignment) -> dict[int, int]:
+    """For each forward block whose backward runs on other devices, the first block of that backward."""
+    blocks, backwards = workload.blocks, {}
+    for position, block in reversed(list(enumerate(blocks))):
+        if block.layer_phase[1] == "input_grad":
+            backwards[block.layer_phase[0]] = position
+    return {
+        position: backward
+        for position, block in enumerate(blocks)
+        if block.layer_phase[1] == "forward"
+        and (backward := backwards.get(block.layer_phase[0])) is not None
+        and block.is_split == blocks[backward].is_split
+        and not shares_memory(devices_for(block, assignment)[0], devices_for(blocks[backward], assignment)[0])
+    }
 
 
 def devices_for(block: Block, assignment: Assignment) -> Devices:

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from fxplace.config.devices import Devices, shares_memory, spans_ranks
-from fxplace.planning.placement.workload import Assignment, Workload
+from fxplace.planning.placement.workload import Strategy, Workload
 
 
 def owner_among(devices: Devices, layer: int, owners: Mapping[int, int]) -> str:
     return devices[owners.get(layer, 0) % len(devices)]
 
 
-def deal_owners(workload: Workload, assignment: Assignment, streams_weights: bool) -> dict[int, int]:
+def deal_owners(workload: Workload, strategy: Strategy) -> dict[int, int]:
     """Each replica gets a run of layers of about equal weight, which keeps the messages few.
 
     The user's own lists within one process are left alone: they promise all but the micro-batches to their first.
@@ -21,8 +21,8 @@ def deal_owners(workload: Workload, assignment: Assignment, streams_weights: boo
         return {}
     pins = {block.layer_phase: block.pin for block in reversed(workload.blocks) if block.pin}
     stages: dict[Devices, dict[int, int]] = defaultdict(lambda: defaultdict(int))
-    for weight in workload.weights.values() if streams_weights else updated:
-        devices = pins.get(weight.first_use) or assignment[weight.first_use]
+    for weight in workload.weights.values() if strategy.streams_weights else updated:
+        devices = pins.get(weight.first_use) or strategy.assignment[strategy.home_side(weight.first_use)]
         if not pins or spans_ranks(devices):
             stages[devices][weight.first_use[0]] += weight.resident
     owners = {}

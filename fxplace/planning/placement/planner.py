@@ -13,14 +13,17 @@ import numpy as np
 from fxplace.config.devices import Devices, device_of, shares_memory
 from fxplace.planning.costs import Costs, Work
 from fxplace.planning.partition.solver import Infeasible, Machine, balance
-from fxplace.planning.placement.estimate import DOES_NOT_FIT, Estimate
+from fxplace.planning.placement.estimate import DOES_NOT_FIT, Estimate, parted_forwards
 from fxplace.planning.placement.owners import deal_owners
+from fxplace.planning.placement.sides import moved_aside
 from fxplace.planning.placement.workload import Assignment, LayerPhase, Strategy, Workload
 
 _MOST_AUTOMATIC_MICROBATCHES = 256
 _MOST_A_DEVICE = 16
 """With many devices, the automatic count goes up to this many for each."""
 _SEARCH_EFFORT = 0.25
+_MOST_STAGES_WITH_SIDES = 8
+_REMADE_SHARES = (0.25, 0.5, 0.75, 1.0)
 
 
 class Proposal(NamedTuple):
@@ -29,6 +32,8 @@ class Proposal(NamedTuple):
     strategy: Strategy
     is_data_parallel: bool = False
     """Whether all accelerators are replicas, with room for their weights."""
+    has_sides: bool = False
+    """Whether some devices take only forward work, or only weight gradients."""
 
 
 @dataclass
@@ -43,6 +48,7 @@ class Planner:
     may_evict: bool
     shards: int = 1
     """Every count of micro-batches must be a multiple of this."""
+    may_recompute: bool = True
 
     def __post_init__(self) -> None:
         blocks = [block for workload in (self.whole, self.split) if workload for block in workload.blocks]
@@ -55,7 +61,8 @@ class Planner:
         fastest = min(speed.values()) or 1.0
         # The ranks take turns, as the rows of the micro-batches do.
         in_turn = sorted(self.devices, key=self._place_in_its_rank) if self.shards > 1 else self.devices
-        self._ranked = tuple(sorted(in_turn, key=lambda name: round(math.log(max(speed[name] / fastest, 1), 1.5))))
+        self._slowness = {name: round(math.log(max(speed[name] / fastest, 1), 1.5)) for name in self.devices}
+        self._ranked = tuple(sorted(in_turn, key=self._slowness.__getitem__))
         self._accelerators = tuple(name for name in self._ranked if not device_of(name).is_host) or self._ranked
         cap = max(_MOST_AUTOMATIC_MICROBATCHES, _MOST_A_DEVICE * len(self.devices))
         self._most = min(self.split.batch, cap) // self.shards * self.shards if self.split else 1
@@ -79,6 +86,11 @@ class Planner:
                 ]
                 if best and best[0][1] == 1:  # It fits, so there is no need for weights to move more.
                     break
+            found += self._with_recomputation(family, Strategy(assignment))
+        for family, strategy in self._with_sides():
+            best = sorted(self._price(strategy), key=lambda priced: priced[0])[:1]
+            proposals = [Proposal(seconds, family, each) for seconds, _, each in best]
+            found += [each._replace(has_sides=True) for each in proposals + self._with_recomputation(family, strategy)]
         if self._could_use_all_cores():
             assignment = self._following()
             seconds = Estimate(self.whole, Strategy(dict.fromkeys(assignment, ("cpu",))), self.costs, {}).seconds(
@@ -88,6 +100,39 @@ class Planner:
                 Proposal(seconds, "all cores", Strategy(assignment, self.microbatches or 1, has_all_cores=True))
             )
         return sorted(found, key=lambda proposal: proposal.seconds)
+
+    def _with_recomputation(self, family: str, strategy: Strategy) -> list[Proposal]:
+        """Where backward runs elsewhere, computing activations again may be quicker than sending them."""
+        if not self.may_recompute or not parted_forwards(self.split or self.whole, strategy.assignment):
+            return []
+        priced = (each for share in _REMADE_SHARES for each in self._price(replace(strategy, remade=share)))
+        seconds, _, best = min(priced, key=lambda each: each[0])
+        return [Proposal(seconds, f"{family} remade", best)]
+
+    def _with_sides(self) -> Iterator[tuple[str, Strategy]]:
+        """The slowest or smallest devices work for the others. Among equal ones, a quarter or a third do."""
+        if self.split is None or self._is_pinned or self.shards > 1:
+            return
+        kinds = {name: (self._slowness[name], -round(math.log(self.budgets[name], 1.5))) for name in self._accelerators}
+        devices, total = tuple(sorted(kinds, key=kinds.__getitem__)), len(kinds)
+        widths = {width for width in range(1, total) if kinds[devices[width - 1]] != kinds[devices[width]]}
+        seen = []
+        for width in sorted(widths or {total - total // 4, total - total // 3} - {total}):
+            main, side = devices[:width], devices[width:]
+            for together, phase in itertools.product(self._together_on(main), ("forward", "weight_grad")):
+                for assignment in moved_aside(self.split, together, side, phase, self.costs, self.budgets):
+                    if assignment not in seen and not self._is_barred(assignment):
+                        seen.append(assignment)
+                        yield f"{phase} aside", Strategy(assignment, homes_with_backward=phase == "forward")
+
+    def _together_on(self, devices: Devices) -> Iterator[Assignment]:
+        """As replicas, and as stages."""
+        assert self.split is not None
+        if len(devices) <= (self.microbatches or self.split.batch):
+            yield dict.fromkeys(self._layer_phases, devices)
+        if 1 < len(devices) <= _MOST_STAGES_WITH_SIDES:
+            with contextlib.suppress(Infeasible):
+                yield self._solve([(name,) for name in devices], "contiguous")
 
     def last_resorts(self) -> Iterator[Strategy]:
         """The strategies that need the least memory. They do not depend on the budgets, so an error can quote them."""
@@ -106,7 +151,7 @@ class Planner:
 
     def with_owners(self, strategy: Strategy) -> Strategy:
         workload = self.split if self.split and strategy.microbatches > 1 else self.whole
-        return replace(strategy, owners=deal_owners(workload, strategy.assignment, strategy.streams_weights))
+        return replace(strategy, owners=deal_owners(workload, strategy))
 
     def _streaming(self, assignment: Assignment) -> Iterator[Strategy]:
         """The forms of a placement in which weights come and go. A pipeline's stages would have to take turns."""

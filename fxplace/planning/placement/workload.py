@@ -47,6 +47,7 @@ class Workload:
     blocks: list[Block]
     weights: dict[int, Weight]
     batch: int
+    is_stream: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,15 @@ class Strategy:
     """Whether a layer's weights are fetched for its forward, and again for its backward, and freed after each."""
     homes_on_host: bool = False
     """Whether the parameters that no rule has placed live on the host."""
+    homes_with_backward: bool = False
+    """Whether they live where their gradients are made, so that a device that runs only forward holds no more."""
+    remade: float = 0.0
+    """Where backward runs on other devices than forward, the share of the saved bytes that it computes again."""
+
+    def home_side(self, first_use: LayerPhase) -> LayerPhase:
+        """The work beside which a weight lives."""
+        backward = (first_use[0], "weight_grad")
+        return backward if self.homes_with_backward and backward in self.assignment else first_use
 
     @property
     def policy(self) -> str:

@@ -13,11 +13,11 @@ from itertools import pairwise
 
 from fxplace.planning.schedule.job_graph import Job, JobGraph, Role, Stage
 
-__all__ = ["POLICIES", "Job", "Role", "Timeline", "schedule"]
+__all__ = ["POLICIES", "Job", "Role", "Timeline", "Turn", "default_cap", "schedule", "schedule_in_turns"]
 
 POLICIES = ("gpipe", "1f1b", "zero-bubble")
 
-_Turn = tuple[int, int]
+Turn = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def schedule(jobs: Sequence[Job], policy: str, in_flight: int | None = None) -> 
     A device with work on both sides of a join has to hold every micro-batch, so caps count each side apart.
     """
     if policy == "layerwise":
-        return _layerwise(JobGraph(jobs))
+        return _layerwise(jobs)
     if policy not in POLICIES:
         raise ValueError(f"unknown schedule {policy!r}. Choose one of {', '.join(POLICIES)}.")
     if in_flight is not None and in_flight < 1:
@@ -45,31 +45,34 @@ def schedule(jobs: Sequence[Job], policy: str, in_flight: int | None = None) -> 
     graph = JobGraph(jobs)
     stages = graph.stages()
     ranking = _rank(graph, policy)
-    caps = [in_flight or _default_cap(stage, policy) for stage in stages]
+    caps = [in_flight or default_cap(stage, policy) for stage in stages]
     candidates = _candidate_turns(graph, stages, caps, policy)
     timelines = (_ListScheduler(graph, ranking, stages, caps, turns).run() for turns in candidates)
     return min(timelines, key=lambda timeline: timeline.makespan)
 
 
-def _layerwise(graph: JobGraph) -> Timeline:
+def schedule_in_turns(jobs: Sequence[Job], ranking: list[int], turns: list[Turn]) -> Timeline:
+    """With no caps. `ranking` has all jobs, the most urgent first."""
+    return _ListScheduler(JobGraph(jobs), ranking, [], [], turns).run()
+
+
+def _layerwise(jobs: Sequence[Job]) -> Timeline:
     """For streamed weights. A device takes all of its micro-batches through one window before it starts the next."""
-    jobs = graph.jobs
     ranking = sorted(range(len(jobs)), key=lambda index: (jobs[index].window, jobs[index].microbatch or 0))
     by_device = defaultdict(list)
     for index in ranking:
         if jobs[index].role != "copy" and jobs[index].microbatch is not None:
             by_device[jobs[index].resource].append(index)
-    turns = [turn for own in by_device.values() for turn in pairwise(own)]
-    return _ListScheduler(graph, ranking, [], [], turns).run()
+    return schedule_in_turns(jobs, ranking, [turn for own in by_device.values() for turn in pairwise(own)])
 
 
-def _default_cap(stage: Stage, policy: str) -> int:
+def default_cap(stage: Stage, policy: str) -> int:
     if policy == "gpipe":
         return len(stage.visits)
     return stage.depth if policy == "1f1b" else stage.pipeline_depth
 
 
-def _candidate_turns(graph: JobGraph, stages: list[Stage], caps: list[int], policy: str) -> list[list[_Turn]]:
+def _candidate_turns(graph: JobGraph, stages: list[Stage], caps: list[int], policy: str) -> list[list[Turn]]:
     """The sets of turns to try: the textbook order where the policy promises it, else that and plain greed too."""
     if policy == "gpipe":
         uncapped = all(cap >= len(stage.visits) for stage, cap in zip(stages, caps, strict=True))
@@ -114,7 +117,7 @@ def _with_role(graph: JobGraph, stage: Stage, role: Role) -> list[list[int]]:
     return [[index for index in visit.jobs if graph.jobs[index].role == role] for visit in stage.visits]
 
 
-def _warm_up_turns(graph: JobGraph, stages: list[Stage], warm_ups: list[int]) -> Iterator[_Turn]:
+def _warm_up_turns(graph: JobGraph, stages: list[Stage], warm_ups: list[int]) -> Iterator[Turn]:
     """Keep each stage's forward its warm-up's count of micro-batches ahead of its backward."""
     for stage, warm_up in zip(stages, warm_ups, strict=True):
         if not stage.trains:
@@ -125,7 +128,7 @@ def _warm_up_turns(graph: JobGraph, stages: list[Stage], warm_ups: list[int]) ->
                 yield from ((ahead[-1], index) for index in visit.jobs if graph.backward[index])
 
 
-def _alternation_turns(graph: JobGraph, stages: list[Stage], warm_ups: list[int]) -> Iterator[_Turn]:
+def _alternation_turns(graph: JobGraph, stages: list[Stage], warm_ups: list[int]) -> Iterator[Turn]:
     """Keep the forward no further ahead than the warm-up, even where the cap has room."""
     for stage, warm_up in zip(stages, warm_ups, strict=True):
         forwards = _with_role(graph, stage, "forward")[warm_up:]
@@ -134,7 +137,7 @@ def _alternation_turns(graph: JobGraph, stages: list[Stage], warm_ups: list[int]
                 yield from ((earlier[-1], index) for index in later)
 
 
-def _deferral_turns(graph: JobGraph, stages: list[Stage], caps: list[int], warm_ups: list[int]) -> Iterator[_Turn]:
+def _deferral_turns(graph: JobGraph, stages: list[Stage], caps: list[int], warm_ups: list[int]) -> Iterator[Turn]:
     """Put off weight gradients for as long as the cap allows.
 
     With alternation, that is ZB-H1 at a cap of p and ZB-H2 at 2p - 1 (Qi et al., ICLR 2024).
@@ -198,7 +201,7 @@ class _ListScheduler:
     """Steps through time, giving each idle resource its most urgent ready job."""
 
     def __init__(
-        self, graph: JobGraph, ranking: list[int], stages: list[Stage], caps: list[int], turns: list[_Turn]
+        self, graph: JobGraph, ranking: list[int], stages: list[Stage], caps: list[int], turns: list[Turn]
     ) -> None:
         jobs = graph.jobs
         self._graph = graph

@@ -8,10 +8,12 @@ import networkx as nx
 
 from fxplace.config.devices import device_of
 from fxplace.planning.schedule.instructions import COMMUNICATION, Instruction, Key
-from fxplace.planning.schedule.unroll import Buffer, TaskInstance
+from fxplace.planning.schedule.unroll import Buffer, Leg, TaskInstance
 
 Parties = Mapping[int, Sequence[Instruction]]
 """The instructions that start each exchange, by the `id` of its task instance."""
+Written = dict[tuple[Leg | None, Key], str]
+"""The device that made each value, by the leg that can read it. A signal is for any leg."""
 
 
 class ScheduleError(AssertionError):
@@ -24,9 +26,13 @@ def verify_schedule(loads: Sequence[Sequence[TaskInstance]], segments: Sequence[
     That is the worst case, and what the first use of a connection does. Workers drop a value after their last read
     of it, so one that is written once, before every read, is never used after it is freed.
     """
-    written: dict[Key, str] = {}
+    written: Written = {}
+    for instruction in itertools.chain.from_iterable(segments):
+        for later in range(instruction.instance.leg + 1, len(Leg)):  # In a stream, an earlier turn has made these.
+            written.update({(Leg(later), key): instruction.device for key in instruction.writes})
     for segment_loads, instructions in zip(loads, segments, strict=True):
-        written.update({buffer: instance.device for instance in segment_loads for buffer in instance.writes})
+        for instance in segment_loads:
+            written.update(dict.fromkeys(itertools.product(Leg, instance.writes), instance.device))
         parties: dict[int, list[Instruction]] = defaultdict(list)
         for instruction in instructions:
             if instruction.verb in COMMUNICATION:
@@ -36,15 +42,13 @@ def verify_schedule(loads: Sequence[Sequence[TaskInstance]], segments: Sequence[
         _replay(instructions, parties, written)
 
 
-def _replay(instructions: Sequence[Instruction], parties: Parties, written: dict[Key, str]) -> None:
+def _replay(instructions: Sequence[Instruction], parties: Parties, written: Written) -> None:
     queues: dict[str, list[Instruction]] = defaultdict(list)
     for instruction in reversed(instructions):
         queues[instruction.device].append(instruction)
 
     def is_ready(instruction: Instruction) -> bool:
-        return queues[instruction.device][-1] is instruction and all(
-            key in written for key in (*instruction.reads, *instruction.after)
-        )
+        return queues[instruction.device][-1] is instruction and all(map(written.__contains__, _needs(instruction)))
 
     while any(queues.values()):
         is_stuck = True
@@ -68,16 +72,24 @@ def _verify_parties(parties: Parties) -> None:
             raise ScheduleError(f"{_describe(first)} on {first.device} has no partner in another process")
 
 
-def _take(instruction: Instruction, written: dict[Key, str]) -> None:
-    for key in (*instruction.reads, *instruction.after):
-        if device_of(written[key]).rank != device_of(instruction.device).rank:
+def _needs(instruction: Instruction) -> list[tuple[Leg | None, Key]]:
+    return _tagged(instruction, instruction.reads, instruction.after)
+
+
+def _tagged(instruction: Instruction, values: Sequence[Key], signals: Sequence[Key]) -> list[tuple[Leg | None, Key]]:
+    return [*((instruction.instance.leg, key) for key in values), *((None, key) for key in signals)]
+
+
+def _take(instruction: Instruction, written: Written) -> None:
+    for leg, key in _needs(instruction):
+        if device_of(written[leg, key]).rank != device_of(instruction.device).rank:
             raise ScheduleError(f"{_describe(instruction)} on {instruction.device} reads {key} from another process")
         if instruction.verb == "run" and isinstance(key, Buffer) and key.device != instruction.device:
             raise ScheduleError(f"{_describe(instruction)} on {instruction.device} reads {key} from another device")
-    for key in (*instruction.writes, *instruction.signals):
-        if key in written:
+    for leg, key in _tagged(instruction, instruction.writes, instruction.signals):
+        if (leg, key) in written:
             raise ScheduleError(f"{_describe(instruction)} on {instruction.device} writes {key} a second time")
-        written[key] = instruction.device
+        written[leg, key] = instruction.device
 
 
 def _verify_message_order(instructions: Sequence[Instruction], parties: Parties) -> None:

@@ -7,7 +7,8 @@ from html import escape
 
 from fxplace.config.units import format_bytes, format_seconds
 from fxplace.planning.compiled_plan import CompiledPlan
-from fxplace.planning.schedule.simulator import Span
+from fxplace.planning.schedule.ledger import Span
+from fxplace.planning.schedule.unroll import Leg
 from fxplace.report.dump.palette import device_colours
 from fxplace.report.summary import peak_against_budget
 from fxplace.report.usage import Lane, device_lanes, link_lanes, span_kind, span_name
@@ -77,10 +78,10 @@ def _with_quiet_links_folded(links: list[Lane]) -> list[Lane]:
 def _spans(lane: Lane, plan: CompiledPlan, scale: float, height: int) -> Iterator[str]:
     slivers: dict[str, list[list[float]]] = defaultdict(list)
     for span in lane.spans:
-        start, end, kind = span.start * scale, span.end * scale, span_kind(span, plan)
+        start, end, kind = span.start * scale, span.end * scale, _style(span, plan)
         if end - start >= _NARROWEST_BOX:
             yield _box(span, plan, start, end - start, height)
-        elif end > start or kind == "copy":
+        elif end > start or kind.startswith("copy"):
             stretches = slivers[kind]
             if stretches and start <= stretches[-1][1] + 0.2:
                 stretches[-1][1] = max(stretches[-1][1], end)
@@ -91,12 +92,21 @@ def _spans(lane: Lane, plan: CompiledPlan, scale: float, height: int) -> Iterato
         yield f'<path class="fx-{kind}" d="{outline}"/>'
 
 
+def _is_next(span: Span) -> bool:
+    return span.instance is not None and span.instance.leg is not Leg.EXIT
+
+
+def _style(span: Span, plan: CompiledPlan) -> str:
+    return span_kind(span, plan) + " fx-next" * _is_next(span)
+
+
 def _box(span: Span, plan: CompiledPlan, start: float, width: float, height: int) -> str:
     microbatch = "" if span.instance is None or span.instance.microbatch is None else str(span.instance.microbatch)
     details = [printable(span_name(span, plan)), microbatch and f"micro-batch {microbatch}"]
+    details += ["of the next batch"] * _is_next(span)
     tooltip = ", ".join(filter(None, [*details, format_seconds(span.end - span.start)]))
     box = (
-        f'<rect class="fx-{span_kind(span, plan)}" x="{start:.1f}" width="{width - 0.6:.1f}" height="{height}">'
+        f'<rect class="fx-{_style(span, plan)}" x="{start:.1f}" width="{width - 0.6:.1f}" height="{height}">'
         f"<title>{escape(tooltip)}</title></rect>"
     )
     if microbatch and height > _LINK_HEIGHT and width > _LETTER_WIDTH * len(microbatch) + 1:

@@ -95,6 +95,7 @@ def _legend(plan: CompiledPlan) -> str:
     kinds = {span_kind(span, plan) for span in plan.simulation.spans}
     keys = "".join(f'<span><i class="fx-{kind}"></i>{kind}</span>' for kind in _KINDS if kind in kinds)
     numbers = "Numbers are micro-batches. " if plan.strategy.microbatches > 1 else ""
+    numbers += "Pale boxes belong to the next batch. " * plan.options.staleness
     return f'<p class="fx-legend">{keys}<span>{numbers}Point at a box for its task.</span></p>'
 
 

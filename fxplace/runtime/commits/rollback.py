@@ -47,8 +47,8 @@ class Rollback:
             for mend in self.on_failure:
                 mend()
 
-    def seed(self) -> int:
-        self._seed = self._seed or new_seed() + 1
+    def seed(self, drawn_ahead: int = 0) -> int:
+        self._seed = self._seed or drawn_ahead or new_seed() + 1
         return self._seed
 
     def keep_generators(self, device: torch.device) -> None:

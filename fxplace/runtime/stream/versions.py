@@ -1,0 +1,45 @@
+"""Copies that keep a tensor's present contents for a batch in flight."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxplace.runtime.copies import without_repeats
+
+Copies = dict[Tensor, Tensor]
+
+
+def copies_of(tensors: Iterable[Tensor]) -> Copies:
+    return {tensor: _copy(tensor.detach()) for tensor in tensors}
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """With the same strides, which the plan was made for."""
+    strides, is_pinned = tensor.stride(), tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned()
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device, pin_memory=is_pinned)
+    if 0 in strides:
+        without_repeats(copy, strides).copy_(without_repeats(tensor, strides))
+        return copy
+    return copy.copy_(tensor)
+
+
+def redirecting(copies: Mapping[Tensor, Tensor]) -> Callable[[Any], Any]:
+    """A function that turns a view of one of the tensors into the same view of its copy, and leaves all else."""
+    by_storage = defaultdict(list)
+    for tensor, copy in copies.items():
+        by_storage[tensor.untyped_storage()].append((tensor.storage_offset() * tensor.itemsize, copy.untyped_storage()))
+
+    def redirect(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value in copies:
+            return copies[value]
+        for start, storage in by_storage.get(value.untyped_storage(), ()):
+            if 0 <= (offset := value.storage_offset() * value.itemsize - start) < storage.nbytes():
+                return value.data.set_(storage, offset // value.itemsize, value.shape, value.stride())
+        return value
+
+    return redirect

@@ -21,22 +21,22 @@ _CALLS_A_ROUND = 3
 
 
 def simulate():
-    """Backward takes twice as long as forward. The bubble is the share of the step for which a stage is idle."""
-    print("SIMULATED  stages  micro-batches  1F1B  stream")
-    for stages, count in ((2, 2), (4, 4), (8, 8), (8, 16), (8, 4)):
-        case = Case(stages, count, 1, 1, 1, 0)
-        jobs = pipeline_jobs(case, fused=True)
-        flushed = schedule(jobs, "1f1b")
-        steady = steady_state(jobs, flushed, "1f1b", update=None, may_overlap=True)
-        bubbles = (1 - case.work / seconds for seconds in (flushed.makespan, steady.seconds))
-        print(f"{stages:17}{count:15}", *(f"{each:6.1%}" for each in bubbles))
+    """Forward and both halves of backward take equally long. The bubble is the share of the step that is idle."""
+    print("SIMULATED  stages  micro-batches     1f1b streamed  zero-bubble streamed")
+    for stages, count in ((2, 2), (4, 4), (8, 4), (8, 8), (8, 16)):
+        case, seconds = Case(stages, count, 1, 1, 1, 0), []
+        for policy in ("1f1b", "zero-bubble"):
+            jobs = pipeline_jobs(case, fused=policy == "1f1b")
+            flushed = schedule(jobs, policy)
+            seconds += [flushed.makespan, steady_state(jobs, flushed, policy, update=None, may_overlap=True).seconds]
+        print(f"{stages:17}{count:15}", *(f"{1 - case.work / each:9.1%}" for each in seconds))
 
 
 def run_rank(rank, rendezvous, arguments):
     dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2)
     torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     works = {}
-    for name, staleness, order in (("1f1b", 0, "1f1b"), ("zero-bubble", 0, "zero-bubble"), ("stream", 1, "1f1b")):
+    for name, staleness, order in (("1f1b", 0, "1f1b"), ("zero-bubble", 0, "zero-bubble"), ("stream", 1, "auto")):
         workload = build(arguments.workload, OF_RANK[rank])
         halves = {"*": RANKS[1], f"0-{len(workload.model) // 2 - 1}": RANKS[0]}
         step = fxplace.compile(workload.step(), devices=RANKS, placement=halves, microbatches=2, schedule=order)

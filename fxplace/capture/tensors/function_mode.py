@@ -64,6 +64,7 @@ class FunctionMode(TorchFunctionMode):
             self._handlers[pool] = functools.partial(_adaptive_pool, pool, rank)
         self._handlers |= dict.fromkeys(_DEVICE_MOVES, lambda tensor, *_, **__: tensor)
         self._handlers |= dict.fromkeys((torch.allclose, Tensor.allclose), _allclose)
+        self._handlers |= dict.fromkeys((Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero), _is_nonzero)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -237,6 +238,11 @@ def _stacked(data: Any, dtype: torch.dtype | None) -> Tensor:
         return data.detach().reshape(()).to(dtype or data.dtype)
     dtype = dtype or torch.result_type(data.__class__(1), data.__class__(1))
     return data.as_tensor(dtype) if scalars.is_symbolic(data) else torch.full((), data, dtype=dtype)
+
+
+def _is_nonzero(tensor: Tensor) -> bool:
+    """A path is kept for each outcome, and a float would have one for each value."""
+    return bool(tensor.ne(0) if tensor.is_floating_point() or tensor.is_complex() else tensor)
 
 
 def _allclose(*args: Any, **kwargs: Any) -> bool:

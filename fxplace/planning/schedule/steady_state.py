@@ -16,10 +16,8 @@ from fxplace.planning.schedule.unroll import Leg
 
 _CUTS = (0.5, 0.45, 0.55, 0.4, 0.6)
 """As shares of a lone batch's time. Near its middle the pipeline is full, and the two sides are equally long."""
-_SPARE_MICROBATCHES = (0, 1)
-"""Over a stage's cap. The workers meet after each turn, and one more in flight keeps them busy up to that."""
 _WORTH = 0.99
-"""A later candidate holds more in flight, so it must be quicker by this factor."""
+"""A later candidate must be quicker by this factor. The first holds the least in flight."""
 
 
 class Stretch(NamedTuple):
@@ -69,9 +67,9 @@ def _candidates(
     if may_overlap:
         graph, half = JobGraph(jobs), (update or 0.0) / 2
         visits = [([each.jobs for each in stage.visits], default_cap(stage, policy)) for stage in graph.stages()]
-        for spare, share in itertools.product(_SPARE_MICROBATCHES, _CUTS):
+        for share in _CUTS:
             legs = cut(share * alone.makespan - half, share * alone.makespan + half)
-            yield legs, [turn for own, cap in visits for turn in _admissions(own, cap + spare, legs)]
+            yield legs, [turn for own, cap in visits for turn in _admissions(own, cap, legs)]
 
 
 def _admissions(visits: list[list[int]], cap: int, legs: Sequence[Leg]) -> Iterator[Turn]:

@@ -14,6 +14,7 @@ from llamas import gpus, llama_step
 
 import fxplace
 from fxplace.driver.search import Search
+from fxplace.driver.trial import Trial
 from fxplace.errors import MemoryBudgetError
 from fxplace.planning.costs import Link
 
@@ -22,8 +23,9 @@ MIXES = {
     "4 H100s": ["h100-nvlink"] * 4,
     "H100 + 2 A100s": ["h100-nvlink", "a100-nvlink", "a100-nvlink"],
     "H100 + 2 L4s": ["h100-nvlink", "l4-pcie", "l4-pcie"],
-    "2 A100s + 2 L4s": ["a100-nvlink", "a100-nvlink", "l4-pcie", "l4-pcie"],
 }
+MEMORY = {"own": (math.inf, math.inf), "small side": (math.inf, 4), "tight": (22, 4)}
+"""GiB, at most: on the best cards, and on the lesser ones. Where all are equal, the last is the lesser."""
 
 
 def machine(presets, gigabytes_a_second):
@@ -73,6 +75,10 @@ def best_of(search, proposals):
             return None
 
 
+def seconds(trial):
+    return trial.simulation.step_time if trial else math.inf
+
+
 def describe(trial):
     if trial is None:
         return "none fits"
@@ -83,17 +89,17 @@ def describe(trial):
 
 
 def compare(graph, context, footprints, presets, link, memory):
-    """`memory` caps the cards that differ from the first, or where all are equal the last."""
     costs, devices = machine(presets, link), tuple(gpus(len(presets)))
     small = [name for name, each in zip(devices, presets, strict=True) if each != presets[0]] or devices[-1:]
-    budgets = {name: min(costs.rates(name).memory, memory * GIB if name in small else math.inf) for name in devices}
+    budgets = {name: min(costs.rates(name).memory, memory[name in small] * GIB) for name in devices}
     context = dataclasses.replace(context, costs=costs, options=dataclasses.replace(context.options, devices=devices))
     search, tried = Search(graph, context, footprints, budgets, None), {}
     build = search._try
     search._try = lambda strategy: tried.get(repr(strategy)) or tried.setdefault(repr(strategy), build(strategy))
     proposals = search.planner.proposals()
-    together = best_of(search, [each for each in proposals if not parted_phases(each.strategy)])
-    parted = best_of(search, [each for each in proposals if parted_phases(each.strategy)])
+    with mock.patch.object(Trial, "cost", property(lambda trial: trial.simulation.step_time)):  # With no handicaps.
+        together = best_of(search, [each for each in proposals if not parted_phases(each.strategy)])
+        parted = best_of(search, [each for each in proposals if parted_phases(each.strategy)])
     return together, parted, best_of(search, proposals)
 
 
@@ -101,19 +107,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mixes", nargs="+", choices=MIXES, default=list(MIXES))
     parser.add_argument("--links", nargs="+", type=float, default=[25, 360], help="GB/s between cards")
-    parser.add_argument("--memory", nargs="+", type=float, default=[4, 80], help="GiB, at most, on the lesser cards")
-    parser.add_argument("--rows", type=int, default=32)
-    parser.add_argument("--length", type=int, default=8192)
+    parser.add_argument("--memory", nargs="+", choices=MEMORY, default=list(MEMORY))
+    parser.add_argument("--rows", type=int, default=64)
+    parser.add_argument("--length", type=int, default=4096)
     arguments = parser.parse_args()
     print(__doc__)
     graph, context, footprints = prepared(arguments.rows, arguments.length)
-    print(f"{'cards':16} GB/s  GiB  together   parted  gain  the best parted plan; the planner's own choice")
+    print(f"{'cards':16} GB/s memory      together   parted  gain  the best parted plan; the planner's own choice")
     for mix, link, memory in itertools.product(arguments.mixes, arguments.links, arguments.memory):
         with context.fake_mode.shape_env.suppress_guards():
-            together, parted, chosen = compare(graph, context, footprints, MIXES[mix], link, memory)
-        one, other = (each.simulation.step_time if each else math.inf for each in (together, parted))
-        figures = f"{link:5.0f} {memory:4.0f} {one:7.2f} s {other:6.2f} s {one / other:5.2f}"
-        print(f"{mix:16}{figures}  {describe(parted)}; {describe(chosen)}", flush=True)
+            together, parted, chosen = compare(graph, context, footprints, MIXES[mix], link, MEMORY[memory])
+        one, other = seconds(together), seconds(parted)
+        figures = f"{link:5.0f} {memory:11} {one:7.2f} s {other:6.2f} s {one / other:5.2f}"
+        print(f"{mix:16}{figures}  {describe(parted)}; {describe(chosen)}, {seconds(chosen):.2f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ def require_streamable(captured: Capture, bindings: Bindings) -> None:
     delayed = ir.descendants(
         graph, lambda node: node.op == "placeholder" and ir.slot_index(node) in weights and not node.meta["read"].commit
     )
-    written: dict[object, int] = {key: slot for commit in script.commits for slot, key in commit.data.items() if slot in weights}
+    written: dict[object, int] = {
+        key: slot for commit in script.commits for slot, key in commit.data.items() if slot in weights
+    }
     for node in ir.values(graph):
         is_late = script.segments[node.meta["segment"]].commits_before > 0
         if node.target is ir.store and node.args[1] in written and (node in delayed or not is_late):

@@ -178,3 +178,11 @@ def test_a_loop_that_never_ends_is_refused(monkeypatch, limit, goes_on):
 
     with pytest.raises(fxplace.CaptureError, match=r"test_branches\.py.*50.*loop ever end"):
         step(torch.ones(2))
+
+
+@pytest.mark.parametrize("is_true", [bool, torch.is_nonzero])
+def test_the_truth_of_a_float_is_one_of_two_paths(captures, is_true):
+    step = compiled(lambda x: x + 1 if is_true(x.sum()) else x - 1)
+    for value, expected in ((2.0, 3.0), (0.0, -1.0), (0.5, 1.5), (-3.0, -2.0)):
+        assert step(torch.tensor([value])).item() == expected
+    assert len(captures) == 2

@@ -12,7 +12,7 @@ from fxplace.planning.placement.workload import Assignment, Block, LayerPhase, S
 
 _EVICTION_SLOWDOWN = 4 / 3
 DOES_NOT_FIT = 1e6
-_SPARED = 0.9
+_SPARED = 0.97
 """Of a stretch's saved bytes, by computing it again. Its input still crosses."""
 
 

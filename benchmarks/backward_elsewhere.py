@@ -24,7 +24,7 @@ MIXES = {
     "H100 + 2 A100s": ["h100-nvlink", "a100-nvlink", "a100-nvlink"],
     "H100 + 2 L4s": ["h100-nvlink", "l4-pcie", "l4-pcie"],
 }
-MEMORY = {"own": (math.inf, math.inf), "small side": (math.inf, 4), "tight": (22, 4)}
+MEMORY = {"own": (math.inf, math.inf), "small side": (math.inf, 4), "tight": (32, 4)}
 """GiB, at most: on the best cards, and on the lesser ones. Where all are equal, the last is the lesser."""
 
 
@@ -108,8 +108,8 @@ def main():
     parser.add_argument("--mixes", nargs="+", choices=MIXES, default=list(MIXES))
     parser.add_argument("--links", nargs="+", type=float, default=[25, 360], help="GB/s between cards")
     parser.add_argument("--memory", nargs="+", choices=MEMORY, default=list(MEMORY))
-    parser.add_argument("--rows", type=int, default=64)
-    parser.add_argument("--length", type=int, default=4096)
+    parser.add_argument("--rows", type=int, default=32)
+    parser.add_argument("--length", type=int, default=8192)
     arguments = parser.parse_args()
     print(__doc__)
     graph, context, footprints = prepared(arguments.rows, arguments.length)

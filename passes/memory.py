@@ -13,6 +13,7 @@ from fxplace.config.devices import Devices, device_of
 from fxplace.core import ir
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.rerouting import is_backward, recompute, reroute
+from fxplace.passes.support.workload import is_planned
 from fxplace.planning.costs import no_work
 
 _NEVER_RECOMPUTED = (ir.cut, ir.join, ir.total, ir.accumulate, ir.store)
@@ -61,10 +62,9 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
                 options.recompute == "auto" and options.offload is not True and is_cheaper
             ):
                 recomputed |= _interior(stretch)
-        if context.strategy.remade and any(map(_crosses, nodes)):
-            across = [
-                stretch for run in _between(joins, nodes) for stretch in _stretches(run, max(held, 2), weight_bytes)
-            ]
+        if context.strategy.remade and (parted := _layers_with_backward_off(devices, graph)):
+            runs = _between(joins, [node for node in nodes if node.meta["layer"] in parted])
+            across = [stretch for run in runs for stretch in _stretches(run, max(held, 2), weight_bytes)]
             recomputed.update(*_cheapest_to_remake(across, context))
         if may_offload:
             evicting[devices] = (
@@ -104,19 +104,17 @@ def _earliest(stretches: list[list[fx.Node]], share: float) -> list[list[fx.Node
     return [stretch for stretch, done in zip(stretches, before, strict=False) if done < share * sum(sizes)]
 
 
-def _crosses(node: fx.Node) -> bool:
-    """Whether an input's gradient on other devices reads it."""
-    readers = (reader for reader in ir.readers_of(node) if is_backward(reader) and reader.meta["phase"] == "input_grad")
-    return any(not ir.is_readable_on(node, ir.devices_of(reader)) for reader in readers)
+def _layers_with_backward_off(devices: Devices, graph: fx.Graph) -> set[int]:
+    backward = (node for node in ir.values(graph) if node.meta["phase"] == "input_grad" and is_planned(node))
+    return {node.meta["layer"] for node in backward if not set(ir.devices_of(node)) <= set(devices)}
 
 
 def _cheapest_to_remake(stretches: list[list[fx.Node]], context: Context) -> list[set[fx.Node]]:
     """The interiors that spare the link the most bytes for each second of computing, up to the strategy's share."""
     offers = []
     for interior in map(_interior, stretches):
-        if any(map(_crosses, interior)):
-            seconds = math.fsum(context.costs.seconds(node.meta["work"], ir.devices_of(node)[0]) for node in interior)
-            offers.append((interior, _saved_bytes(list(interior)), seconds))
+        seconds = math.fsum(context.costs.seconds(node.meta["work"], ir.devices_of(node)[0]) for node in interior)
+        offers.append((interior, _saved_bytes(list(interior)), seconds))
     offers.sort(key=lambda offer: offer[2] / max(offer[1], 1))
     wanted = context.strategy.remade * sum(nbytes for _, nbytes, _ in offers)
     before = itertools.accumulate((nbytes for _, nbytes, _ in offers), initial=0)

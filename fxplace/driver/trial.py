@@ -23,7 +23,6 @@ from fxplace.planning.schedule.tasks import TaskGraph
 _MODEL_ERROR = 0.9
 """Predictions are off by about a tenth. A plan on several devices must gain more than that over a plan on one."""
 _WORTH_A_DOUBLING = 0.97
-_WORTH_REMAKING = 0.97
 
 
 @dataclass
@@ -35,12 +34,12 @@ class Trial:
 
     @property
     def cost(self) -> float:
-        """Its time, with a handicap for more devices or work, so that a close call goes to the simpler plan."""
+        """Its time, with a handicap for more devices, so that a close call goes to the simpler plan."""
         used = {
             device for task in self.tasks.tasks if task.kind == "compute" and task.work.any() for device in task.devices
         }
         worth = _MODEL_ERROR * _WORTH_A_DOUBLING ** (math.log2(len(used)) - 1) if len(used) > 1 else 1.0
-        return float(self.simulation.step_time / worth / (_WORTH_REMAKING if self.context.strategy.remade else 1))
+        return float(self.simulation.step_time / worth)
 
     def overfull(self, budgets: Mapping[str, int]) -> list[str]:
         peaks = self.simulation.peak_memory

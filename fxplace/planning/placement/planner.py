@@ -23,6 +23,7 @@ _MOST_A_DEVICE = 16
 """With many devices, the automatic count goes up to this many for each."""
 _SEARCH_EFFORT = 0.25
 _MOST_STAGES_WITH_SIDES = 8
+_WORTH_REMAKING = 0.95
 _REMADE_SHARES = (0.25, 0.5, 0.75, 1.0)
 
 
@@ -105,9 +106,10 @@ class Planner:
         """Where backward runs elsewhere, computing activations again may be quicker than sending them."""
         if not self.may_recompute or not parted_forwards(self.split or self.whole, strategy.assignment):
             return []
+        sent = min(seconds for seconds, _, _ in self._price(strategy))
         priced = (each for share in _REMADE_SHARES for each in self._price(replace(strategy, remade=share)))
         seconds, _, best = min(priced, key=lambda each: each[0])
-        return [Proposal(seconds, f"{family} remade", best)]
+        return [Proposal(seconds, f"{family} remade", best)] if seconds < _WORTH_REMAKING * sent else []
 
     def _with_sides(self) -> Iterator[tuple[str, Strategy]]:
         """The slowest or smallest devices work for the others. Among equal ones, a quarter or a third do."""

@@ -33,7 +33,8 @@ def moved_aside(
             there[block.layer_phase[0]] += max(costs.seconds(block.work, name) for name in side)
     for weight in workload.weights.values():
         nbytes[weight.first_use[0]] += _COPIES[phase] * weight.nbytes
-    least = _LEAST_WORK * sum(here.values()) / (sum(nbytes.values()) or 1)
+    # The forward moves as one piece, so that a micro-batch changes sides once.
+    least = 0.0 if phase == "forward" else _LEAST_WORK * sum(here.values()) / (sum(nbytes.values()) or 1)
     layers = [layer for layer in sorted(there)[:-1] if here[layer] >= least * nbytes[layer]]
     loads, reliefs, sizes = (
         list(itertools.accumulate(map(each.__getitem__, layers))) for each in (there, here, nbytes)

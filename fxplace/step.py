@@ -165,7 +165,8 @@ def compile(  # type: ignore[misc]
         schedule: "auto", "gpipe", "1f1b" or "zero-bubble".
         memory: A budget such as "20GiB", for every device or by device. Default: what each has free.
         offload: Whether to offload activations on the host until backward. "auto": as far as the budget needs.
-        recompute: Whether to compute activations again in backward. "auto": as far as the budget needs.
+        recompute: Whether to compute activations again in backward. "auto": as far as the budget needs, or where
+            that is quicker than sending them.
         backend: "aten", which needs no compiler, or "inductor".
         cost_model: Default: this machine, measured once and cached.
         max_plans: How many plans to keep. Each path through the step, and each family of shapes, is one.

@@ -78,7 +78,7 @@ def test_what_is_computed_again_keeps_its_dropout_mask():
     torch.testing.assert_close(remade, sent)
 
 
-@pytest.mark.parametrize(("phase", "bandwidth"), [("forward", 1e9), ("forward", 3e4), ("weight_grad", 1e9)])
+@pytest.mark.parametrize(("phase", "bandwidth"), [("forward", 1e9), ("forward", 6e4), ("weight_grad", 1e9)])
 def test_slow_devices_take_one_phase_for_fast_replicas(monkeypatch, empty_cache, phase, bandwidth):
     propose = Planner.proposals
     monkeypatch.setattr(
@@ -110,7 +110,7 @@ def test_small_cards_run_the_forward_of_a_card_that_must_recompute_anyway():
         step = fxplace.compile(world.step, devices=list(memory), memory=memory, cost_model=COSTS, offload=False)
         return step.plan(torch.zeros(16, 16384, dtype=torch.long))
 
-    alone, helped = plan({"cuda:0": "12GiB"}), plan({"cuda:0": "12GiB", "cuda:1": "4.5GiB", "cuda:2": "4.5GiB"})
+    alone, helped = plan({"cuda:0": "12GiB"}), plan({"cuda:0": "12GiB", "cuda:1": "5GiB", "cuda:2": "5GiB"})
     nodes = helped.graph_module.graph.nodes
     assert {node.meta["phase"] for node in nodes if is_aten(node) and node.meta["device"] == "cuda:1"} == {"forward"}
     assert helped.step_time < alone.step_time / 1.1

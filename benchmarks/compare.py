@@ -15,7 +15,7 @@ from rounds import as_text, calls_per_turn, environment, seconds_per_call, speed
 from torch.distributed.tensor import DTensor
 from workloads import WORKLOADS, build
 
-from fxplace.core.timing import using_threads
+from fxplace.core.machine.timing import using_threads
 
 CONTENDERS = ALONE | TOGETHER
 COMPARISONS = [

@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from fxplace.core.disk_cache import processor_name
+from fxplace.core.machine.disk_cache import processor_name
 
 _LONG_ENOUGH = 0.25
 

@@ -17,8 +17,8 @@ from fxplace.calibration.probes import DeviceProbes
 from fxplace.calibration.rates import Probe, long_enough, rates_of
 from fxplace.config.devices import device_of, host_threads
 from fxplace.core import torch_compat
-from fxplace.core.disk_cache import remembered
-from fxplace.core.timing import seconds_for, using_threads
+from fxplace.core.machine.disk_cache import remembered
+from fxplace.core.machine.timing import seconds_for, using_threads
 from fxplace.planning.costs import DeviceRates, Link
 
 Row = TypeVar("Row", DeviceRates, Link)

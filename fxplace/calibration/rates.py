@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fxplace.core.timing import seconds_for
+from fxplace.core.machine.timing import seconds_for
 
 _LONG_ENOUGH = 4e-3
 """A probe grows until it takes this many seconds, or reaches its largest size."""

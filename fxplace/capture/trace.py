@@ -43,11 +43,12 @@ from fxplace.capture.tensors.varying_sizes import ShapeHistory, SizeEnvironment,
 from fxplace.capture.trace_errors import for_the_user
 from fxplace.config import effect, pinning
 from fxplace.config.devices import Devices, device_of
-from fxplace.core import gc_pause, ir, torch_compat
+from fxplace.core import ir, torch_compat
 from fxplace.core.loss import loss_in
+from fxplace.core.machine import gc_pause
+from fxplace.core.machine.trace_target import TraceTarget
 from fxplace.core.readings import Readings
 from fxplace.core.script import Bindings, Constant, Expression, Script, Slot, stored_keys
-from fxplace.core.trace_target import TraceTarget
 from fxplace.errors import CaptureError
 
 

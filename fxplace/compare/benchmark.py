@@ -12,7 +12,7 @@ import torch
 from fxplace.compare.side_by_side import SideBySide
 from fxplace.config.devices import DeviceLike, device_of
 from fxplace.config.units import format_bytes, format_seconds
-from fxplace.core.streams import synchronize
+from fxplace.core.machine.streams import synchronize
 from fxplace.errors import FxplaceError
 from fxplace.step import Step
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxplace.core.streams import current_stream, has_streams
+from fxplace.core.machine.streams import current_stream, has_streams
 
 _ROW_BYTES = 8 * 1021
 """A prime count of words, so that a tensor's own rows seldom line up with these."""

@@ -9,7 +9,7 @@ import torch
 
 from fxplace.calibration.machine import measure_machine
 from fxplace.config.devices import Device, Devices, device_of
-from fxplace.core.streams import synchronize
+from fxplace.core.machine.streams import synchronize
 from fxplace.distributed.peers import Peers
 from fxplace.planning.costs import Costs, DeviceRates, Link
 

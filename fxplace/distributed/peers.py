@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from fxplace.config.devices import Devices, device_of, is_present
 from fxplace.core import torch_compat
-from fxplace.core.streams import current_stream, selecting
+from fxplace.core.machine.streams import current_stream, selecting
 from fxplace.distributed.process_groups import ProcessGroups, give_way
 from fxplace.distributed.watchdog import Watchdog
 from fxplace.errors import PeerError, PlacementError

@@ -16,10 +16,10 @@ import torch.distributed as dist
 from fxplace.capture.aliasing import refuse_shared_memory
 from fxplace.capture.trace import Request
 from fxplace.config.options import Options
+from fxplace.core.machine.streams import selecting
+from fxplace.core.machine.trace_target import TraceTarget
 from fxplace.core.readings import Readings
 from fxplace.core.script import Bindings
-from fxplace.core.streams import selecting
-from fxplace.core.trace_target import TraceTarget
 from fxplace.distributed.cluster import RankCluster
 from fxplace.driver.compile import Compilation
 from fxplace.driver.joined_batch import JoinedBatch

@@ -9,7 +9,8 @@ from dataclasses import replace
 from torch import fx
 
 from fxplace.config.devices import device_of
-from fxplace.core import gc_pause, ir
+from fxplace.core import ir
+from fxplace.core.machine import gc_pause
 from fxplace.driver.diagnostics import explain_shortfall
 from fxplace.driver.pass_list import PLACING, SPLITTING, run_passes
 from fxplace.driver.trial import Trial, price

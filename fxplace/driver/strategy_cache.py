@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fxplace.core import disk_cache, ir
+from fxplace.core import ir
 from fxplace.core.digest import digest
+from fxplace.core.machine import disk_cache
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.workload import is_planned, layer_phase_of
 from fxplace.planning.footprint import Footprint

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from fxplace.core.machine.streams import has_streams, selecting
 from fxplace.core.script import Bindings, Sample
-from fxplace.core.streams import has_streams, selecting
 from fxplace.driver.dispatch import Dispatcher
 from fxplace.driver.plan_cache import Entry
 from fxplace.driver.runnable import Runnable

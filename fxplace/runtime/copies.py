@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxplace.core.streams import current_stream, has_streams
+from fxplace.core.machine.streams import current_stream, has_streams
 from fxplace.runtime.pinned_pool import PinnedPool
 
 Bundles = list[tuple[Any, ...]]

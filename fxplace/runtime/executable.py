@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from fxplace.codegen.specialize import join_rows
 from fxplace.config.devices import device_of, host_threads
 from fxplace.core import ir, torch_compat
+from fxplace.core.machine.streams import selecting
+from fxplace.core.machine.timing import using_threads
 from fxplace.core.script import UNKNOWN, Bindings, Call, Commit, HeldLoss, Read, Segment
 from fxplace.core.sizes import Extent, Values, memory_order, value_of
-from fxplace.core.streams import selecting
-from fxplace.core.timing import using_threads
 from fxplace.errors import CaptureError, FxplaceError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.runtime import held_gradients

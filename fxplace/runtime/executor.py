@@ -11,7 +11,7 @@ import torch
 
 from fxplace.config.devices import device_of
 from fxplace.core import torch_compat
-from fxplace.core.streams import current_stream, has_streams
+from fxplace.core.machine.streams import current_stream, has_streams
 from fxplace.runtime.program import BoundInstruction, CallState
 from fxplace.runtime.workers import Aborted, Workers
 

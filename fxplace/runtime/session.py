@@ -13,8 +13,8 @@ from fxplace.config.devices import device_of, is_present, require_present, share
 from fxplace.config.options import Options
 from fxplace.core import torch_compat
 from fxplace.core.homes import enrol, home_of
+from fxplace.core.machine.trace_target import TraceTarget, kind_of, native_device, trace_targets
 from fxplace.core.script import Bindings, Script
-from fxplace.core.trace_target import TraceTarget, kind_of, native_device, trace_targets
 from fxplace.planning.costs import Costs
 from fxplace.runtime import plain_calls, state
 from fxplace.runtime.allocator_cap import AllocatorCap

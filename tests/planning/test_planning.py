@@ -13,7 +13,7 @@ import fxplace
 from fxplace import CostModel
 from fxplace.calibration import machine
 from fxplace.calibration.rates import solve_rates
-from fxplace.core import disk_cache
+from fxplace.core.machine import disk_cache
 from fxplace.planning.costs import KINDS
 from tests.support.harness import A, B, compiled, costs_with, mlp, regression, training
 

@@ -19,8 +19,9 @@ from torch.utils.checkpoint import checkpoint
 from fxplace.capture.python import authorship
 from fxplace.codegen.host import matmul
 from fxplace.codegen.rng import dropout_mask
-from fxplace.core import ir, trace_target
-from fxplace.core.timing import using_threads
+from fxplace.core import ir
+from fxplace.core.machine import trace_target
+from fxplace.core.machine.timing import using_threads
 from fxplace.driver import pass_list, search
 from fxplace.passes.support.verifier import VerificationError
 from fxplace.runtime import copies

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fxplace.core import torch_compat
-from fxplace.core.disk_cache import remembered
-from fxplace.core.timing import seconds_for, using_threads
+from fxplace.core.machine.disk_cache import remembered
+from fxplace.core.machine.timing import seconds_for, using_threads
 
 _FEWEST_FLOPS = 2**23
 _LARGEST_PROBE = 1024

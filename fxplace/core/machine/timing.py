@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from fxplace.core.streams import synchronize
+from fxplace.core.machine.streams import synchronize
 
 
 def seconds_for(work: Callable[[], object], *devices: torch.device, repeats: int = 5) -> float:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import fxplace
-from fxplace.distributed.drift import Reading
+from fxplace.core.checksums import Checksums
 from fxplace.driver.search import Search
 from tests.support.calls import record_calls
 from tests.support.harness import assert_same, mlp, on_host
@@ -51,7 +51,7 @@ def test_a_later_call_that_differs_is_refused_before_its_first_commit(drift):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8])
 def test_the_checksum_of_a_large_batch_notices_two_rows_swapped_and_one_value_changed(dtype):
     def checksum(tensor):
-        return Reading({"x": tensor}).facts()
+        return Checksums({"x": tensor}).facts()
 
     x = (torch.rand(301, 1021) * 100).to(dtype)[1:]
     swapped, changed = x[[1, 0, *range(2, 300)]], x.clone()

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fxplace.capture.python.cells import Cell, Column, closure_cell
+from fxplace.capture.python.cells import MISSING, Cell, Column, closure_cell
 from fxplace.capture.size_guards import SizeGuards
 from fxplace.core import containers, torch_compat
 from fxplace.core.homes import HOME_ATTRIBUTE
@@ -39,7 +39,8 @@ class Held:
         return isinstance(other, Held) and same_value(self.value, other.value)
 
     def __repr__(self) -> str:
-        return repr(self.value) if isinstance(self.value, _PLAIN) else f"a {type(self.value).__name__}"
+        is_plain = self.value is MISSING or isinstance(self.value, _PLAIN)
+        return repr(self.value) if is_plain else f"a {type(self.value).__name__}"
 
 
 def same_value(old: Any, new: Any) -> bool:

@@ -50,7 +50,7 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
         share = max(context.strategy.evicted.get(device, 0.0) for device in devices)
         may_offload = options.offload is not False and not device_of(devices[0]).is_host
         held = in_flight
-        if context.strategy.streams_weights:
+        if context.strategy.is_layerwise:
             held = 1 if may_offload and share > 1 else -(-context.strategy.microbatches // len(devices))
         if held == 1:  # Backward starts with the last stretch, so there is no gain in making that again.
             stretches = _stretches(nodes, held, weight_bytes)[:-1]

@@ -100,7 +100,10 @@ def _following(node: fx.Node, homes: Mapping[str, str], context: Context) -> Dev
     if node.op == "placeholder" or node.target in (ir.store, ir.update):
         return _due_on(node, context)
     bases = [base for base in map(ir.base_of, node.all_input_nodes) if "device" in base.meta]
-    if node.target in _WITH_THEIR_INPUT:
+    is_gradient_sum = node.target is ir.accumulate and _is_weight_grad(node) and node.meta["module"] in homes
+    if is_gradient_sum and context.strategy.streams_by_microbatch:
+        devices: Devices = (homes[node.meta["module"]],)
+    elif node.target in _WITH_THEIR_INPUT:
         devices = ir.devices_of(bases[0]) if bases else context.options.devices[:1]
     elif node.meta["pin"]:
         devices = node.meta["pin"]

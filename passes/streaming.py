@@ -39,3 +39,20 @@ def stream_weights(graph: fx.Graph, context: Context) -> None:
         graph, weights, refetched, lambda reader: reader.meta["phase"] != "update" and reader.target is not ir.store
     )
     ir.remove_unused(graph)
+    if context.strategy.streams_by_microbatch:
+        _repeat_for_each_microbatch(graph, context)
+
+
+def _repeat_for_each_microbatch(graph: fx.Graph, context: Context) -> None:
+    """Give each micro-batch its own of every fetch that only micro-batches read, and of what is made from that."""
+    on_data = ir.depending_on_data(graph, context.script.slots)
+    fetched = ir.descendants(graph, lambda node: node.target is ir.refetch) - on_data
+    repeatable: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node in fetched and all(
+            user in repeatable or (ir.runs_per_microbatch(user) and user.target is not ir.cut) for user in node.users
+        ):
+            repeatable.add(node)
+    for node in ir.values(graph):
+        if node in repeatable and (node.target is ir.refetch or any(map(ir.runs_per_microbatch, node.all_input_nodes))):
+            node.meta["layout"] = ir.OPAQUE

@@ -165,11 +165,19 @@ class Search:
                     for step in self._eviction_steps()
                     if step > evicted.get(device, 0) and (step >= 1 - room / held or step >= 1)
                 ]
-                if room <= 0 or not steps:
+                if room <= 0:
                     return None
+                if not steps:
+                    return self._fit_smaller(strategy, held / room)
                 evicted[device] = steps[0]
             trial = self._try(replace(trial.context.strategy, evicted=evicted))
         return trial
+
+    def _fit_smaller(self, strategy: Strategy, excess: float) -> Trial | None:
+        """With a fetch for each micro-batch, the estimate favours fewer than can fit."""
+        count = strategy.microbatches << max(1, math.ceil(math.log2(excess)))
+        may_grow = strategy.streams_by_microbatch and not self._count and count <= self.planner.most_microbatches
+        return self._fit(replace(strategy, microbatches=count)) if may_grow else None
 
     def _eviction_steps(self) -> tuple[float, ...]:
         options = self._context.options

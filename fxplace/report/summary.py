@@ -67,9 +67,8 @@ def notes(plan: CompiledPlan) -> list[str]:
     if offloaded := plan.graph.find_nodes(op="call_function", target=ir.offload):
         found.append(f"To save memory, {format_bytes(sum(map(ir.nbytes, offloaded)))} of activations wait on the host.")
     if plan.strategy.streams_weights:
-        found.append(
-            "To save memory, each layer's weights are fetched for its forward and its backward, and freed after each."
-        )
+        whose = "each micro-batch's forward and" if plan.strategy.streams_by_microbatch else "its forward and its"
+        found.append(f"To save memory, each layer's weights are fetched for {whose} backward, and freed after each.")
     if plan.strategy.microbatches > 1:
         joins = counted(len(join_sites(plan)), "join") if plan.joins else "no joins"
         found.append(f"{percent(plan.split_share)} of the work is split into micro-batches, with {joins}.")

@@ -98,7 +98,9 @@ class Session:
         if self._budgets is None:
             assert self._costs is not None
             found = {name: int(self._costs.rates(name).memory) for name in self.options.devices}
-            own = {name: self._room(name, bindings) for name in found if self.owns(name) and is_present(name)}
+            owned = list(filter(self.owns, found))
+            # A plan for devices that are absent is for another machine, whose host is not this one either.
+            own = {name: self._room(name, bindings) for name in owned} if all(map(is_present, owned)) else {}
             for table in self.cluster.all_gather(own):
                 found |= table
             self._budgets = found | dict(self.options.memory)

@@ -87,3 +87,12 @@ def test_a_failure_leaves_the_weights_and_their_gradients_as_they_were():
     with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
         step(tokens, tokens + 99)
     harness.assert_same(harness.on_host(world.model), before)
+
+
+@pytest.mark.parametrize("placement", [{"*:forward": A, "*:backward": A}, {"*": A, "*:update": "cpu"}])
+def test_the_batch_may_be_too_large_to_pass_one_layer_at_a_time(placement):
+    rows = 512  # One layer's input and output would fill the budget.
+    batches = random_batches((rows, WIDTH), (rows, WIDTH), count=2)
+    placed = against_eager(deep, batches, devices=[A, "cpu"], memory={A: BUDGET}, placement=placement)
+    assert strict.peak(A) <= BUDGET
+    assert "fetched for each micro-batch" in str(placed.step.plans[0])

@@ -41,6 +41,8 @@ class Estimate:
         self._stages = list(dict.fromkeys(self._devices))
         self._resident: dict[str, float] = defaultdict(float)
         self.owners = deal_owners(workload, strategy)
+        self._streaming = 0.0
+        """The link's time for the weights and gradients of one micro-batch, if each has its own."""
         self._once = self._price_weights(workload)
 
     def _price_weights(self, workload: Workload) -> float:
@@ -68,6 +70,7 @@ class Estimate:
                 bandwidth = self._costs.link(home, max(others)).bandwidth
                 trips += self._strategy.streams_weights
                 busy[home] += trips * len(others).bit_length() * weight.nbytes / bandwidth
+                self._streaming += self._strategy.streams_by_microbatch * trips * weight.nbytes / bandwidth
         for device, nbytes in fetched.items():
             self._resident[device] += nbytes
         return max(busy.values(), default=0.0)
@@ -101,14 +104,14 @@ class Estimate:
         total = max(finish, default=0.0) + max(loads.values(), default=0.0)
         if self._is_stream:  # Two batches share the time that one takes, as far as the busiest resource allows.
             total = max(total / 2, *(loads[resource] + own for resource, own in first_loads.items()), 0.0)
-        return (total + self._once) * self.memory_penalty(count, may_evict)
+        return (max(total, count * self._streaming) + self._once) * self.memory_penalty(count, may_evict)
 
     def memory_penalty(self, count: int, may_evict: bool) -> float:
         """1 if it fits as it is."""
         share = -(-self._batch // count) / self._batch
         held: dict[str, float] = defaultdict(float)
         for block, devices, kept in zip(self._blocks, self._devices, self._kept, strict=True):
-            in_flight = min(-(-count // len(devices)), count if self._strategy.streams_weights else len(self._stages))
+            in_flight = min(-(-count // len(devices)), count if self._strategy.is_layerwise else len(self._stages))
             held[devices[0]] += kept * block.saved * (share * in_flight if block.is_split else 1)
         penalty = 1.0
         for device, budget in self._budgets.items():

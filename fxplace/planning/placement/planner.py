@@ -66,7 +66,7 @@ class Planner:
         self._ranked = tuple(sorted(in_turn, key=self._slowness.__getitem__))
         self._accelerators = tuple(name for name in self._ranked if not device_of(name).is_host) or self._ranked
         cap = max(_MOST_AUTOMATIC_MICROBATCHES, _MOST_A_DEVICE * len(self.devices))
-        self._most = min(self.split.batch, cap) // self.shards * self.shards if self.split else 1
+        self.most_microbatches = min(self.split.batch, cap) // self.shards * self.shards if self.split else 1
 
     def _place_in_its_rank(self, name: str) -> int:
         return [each for each in self.devices if device_of(each).rank == device_of(name).rank].index(name)
@@ -79,8 +79,9 @@ class Planner:
             seen.append(assignment)
             is_data_parallel = len(self._accelerators) > 1 and set(assignment.values()) == {self._accelerators}
             for strategy in (Strategy(assignment), *self._streaming(assignment)):
-                best = sorted(self._price(strategy), key=lambda priced: priced[0])[:2]
-                name = f"{family} {strategy.streams_weights} {strategy.homes_on_host}"
+                kept = 1 if strategy.streams_by_microbatch else 2
+                best = sorted(self._price(strategy), key=lambda priced: priced[0])[:kept]
+                name = f"{family} {strategy.streams_weights} {strategy.homes_on_host} {strategy.streams_by_microbatch}"
                 found += [
                     Proposal(seconds, name, each, is_data_parallel and penalty < DOES_NOT_FIT)
                     for seconds, penalty, each in best
@@ -138,7 +139,7 @@ class Planner:
 
     def last_resorts(self) -> Iterator[Strategy]:
         """The strategies that need the least memory. They do not depend on the budgets, so an error can quote them."""
-        counts = dict.fromkeys((self.microbatches or self._most, self.microbatches or self.shards))
+        counts = dict.fromkeys((self.microbatches or self.most_microbatches, self.microbatches or self.shards))
         assignments = [self._following()]
         if self._is_free:
             with contextlib.suppress(Infeasible):
@@ -148,8 +149,9 @@ class Planner:
         replicas = self._accelerators[: max(counts)] if not self._is_pinned else ()
         for strategy in self._streaming(dict.fromkeys(self._layer_phases, replicas) if replicas else assignments[0]):
             width = math.lcm(self.shards, max(map(len, strategy.assignment.values()), default=1))
-            for count in dict.fromkeys((self.microbatches or min(width, self._most), max(counts))):
-                yield self.with_owners(replace(strategy, microbatches=count))
+            for count in dict.fromkeys((self.microbatches or min(width, self.most_microbatches), max(counts))):
+                if count > 1 or not strategy.streams_by_microbatch:
+                    yield self.with_owners(replace(strategy, microbatches=count))
 
     def with_owners(self, strategy: Strategy) -> Strategy:
         workload = self.split if self.split and strategy.microbatches > 1 else self.whole
@@ -166,8 +168,12 @@ class Planner:
         if has_replicas or any(home and not any(shares_memory(home, name) for name in readers) for home in homes):
             yield Strategy(assignment, streams_weights=True)
         hosts = {device_of(name).host for name in readers}
-        if None in homes and hosts <= set(self.devices) and not any(device_of(name).is_host for name in readers):
+        if not hosts <= set(self.devices) or any(device_of(name).is_host for name in readers):
+            return
+        if None in homes:
             yield Strategy(assignment, streams_weights=True, homes_on_host=True)
+        if self.split is not None and len(hosts) == 1 and homes <= {None, *hosts}:
+            yield Strategy(assignment, streams_weights=True, streams_by_microbatch=True, homes_on_host=True)
 
     def _could_use_all_cores(self) -> bool:
         first = self.devices[0]
@@ -182,13 +188,16 @@ class Planner:
         is_replicated = self.split is not None and any(
             len(block.pin or strategy.assignment[block.layer_phase]) > 1 for block in self.split.blocks
         )
-        if self.split is None or (self.microbatches is None and not is_replicated and self.shards == 1):
+        needs_split = is_replicated or self.shards > 1 or strategy.streams_by_microbatch
+        if self.split is None or (self.microbatches is None and not needs_split):
             whole = Estimate(self.whole, strategy, self.costs, self.budgets)
             yield whole.seconds(1, self.may_evict), whole.memory_penalty(1, self.may_evict), strategy
         if self.split is not None:
             estimate = Estimate(self.split, strategy, self.costs, self.budgets)
             least = math.lcm(estimate.replicas, self.shards)
-            automatic = {min(self._most, least << power) for power in range(self._most.bit_length() + 1)} - {1}
+            automatic = {
+                min(self.most_microbatches, least << power) for power in range(self.most_microbatches.bit_length() + 1)
+            } - {1}
             for count in [self.microbatches] if self.microbatches else sorted(automatic):
                 counted = replace(strategy, microbatches=count, owners=estimate.owners)
                 yield estimate.seconds(count, self.may_evict), estimate.memory_penalty(count, self.may_evict), counted

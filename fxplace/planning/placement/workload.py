@@ -69,6 +69,9 @@ class Strategy:
     """For each device, the share of its saved activations to recompute or offload. From 1 to 2, it does both."""
     streams_weights: bool = False
     """Whether a layer's weights are fetched for its forward, and again for its backward, and freed after each."""
+    streams_by_microbatch: bool = False
+    """Whether each micro-batch does that for itself, and the host adds up their gradients. Otherwise all share one
+    fetch, and so a layer's activations are there for the whole batch at once."""
     homes_on_host: bool = False
     """Whether the parameters that no rule has placed live on the host."""
     homes_with_backward: bool = False
@@ -82,6 +85,11 @@ class Strategy:
         return backward if self.homes_with_backward and backward in self.assignment else first_use
 
     @property
+    def is_layerwise(self) -> bool:
+        """Whether all micro-batches pass a layer before the next. Otherwise they would keep all fetches alive."""
+        return self.streams_weights and not self.streams_by_microbatch
+
+    @property
     def policy(self) -> str:
-        """The scheduler's. Under any other, several micro-batches would keep all streamed weights alive at once."""
-        return "layerwise" if self.streams_weights else self.schedule
+        """The scheduler's."""
+        return "layerwise" if self.is_layerwise else self.schedule

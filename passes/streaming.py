@@ -48,10 +48,12 @@ def _repeat_for_each_microbatch(graph: fx.Graph, context: Context) -> None:
     on_data = ir.depending_on_data(graph, context.script.slots)
     fetched = ir.descendants(graph, lambda node: node.target is ir.refetch) - on_data
     repeatable: set[fx.Node] = set()
+
+    def takes_one_each(user: fx.Node) -> bool:
+        return user in repeatable or (ir.runs_per_microbatch(user) and user.target is not ir.cut)
+
     for node in reversed(graph.nodes):
-        if node in fetched and all(
-            user in repeatable or (ir.runs_per_microbatch(user) and user.target is not ir.cut) for user in node.users
-        ):
+        if node in fetched and not ir.runs_per_microbatch(node) and all(map(takes_one_each, node.users)):
             repeatable.add(node)
     for node in ir.values(graph):
         if node in repeatable and (node.target is ir.refetch or any(map(ir.runs_per_microbatch, node.all_input_nodes))):

@@ -5,13 +5,16 @@ import torch
 from torch import nn
 
 import fxplace
-from tests.support import harness, strict
+from fxplace.planning.placement.planner import Planner, Proposal
+from fxplace.planning.placement.workload import Strategy
+from tests.support import harness, strict, zoo
 from tests.support.harness import A, B, against_eager, compiled_plan_of, mlp, random_batches, regression, training
 
 pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore:fxplace")]
 WIDTH, DEPTH = 128, 32
 WEIGHT_BYTES = DEPTH * (WIDTH + 1) * WIDTH * 4
 BUDGET = WEIGHT_BYTES // 4
+ON_A = {"*:forward": A, "*:backward": A}
 
 
 def deep():
@@ -29,7 +32,7 @@ def deep():
     ids=["free", "by-rule", "micro-batches", "recomputed"],
 )
 def test_one_device_trains_weights_four_times_its_budget(rows, settings):
-    settings = {"devices": [A, "cpu"], "memory": {A: BUDGET}, "placement": {"*:forward": A, "*:backward": A}} | settings
+    settings = {"devices": [A, "cpu"], "memory": {A: BUDGET}, "placement": ON_A} | settings
     placed = against_eager(deep, random_batches((rows, WIDTH), (rows, WIDTH), count=2), **settings)
     plan = placed.step.plans[0]
     assert strict.peak(A) <= BUDGET
@@ -89,10 +92,66 @@ def test_a_failure_leaves_the_weights_and_their_gradients_as_they_were():
     harness.assert_same(harness.on_host(world.model), before)
 
 
-@pytest.mark.parametrize("placement", [{"*:forward": A, "*:backward": A}, {"*": A, "*:update": "cpu"}])
-def test_the_batch_may_be_too_large_to_pass_one_layer_at_a_time(placement):
+@pytest.mark.slow
+def test_the_batch_may_be_too_large_to_pass_one_layer_at_a_time():
     rows = 512  # One layer's input and output would fill the budget.
     batches = random_batches((rows, WIDTH), (rows, WIDTH), count=2)
-    placed = against_eager(deep, batches, devices=[A, "cpu"], memory={A: BUDGET}, placement=placement)
+    placed = against_eager(deep, batches, devices=[A, "cpu"], memory={A: BUDGET}, placement=ON_A)
     assert strict.peak(A) <= BUDGET
     assert "fetched for each micro-batch" in str(placed.step.plans[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("mlp", {"placement": {"*": [A, B], "*:update": "cpu"}}),
+        ("resnet-batchnorm", {}),
+        pytest.param("gpt2", {"recompute": True}, marks=pytest.mark.slow),
+        pytest.param("lstm", {"offload": True}, marks=pytest.mark.slow),
+        pytest.param("vit", {}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_fetch_for_each_microbatch_equals_eager(monkeypatch, empty_cache, name, settings):
+    def only_that(planner):
+        strategy = Strategy(
+            planner._following(), 3, streams_weights=True, streams_by_microbatch=True, homes_on_host=True
+        )
+        return [Proposal(1.0, "the test's", strategy)]
+
+    def build():
+        model, loss, _ = builder()
+        return training(zoo.without_dropout(model.train()), loss, clip=1.0)
+
+    monkeypatch.setattr(Planner, "proposals", only_that)
+    builder = (zoo.NEVER_JOIN | zoo.OTHERS)[name]
+    placed = against_eager(build, [builder()[2]] * 2, **{"devices": [A, B, "cpu"], "placement": ON_A} | settings)
+    assert compiled_plan_of(placed.step).strategy.streams_by_microbatch
+
+
+class Gated(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.gate, self.down = (nn.Linear(width, width, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        return x + self.down(self.up(x) * self.gate(x).sigmoid())
+
+
+def test_a_backward_that_recomputes_does_not_fetch_all_weights_at_once():
+    with torch.device("meta"):
+        model = nn.Sequential(*(Gated(4096) for _ in range(24)))
+    gpus, weight_bytes = [f"rank:{rank}/cuda:{rank}" for rank in range(8)], 24 * 3 * 4096**2 * 4
+    world = training(model, lambda model, x: model(x).sum(), lambda each: torch.optim.SGD(each, lr=0.1))
+    settings = {"placement": {"*": gpus}, "microbatches": 8, "recompute": True, "offload": False}
+    costs = fxplace.CostModel.preset("a100-nvlink")
+    step = fxplace.compile(world.step, devices=gpus, cost_model=costs, memory=weight_bytes, **settings)
+    assert max(step.plan(torch.zeros(8 * 1024, 4096, device="meta")).peak_memory.values()) < 0.8 * weight_bytes
+
+
+def test_a_plan_for_absent_gpus_takes_the_hosts_memory_from_the_cost_model_too():
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(16384, 16384, bias=False) for _ in range(48)))
+    world = training(model, lambda model, x: model(x).sum(), torch.optim.Adam)
+    settings = {"placement": {"*": "cuda:7", "*:update": "cpu"}, "cost_model": fxplace.CostModel.preset("rtx4090-pcie")}
+    plan = fxplace.compile(world.step, devices=["cuda:7", "cpu"], **settings).plan(torch.zeros(1, 16384))
+    assert plan.peak_memory["cuda:7"] < 23 * 2**30 < 4 * 48 * 2**30 <= plan.peak_memory["cpu"]

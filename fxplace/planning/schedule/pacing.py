@@ -17,14 +17,15 @@ def pace_weights(tasks: Sequence[Task], bundles: Sequence[Bundle], on_data: Coll
     for index, task in enumerate(tasks):
         for bundle in task.inputs:
             readers[bundles[bundle].producer].append(index)
-    # A window stays open until the last reader of each fetch that it has read.
+    # A window stays open until the last reader of what its first task has fetched. Later fetches do not prolong it:
+    # recomputed stretches overlap in a chain, which would make one window of the whole backward.
     window, open_until, last_of = 1, -1, {}
     for index, task in enumerate(tasks):
         if is_supply[index]:
             continue
         fetches = [bundle for bundle in task.inputs if _is_fetch(bundles[bundle].producer, tasks, is_supply)]
-        if task.kind == "compute" and fetches and task.role != "update":
-            window += index > open_until
+        if task.kind == "compute" and fetches and task.role != "update" and index > open_until:
+            window += 1
             later = (reader for bundle in fetches for reader in readers[bundles[bundle].producer])
             open_until = max(open_until, *(each for each in later if not is_supply[each]))
         task.window = window

@@ -51,7 +51,9 @@ def run_layer(
             getattr(getattr(torch.ops.aten, mode), "input" if batch_sizes is None else "data")
         )
     layer = (state if mode == "lstm" else state[0], weights, has_biases, 1, 0.0, True, is_bidirectional)
-    return op(input, *layer, False) if batch_sizes is None else op(input, batch_sizes.cpu(), *layer)
+    output, *final = op(input, *layer, False) if batch_sizes is None else op(input, batch_sizes.cpu(), *layer)
+    # The decomposition of torch 2.11 gives an LSTM's final state one dimension too many.
+    return output, *(each.reshape(first.shape) for each, first in zip(final, state, strict=True))
 
 
 def _recorded(

@@ -56,6 +56,7 @@ def test_skipping_a_loss_that_is_not_finite(run, captures, is_finite):
     assert len(captures) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:fxplace")
 def test_a_loop_that_ends_when_all_rows_are_done(run, captures):
     def loss(model, x, lengths):
@@ -112,6 +113,7 @@ def test_a_branch_on_the_updated_model_steps_each_optimizer_once(run):
     assert len(run(build, BATCHES * 2).step.plans) == 2
 
 
+@pytest.mark.slow
 def test_training_until_the_loss_is_low(run):
     def build():
         world = training(mlp(4, 4, 4), regression)

@@ -45,6 +45,7 @@ def usual(loss=regression, **settings):
     return lambda: training(mlp(4, 4, 4), loss, **settings)
 
 
+@pytest.mark.slow
 def test_a_length_that_changes_costs_one_more_capture(run):
     world = run(usual(), [random_batches((6, length, 4), (6, length, 4))[0] for length in (8, 12, 5, 8)])
     assert len(world.step.plans) == 2
@@ -150,6 +151,7 @@ def change_each(world, call):
             changes[shared]()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:fxplace.*needs the whole batch")
 def test_every_kind_of_setting_takes_effect_at_the_next_call(run):
     def build():
@@ -227,6 +229,7 @@ def test_a_float_that_keeps_changing_becomes_an_input(run, name):
     assert len(world.step.plans) == 2
 
 
+@pytest.mark.slow
 def test_a_float_that_an_op_needs_as_a_constant_stays_right_and_is_named(run):
     batches = [(*batch, 0.1 * call) for call, batch in enumerate(BATCHES)]
     with pytest.warns(UserWarning, match=r"max_plans=2.*keeps changing: batch\[2\]"):

@@ -70,6 +70,7 @@ def test_a_batch_that_is_moved_and_handed_back(captures):
     assert len(captures) == 1
 
 
+@pytest.mark.slow
 def test_a_tokenizers_output(captures):
     import tokenizers
 
@@ -106,6 +107,7 @@ def test_a_growing_list_of_tensors_stops_causing_captures(captures):
     assert len(captures) == 2
 
 
+@pytest.mark.slow
 def test_saving_a_model_causes_no_capture_but_a_field_that_is_read_does(captures, tmp_path):
     model, loss, batch = zoo.gpt2()
     model.eval()

@@ -62,6 +62,7 @@ def test_what_is_unfit_is_left_alone(name):
     assert given.equal(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "microbatches"), [("gpt2", 1), ("llama", 4), ("gru", 2), ("unet", 2)])
 def test_real_models(overwritten, name, microbatches):
     make = (zoo.NEVER_JOIN | zoo.OTHERS)[name]

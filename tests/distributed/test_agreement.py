@@ -22,6 +22,7 @@ DRIFTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drift", DRIFTS)
 @on_ranks(2)
 def test_a_later_call_that_differs_is_refused_before_its_first_commit(drift):
@@ -84,6 +85,7 @@ def test_a_rank_that_captures_alone_gets_the_strategy_of_the_others(forgetful):
     assert len(searches) == (dist.get_rank() == forgetful)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_rank_may_plan_alone_after_the_first_call():
     eager, placed = twins(small, placement={"*": [R0, R1]})

@@ -123,6 +123,7 @@ def test_a_rank_that_never_calls_the_step():
     assert_blamed(launch(2, _call_alone, lost=(1,)), 1, "never called the step")
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_ranks_that_differ_are_refused_at_the_start():
     rank = dist.get_rank()

@@ -82,6 +82,7 @@ def test_own_rows_mix_with_pipelines(placement):
     train_on_own_rows(classifier, labelled, [(3, 2, 4, 1), (2, 2, 2, 2)], placement=placement, microbatches=7)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_batch_norm_and_a_contrastive_loss_see_every_ranks_rows():
     def contrastive(output, y):
@@ -93,6 +94,7 @@ def test_batch_norm_and_a_contrastive_loss_see_every_ranks_rows():
     train_on_own_rows(build, paired, [(3, 5), (4, 2)], devices=[R1, R0], placement={"*": [R1, R0]}, microbatches=4)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_batch_is_written_to_and_gets_its_gradient_and_whole_arguments_stay_whole():
     model, rows = nn.Linear(3, 3), (2, 3)
@@ -144,6 +146,7 @@ class Positioned(nn.Module):
         return self.layer(x + self.positions[: x.shape[1]])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_lengths_may_differ_where_no_op_mixes_the_rows():
     def masked(model, x, mask):
@@ -167,6 +170,7 @@ MIXING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", MIXING)
 @on_ranks(2)
 def test_lengths_that_differ_are_refused_by_name_where_they_matter(case):
@@ -179,6 +183,7 @@ def test_lengths_that_differ_are_refused_by_name_where_they_matter(case):
     assert_same(dict(model.state_dict()), dict(before))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_check_runs_eager_on_the_joined_rows():
     step = compiled(classifier().step, batch="per_rank", placement={"*": [R0, R1]})

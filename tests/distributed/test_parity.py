@@ -62,6 +62,7 @@ def test_a_rank_with_nothing_to_do_still_gets_the_results():
     assert devices_used(against_eager(placement={"*": R1}).step, "weight_grad") == {R1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @on_ranks(4)
 def test_uneven_microbatches_through_four_stages(schedule):
@@ -70,6 +71,7 @@ def test_uneven_microbatches_through_four_stages(schedule):
     assert {(R0, R1), (R1, R2), (R2, R3), (R3, R2), (R2, R1), (R1, R0)} <= crossings(placed.step)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_ranks_with_several_workers():
     a, b, c, d = devices = [f"rank:{rank}/cpu:{index}" for rank in range(2) for index in range(2)]
@@ -78,6 +80,7 @@ def test_ranks_with_several_workers():
         assert len(compiled_plan_of(placed.step).busy_devices) == 4
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_ranks_with_several_accelerators_that_offload():
     strict.install()
@@ -141,6 +144,7 @@ def test_input_gradients_and_awkward_tensors_reach_every_rank():
     assert against_eager(build, batches, placement=HALVES).model.unused.grad is None
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_dropout_follows_the_seed_of_rank_0_whatever_the_placement():
     def losses(placement, seed):
@@ -156,6 +160,7 @@ def test_dropout_follows_the_seed_of_rank_0_whatever_the_placement():
     assert not torch.equal(losses(HALVES, 2), first)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_branches_on_tensor_values():
     def build():
@@ -206,6 +211,7 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all(clips):
     assert [state["step"] for state in placed.optimizer.state.values()] == [2] * 6
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_accumulation_with_a_scheduler():
     def build():
@@ -241,6 +247,7 @@ def test_an_evaluation_step_shares_the_weights():
     assert_whole_state_same(placed, eager)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_subgroups_train_apart():
     groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
@@ -250,6 +257,7 @@ def test_subgroups_train_apart():
         compiled(small().step, devices=[R0, R1], group=other)(*BATCHES[0])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_new_batch_size_makes_a_new_plan():
     batches = [*BATCHES[:2], *random_batches((5, 6), (5, 3), count=1), BATCHES[2]]

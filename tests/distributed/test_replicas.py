@@ -34,6 +34,7 @@ def modest_hosts(**changed_rates):
     return fxplace.CostModel.from_json(document, "the test")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4])
 def test_replicas_sum_gradients_in_buckets_while_backward_runs(size):
     for verbs in launch(size, _train_replicated):
@@ -89,11 +90,13 @@ def test_replicas_hide_their_copies_only_where_that_repays_the_messages(calls, i
     assert (buckets > 2) == is_hidden, "each home needs one"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4])
 def test_replicas_of_the_planners_choosing_share_the_update(size):
     assert launch(size, _train_planned_replicas, torch.optim.AdamW) == [16 // size] * size
 
 
+@pytest.mark.slow
 def test_replicas_leave_an_unknown_optimizer_on_one_rank():
     assert launch(2, _train_planned_replicas, Normalised) == [16, 0]
 
@@ -131,6 +134,7 @@ def test_each_replica_works_out_for_itself_what_follows_from_the_batch():
     assert {transfer.value for transfer in compiled_plan.transfers} <= from_weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "placement",
     [{"*": [R2, R3], "0-3": [R0, R1]}, {"*": [R3, R1, R2], "0-1": R0}, {"*:forward": R0, "*:backward": [R1, R2, R3]}],

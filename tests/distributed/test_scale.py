@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:fxplace")
 _MMAP_THRESHOLD = -3
 
 
+@pytest.mark.slow
 def test_the_busiest_of_four_replicas_sends_what_ddp_does():
     for sent, planned in launch(4, _model_sizes_sent):
         assert sent <= 1.1 * 2 * 3 / 4, "a ring all-reduce sends 2 (n - 1) / n"
@@ -40,6 +41,7 @@ def _model_sizes_sent():
     return sum(sizes) / whole, planned / whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_that_cannot_hold_the_model_fetch_it_layer_by_layer(size):
     launch(size, _train_sharded)

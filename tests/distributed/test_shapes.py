@@ -20,6 +20,7 @@ def test_fifty_shapes_through_a_pipeline():
     assert len(captures) <= 3
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_replicas_with_varying_shapes():
     batches = [

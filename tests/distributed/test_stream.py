@@ -46,18 +46,21 @@ def against_delayed(batches=BATCHES, own=lambda batch: batch, count=None, **sett
     return len(fresh_starts)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_two_stages_to_the_end_and_to_a_break():
     assert against_delayed(placement=HALVES) == 1
     assert against_delayed(placement=HALVES, count=2, schedule="zero-bubble") == 1
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_three_stages_and_a_replicated_one():
     assert against_delayed(placement=THIRDS, microbatches=3) == 1
     assert against_delayed(placement={"*": R2, "0-3": [R0, R1]}, microbatches=4) == 1
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_several_workers_in_a_rank_and_an_update_aside():
     devices = ["rank:0/cpu:0", "rank:0/cpu:1", "rank:1/cpu:0", "rank:1/cpu:1"]
@@ -66,6 +69,7 @@ def test_several_workers_in_a_rank_and_an_update_aside():
     assert against_delayed(placement={"*": R0, "*:update": R1}) == 1
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_each_rank_streams_its_own_rows():
     batches = [harness.random_batches((rows, 6), (rows, 3))[0] for rows in (12, 12, 10, 12, 14, 14)]

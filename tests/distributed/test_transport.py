@@ -34,6 +34,7 @@ def test_no_message_relies_on_a_tag():
     assert set(tags) == {0}
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_slow_link_is_measured_and_cut_where_tensors_are_small():
     bandwidth = 4e6
@@ -53,6 +54,7 @@ def test_a_slow_link_is_measured_and_cut_where_tensors_are_small():
     assert max(transfer.nbytes for transfer in compiled_plan.transfers) <= 64 * 4 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_rank_that_lags_finishes_its_last_step_after_the_others_have_hung_up(size):
     assert len(set(launch(size, _train_once_with_a_slow_listener))) == 1

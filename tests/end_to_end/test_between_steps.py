@@ -101,6 +101,7 @@ def test_a_plain_backward():
     assert_same(on_host(world.model), on_host(twin))
 
 
+@pytest.mark.slow
 def test_copies_work_and_pickles_need_no_fxplace(tmp_path):
     model, loss, batch = zoo.llama()
     compiled(training(model, loss).step, placement={"*": B, "model.layers.0": A})(*batch)

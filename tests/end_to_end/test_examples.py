@@ -40,6 +40,7 @@ def test_no_example_is_left_out():
     assert {path.stem for path in EXAMPLES.glob("*.py")} == {*EQUALS_EAGER, *WITH_THEIR_OWN_TEST, "hardware"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EQUALS_EAGER)
 def test_a_small_example_uses_two_devices_and_equals_eager(run, name):
     scope, text = run(name)
@@ -86,6 +87,7 @@ def test_finetune(run):
     assert "The losses follow eager's." in run("finetune", "--steps=2")[1]
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 def test_whole_data_set_needs_a_quarter_of_what_eager_does(run):
     fxplace.CostModel.measure([A])  # Its probes are no part of the step.
@@ -99,6 +101,7 @@ def test_whole_data_set_needs_a_quarter_of_what_eager_does(run):
     assert lean <= (strict.peak(0) - held) / 4
 
 
+@pytest.mark.slow
 def test_whole_data_set_on_a_host_worker_recomputes(run):
     assert "backward recomputes" in run("whole_data_set", "--device=cpu")[1]
 

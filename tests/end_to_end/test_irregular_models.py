@@ -47,6 +47,7 @@ class Experts(nn.Module):
         return torch.cat(outputs)[order.argsort()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("style", "most"), [("masks", 1), ("split", 1), ("slices", 1), ("skipping", 2)])
 def test_experts_with_any_counts(style, most, captures):
     def build():
@@ -88,6 +89,7 @@ def test_mixtral_in_fp32_with_its_router_loss(experts, captures):
     assert len(captures) <= 2
 
 
+@pytest.mark.slow
 def test_hidden_states_on_first_use(captures):
     def loss(model, tokens):
         return model(tokens, output_hidden_states=True).hidden_states[1].square().mean()
@@ -108,6 +110,7 @@ def test_ctc_loss_is_split_too(reduction, captures):
     assert not compiled_plan_of(placed.step).joins
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "total_length"), [(nn.LSTM, None), (nn.GRU, 5)])
 def test_packed_sequences(kind, total_length, captures):
     def loss(model, x, lengths):

@@ -121,6 +121,7 @@ def test_a_model_too_large_for_one_device_is_spread(baseline):
     against_eager(lambda: training(mlp(*[64] * 10), regression), batches, devices=[A, B, C], cost_model=None)
 
 
+@pytest.mark.slow
 def test_offload_copies_each_activation_once_and_no_weight():
     model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(256, 256), nn.ReLU())))
 
@@ -162,6 +163,7 @@ def test_recomputation_keeps_the_mask_and_counts_statistics_once(how):
     assert world.model[0][1].num_batches_tracked.item() == len(BATCHES) * (2 if how == "checkpoint" else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "unet"])
 @pytest.mark.parametrize("how", [{"recompute": True}, {"offload": True}, {"recompute": True, "offload": True}], ids=str)
 def test_evicting_changes_no_result(name, how):

@@ -7,6 +7,7 @@ from tests.support import zoo
 from tests.support.harness import A, B, against_eager, compiled, compiled_plan_of, devices_used, training
 
 ALL = zoo.NEVER_JOIN | zoo.OTHERS
+QUICK = ("mlp", "resnet-groupnorm", "encoder-batch-first", "llama", "lstm")
 
 
 def batch_dim(name):
@@ -15,7 +16,7 @@ def batch_dim(name):
 
 @pytest.mark.filterwarnings("ignore:fxplace.*needs the whole batch")
 @pytest.mark.parametrize(
-    "name", [*zoo.NEVER_JOIN, *(pytest.param(name, marks=pytest.mark.slow) for name in zoo.OTHERS)]
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in ALL]
 )
 def test_model_trains_as_in_eager(name):
     def build():
@@ -27,6 +28,7 @@ def test_model_trains_as_in_eager(name):
     assert world.step.plans[-1].microbatches == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama", "lstm", "resnet-batchnorm"])
 def test_backward_on_another_device(name):
     def build():

@@ -202,6 +202,7 @@ def test_an_optimizer_that_has_already_stepped_follows_its_parameters():
         assert world.optimizer.state[parameter]["exp_avg"].device == parameter.device != torch.device("cpu")
 
 
+@pytest.mark.slow
 @either_count
 def test_gan_with_gradient_penalty_and_averaged_copy(microbatches):
     def build():
@@ -371,6 +372,7 @@ def test_a_weightless_module_outside_the_model_belongs_to_the_layer_that_calls_i
     assert [(node.meta["module"], node.meta["device"]) for node in nodes] == [("0", A), ("1", B), ("1", B), ("0", A)]
 
 
+@pytest.mark.slow
 def test_a_tied_head_has_a_weight_gradient_of_its_own():
     def build():
         model, loss, _ = zoo.llama()

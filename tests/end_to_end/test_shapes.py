@@ -182,6 +182,7 @@ def test_sizes_that_were_equal_may_part(captures):
     assert len(captures) == 3
 
 
+@pytest.mark.slow
 def test_slices_of_a_batch(captures):
     world, twin = (training(mlp(4, 4), regression) for _ in range(2))
     twin.model.load_state_dict(world.model.state_dict())
@@ -218,6 +219,7 @@ def test_the_plan_shows_which_sizes_vary():
     assert "x.shape[0] = 6" in str(step.plans[1]).replace("batch[0]", "x")
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 @pytest.mark.parametrize("settings", [{}, {"microbatches": 1}], ids=["any", "whole"])
 def test_a_larger_batch_is_planned_again_or_refused_before_anything_moves(settings):
@@ -249,6 +251,7 @@ def test_three_captures_in_a_row_name_the_value_and_the_line():
             placed(torch.randn(2, 4), mode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_causal_attention_keeps_eagers_kernel(use_cache):
     def build():

@@ -114,6 +114,7 @@ def test_under_inductor():
     against_delayed(scheduled, BATCHES, backend="inductor", **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_random_placements_and_shapes(seed):
     chance = random.Random(seed)
@@ -323,6 +324,7 @@ def test_the_loop_may_evaluate_and_gather():
     against_delayed(small, BATCHES, between, **HALVES)
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 @pytest.mark.parametrize("rows", [8, 512])
 def test_the_plan_counts_both_versions_and_both_batches(rows):

@@ -21,6 +21,7 @@ def deep():
     return training(mlp(*[WIDTH] * (DEPTH + 1)), regression, lambda each: torch.optim.AdamW(each, lr=1e-4), clip=1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "settings"),
     [
@@ -42,6 +43,7 @@ def test_one_device_trains_weights_four_times_its_budget(rows, settings):
     assert "weights are fetched" in str(plan)
 
 
+@pytest.mark.slow
 def test_weights_stay_where_there_is_room():
     world = deep()
     step = harness.compiled(world.step, devices=[A, "cpu"], placement={"*": A, "*:update": "cpu"})
@@ -58,6 +60,7 @@ class Tied(nn.Module):
         return self.head(self.body(self.embed(tokens)))
 
 
+@pytest.mark.slow
 def test_two_replicas_stream_tied_weights():
     def build():
         return training(Tied(), lambda model, tokens: nn.functional.cross_entropy(model(tokens), tokens))
@@ -70,6 +73,7 @@ def test_two_replicas_stream_tied_weights():
     assert max(map(strict.peak, (A, B))) <= BUDGET * 2
 
 
+@pytest.mark.slow
 def test_autocasts_copies_of_the_weights_are_not_kept_for_backward():
     def loss(model, x, y):
         with torch.autocast(torch.device(A).type, torch.bfloat16):
@@ -82,6 +86,7 @@ def test_autocasts_copies_of_the_weights_are_not_kept_for_backward():
     fxplace.check(step, batch)
 
 
+@pytest.mark.slow
 def test_a_failure_leaves_the_weights_and_their_gradients_as_they_were():
     world = training(Tied(), lambda model, tokens, labels: nn.functional.cross_entropy(model(tokens), labels))
     step = harness.compiled(world.step, devices=[A, "cpu"], memory={A: BUDGET}, placement={"*": A, "*:update": "cpu"})
@@ -137,6 +142,7 @@ class Gated(nn.Module):
         return x + self.down(self.up(x) * self.gate(x).sigmoid())
 
 
+@pytest.mark.slow
 def test_a_backward_that_recomputes_does_not_fetch_all_weights_at_once():
     with torch.device("meta"):
         model = nn.Sequential(*(Gated(4096) for _ in range(24)))
@@ -148,6 +154,7 @@ def test_a_backward_that_recomputes_does_not_fetch_all_weights_at_once():
     assert max(step.plan(torch.zeros(8 * 1024, 4096, device="meta")).peak_memory.values()) < 0.8 * weight_bytes
 
 
+@pytest.mark.slow
 def test_a_plan_for_absent_gpus_takes_the_hosts_memory_from_the_cost_model_too():
     with torch.device("meta"):
         model = nn.Sequential(*(nn.Linear(16384, 16384, bias=False) for _ in range(48)))

@@ -53,6 +53,7 @@ def is_remade(step):
     return any(node.meta.get("is_recomputed") for node in compiled_plan_of(step).graph.nodes)
 
 
+@pytest.mark.slow
 def test_activations_are_sent_over_a_fast_link_and_computed_again_behind_a_slow_one():
     def run(bandwidth, **settings):
         settings |= {"placement": PARTED, "microbatches": 8, "cost_model": costs(bandwidth)}
@@ -65,6 +66,7 @@ def test_activations_are_sent_over_a_fast_link_and_computed_again_behind_a_slow_
     assert "To send less between devices" in str(slow.plans[-1])
 
 
+@pytest.mark.slow
 def test_what_is_computed_again_keeps_its_dropout_mask():
     def gradients(**settings):
         torch.manual_seed(0)
@@ -78,6 +80,7 @@ def test_what_is_computed_again_keeps_its_dropout_mask():
     torch.testing.assert_close(remade, sent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("phase", "bandwidth"), [("forward", 1e9), ("forward", 6e4), ("weight_grad", 1e9)])
 def test_slow_devices_take_one_phase_for_fast_replicas(monkeypatch, empty_cache, phase, bandwidth):
     propose = Planner.proposals

@@ -36,6 +36,7 @@ def work_by_device(plan):
     return {device: amount / sum(seconds.values()) for device, amount in seconds.items()}
 
 
+@pytest.mark.slow
 def test_a_second_worker_does_not_slow_a_tiny_step():
     """Without an optimizer, setting tiny weight gradients aside looks quick until its hand-overs are priced."""
     costs, model = CostModel.from_json(costs_with(ops=1e5, calls=1e5), "the test"), mlp(*[8] * 33)
@@ -66,6 +67,7 @@ def test_fewer_devices_are_used_when_more_would_be_slower():
     assert (plan._compiled_plan.busy_devices, plan.microbatches) == (GPUS[:1], 1)
 
 
+@pytest.mark.slow
 def test_a_faster_device_gets_more_work():
     preset = CostModel.preset("a100-nvlink")
     slow = preset.devices["accelerator"]
@@ -138,6 +140,7 @@ def test_each_probe_is_relieved_of_the_other_work_that_it_does():
     assert 1e9 < solve_rates(seconds | {"bytes": 1e-6}, amounts)["bytes"] < math.inf
 
 
+@pytest.mark.slow
 def test_replicas_share_the_optimizer_state_unless_a_rule_lists_them():
     chosen, listed = (plan_for([512] * 9, 2**18, placement=placement) for placement in (None, {"*": GPUS}))
     assert Counter(chosen._compiled_plan.homes.values()) == dict.fromkeys(GPUS, 4)

@@ -102,11 +102,13 @@ def test_gpt2_comes_back_with_its_tied_embedding(tmp_path, settings):
     assert len(rules_in(tmp_path)) < 30
 
 
+@pytest.mark.slow
 def test_stages_become_ranges(tmp_path):
     deep_plan().dump(tmp_path)
     assert rules_in(tmp_path) == [("*", D), ("0-31", A), ("32-63", B), ("64-95", C)]
 
 
+@pytest.mark.slow
 def test_a_repeated_pattern_becomes_a_wildcard(tmp_path):
     def build():
         blocks = nn.Sequential(*(mlp(16, 16, 16) for _ in range(6)))

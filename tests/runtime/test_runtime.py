@@ -122,6 +122,7 @@ def outcome(interpreted=False, **settings):
     return on_host([[step(*batch) for batch in BATCHES], world.model])
 
 
+@pytest.mark.slow
 def test_one_seed_and_count_give_one_result_whatever_runs_where():
     expected = outcome(devices=["cpu"])
     placed = {"0-1": A, "2-3": B, "4": C}
@@ -305,6 +306,7 @@ def test_dropping_the_step_and_the_model_frees_the_weights():
     assert storage() is None
 
 
+@pytest.mark.slow
 def test_the_process_exits_with_a_live_step():
     script = (
         "import fxplace, torch\n"

@@ -58,7 +58,7 @@ def test_a_file_places_a_step(tmp_path):
         ("a.toml", b"\nplacement = [", "not valid TOML"),
         ("a.toml", b"", '"placement" is missing'),
         ("a.toml", b"# caf\xe9", "not UTF-8"),
-        ("a.json", b'{"placement": [],\n}', "line 2"),
+        ("a.json", b'{"placement":\n[],}', "line 2"),
         ("a.json", b'{"placement": [], "placement": []}', "given twice"),
         ("a.json", b"[]", "found a list"),
         pytest.param("a.json", b"[" * 100_000, "not valid JSON", id="deep"),

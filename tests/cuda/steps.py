@@ -1,5 +1,7 @@
 """What the CUDA tests share."""
 
+import gc
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -14,6 +16,15 @@ OTHER = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"
 
 def compiled(step, devices=(GPU,), **settings):
     return fxplace.compile(step, devices=list(dict.fromkeys(devices)), **{"cost_model": COSTS, **settings})
+
+
+def empty_gpus():
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    for index in range(torch.cuda.device_count()):
+        torch.cuda.init()
+        torch.cuda.reset_peak_memory_stats(index)
 
 
 def in_precision(loss, dtype):

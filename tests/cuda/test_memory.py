@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fxplace
-from tests.cuda.steps import GPU, compiled
+from tests.cuda.steps import GPU, compiled, empty_gpus
 from tests.support import null_gpu
 from tests.support.harness import training
 
@@ -18,12 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error:fxplace")
 
 @pytest.fixture(autouse=True)
 def slow_empty_gpus():
-    gc.collect()
-    torch._C._cuda_clearCublasWorkspaces()
-    torch.cuda.empty_cache()
-    for index in range(torch.cuda.device_count()):
-        torch.cuda.init()
-        torch.cuda.reset_peak_memory_stats(index)
+    empty_gpus()
     if null_gpu.IS_LOADED:
         null_gpu.counter("slowdown").value = 2
     yield

@@ -1,6 +1,5 @@
 """Streams on CUDA. The second version of the weights is made and freed while side streams are still busy."""
 
-import gc
 import itertools
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.cuda.steps import GPU, compiled, mean_square
+from tests.cuda.steps import GPU, compiled, empty_gpus, mean_square
 from tests.support import null_gpu
 from tests.support.harness import mlp, training
 from tests.support.ranks.launch import on_ranks
@@ -43,12 +42,7 @@ def test_a_steady_stream_never_waits_for_the_gpu():
 
 @pytest.mark.parametrize("budget", [9 * 2**28, 3 * 2**30], ids=["the least", "roomy"])
 def test_both_versions_and_both_batches_stay_within_the_budget(budget):
-    gc.collect()
-    torch._C._cuda_clearCublasWorkspaces()
-    torch.cuda.empty_cache()
-    torch.cuda.init()
-    for name in GPUS:
-        torch.cuda.reset_peak_memory_stats(name)
+    empty_gpus()
     step = two_stages(GPUS, width=4096, memory=budget)
     assert len(list(step.stream([[torch.zeros(16384, 4096)]] * 5, staleness=1))) == 5
     assert max(map(torch.cuda.max_memory_reserved, GPUS)) <= budget

@@ -27,7 +27,7 @@ def pace_weights(tasks: Sequence[Task], bundles: Sequence[Bundle], on_data: Coll
         if task.kind == "compute" and fetches and task.role != "update" and index > open_until:
             window += 1
             later = (reader for bundle in fetches for reader in readers[bundles[bundle].producer])
-            open_until = max(open_until, *(each for each in later if not is_supply[each]))
+            open_until = max(each for each in later if not is_supply[each])
         task.window = window
         if task.kind == "compute" and task.role != "update" and not task.is_setup and task.work.any():
             last_of[window] = index

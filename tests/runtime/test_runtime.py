@@ -306,6 +306,25 @@ def test_dropping_the_step_and_the_model_frees_the_weights():
     assert storage() is None
 
 
+def test_a_module_that_was_imported_during_a_capture_does_not_hold_the_weights(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("from warnings import warn\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def loss(model, x, y):
+        import imported_late  # noqa: F401
+
+        return regression(model, x, y)
+
+    world = training(mlp(4, 4, 4), loss)
+    compiled(world.step)(*BATCHES[0])
+    storage = weakref.ref(world.model[0].weight.untyped_storage())
+    del world
+    gc.collect()
+    assert storage() is None
+    with pytest.warns(UserWarning, match="still works"):
+        sys.modules.pop("imported_late").warn("still works")
+
+
 @pytest.mark.slow
 def test_the_process_exits_with_a_live_step():
     script = (

@@ -44,9 +44,15 @@ class Patches:
 
     def redirected(self, original: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
         """For the step it calls `replacement(original, ...)`. Other threads see no change."""
+        # A module that is first imported during the capture may keep the result for good, but must not keep the model.
+        while_capturing = [(self, replacement)]
+        self._undo.callback(while_capturing.clear)
 
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs) if self.is_listening else original(*args, **kwargs)
+            for patches, replace in while_capturing:
+                if patches.is_listening:
+                    return replace(original, *args, **kwargs)
+            return original(*args, **kwargs)
 
         vars(patched)["__wrapped__"] = original
         return patched

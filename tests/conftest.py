@@ -43,6 +43,7 @@ def interruptible():
 
 @pytest.fixture(autouse=True)
 def no_races():
+    strict.disown_storages()
     strict.reset()
     torch.manual_seed(0)
     yield

@@ -96,7 +96,7 @@ def test_benchmark_reports_both_sides():
 def test_benchmark_says_when_eager_does_not_fit():
     world = training(mlp(*[32] * 9), regression)
     batch = random_batches((1024, 32), (1024, 32))[0]
-    strict.cap(0, strict.used(0) + 500_000)
+    strict.cap(0, 500_000)
     result = fxplace.benchmark(compiled(world.step, devices=[A]), batch, repeats=2)
     assert result.speedup == math.inf
     assert "does not fit" in str(result)

@@ -80,7 +80,7 @@ def test_generate_with_a_model_too_large_for_any_device(settings, inputs_on):
     model, loss, batch = zoo.causal("llama", hidden_size=64, intermediate_size=256, num_hidden_layers=6)
     size = sum(each.nbytes for each in model.parameters())
     for index in range(4):
-        strict.cap(index, strict.used(index) + int(0.95 * size))
+        strict.cap(index, int(0.95 * size))
     world = training(model, loss, lambda parameters: torch.optim.SGD(parameters, lr=0.1))
     compiled(world.step, cost_model=None, microbatches=1)(*batch)
     before, prompt = devices_of(model.eval()), zoo.tokens(3, 2)

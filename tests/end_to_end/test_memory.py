@@ -1,6 +1,5 @@
 """Budgets hold, predictions are close, and evicting changes no result."""
 
-import gc
 import re
 
 import pytest
@@ -11,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxplace
 from tests.support import strict, zoo
+from tests.support.hardware import DEVICES
 from tests.support.harness import (
     A,
     B,
@@ -34,26 +34,14 @@ def deep(optimizer=None):
     return training(mlp(*[32] * 13), regression, optimizer, clip=1.0)
 
 
-@pytest.fixture
-def baseline():
-    """What earlier tests still hold on each device."""
-    gc.collect()
-    strict.reset()
-    return [strict.used(index) for index in range(4)]
-
-
-def peaks(baseline):
-    return {f"sim:{index}": strict.peak(index) - held for index, held in enumerate(baseline)}
-
-
-def assert_peak_predicted(step, batch, baseline):
+def assert_peak_predicted(step, batch):
     """A worker that fetches early frees its source early. The reference interpreter makes sure of the worst case."""
     for _ in range(2):
         step(*batch)
     step._dispatcher.cache._entries[0].runnables[0].executable.is_interpreted = True
     step(*batch)
-    for device, peak in peaks(baseline).items():
-        assert peak <= step.plans[0].peak_memory.get(device, 0) <= 1.1 * peak, device
+    for device in DEVICES:
+        assert strict.peak(device) <= step.plans[0].peak_memory.get(device, 0) <= 1.1 * strict.peak(device), device
 
 
 PLANS = {
@@ -70,18 +58,18 @@ PLANS = {
 
 @pytest.mark.parametrize("optimizer", [None, torch.optim.AdamW], ids=["sgd", "adamw"])
 @pytest.mark.parametrize("name", PLANS)
-def test_the_predicted_peak_is_within_a_tenth(baseline, name, optimizer):
+def test_the_predicted_peak_is_within_a_tenth(name, optimizer):
     step = compiled(deep(optimizer).step, **PLANS[name])
-    assert_peak_predicted(step, BATCHES[0], baseline)
+    assert_peak_predicted(step, BATCHES[0])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"devices": [A]}, {"devices": [A, B], "microbatches": 3}], ids=["one", "two"])
 @pytest.mark.parametrize("name", ["llama", "resnet-groupnorm"])
-def test_the_predicted_peak_of_real_models(baseline, name, settings):
+def test_the_predicted_peak_of_real_models(name, settings):
     model, loss, batch = zoo.NEVER_JOIN[name]()
     step = compiled(training(model, loss, torch.optim.AdamW).step, **settings)
-    assert_peak_predicted(step, batch, baseline)
+    assert_peak_predicted(step, batch)
 
 
 @pytest.mark.slow
@@ -91,16 +79,16 @@ def test_the_predicted_peak_of_real_models(baseline, name, settings):
     [{"microbatches": 1}, {"microbatches": 1, "offload": False}, {"microbatches": 1, "recompute": False}, {}],
     ids=["either", "recompute", "offload", "microbatches"],
 )
-def test_a_budget_is_met_or_refused_with_one_that_is(baseline, settings, kib):
+def test_a_budget_is_met_or_refused_with_one_that_is(settings, kib):
     def run(budget):
-        strict.cap(0, baseline[0] + budget)
+        strict.cap(0, budget)
         return against_eager(deep, BATCHES, devices=[A], memory=budget, **settings)
 
     try:
         world = run(kib * 1024)
     except fxplace.MemoryBudgetError as error:
         assert kib < 500
-        assert strict.used(0) == baseline[0], "nothing has moved"
+        assert strict.used(0) == 0, "nothing has moved"
         world = run(int(re.search(r"memory=(\d+)", str(error))[1]))
     assert len(world.step.plans) == 1
 
@@ -114,10 +102,10 @@ def test_an_impossible_budget_names_the_device_and_the_largest_tensors():
     assert world.model[0].weight.device.type == "cpu"
 
 
-def test_a_model_too_large_for_one_device_is_spread(baseline):
+def test_a_model_too_large_for_one_device_is_spread():
     batches = random_batches((4, 64), (4, 64), count=2)
     for index in range(3):
-        strict.cap(index, baseline[index] + 300_000)
+        strict.cap(index, 300_000)
     against_eager(lambda: training(mlp(*[64] * 10), regression), batches, devices=[A, B, C], cost_model=None)
 
 
@@ -137,7 +125,7 @@ def test_offload_copies_each_activation_once_and_no_weight():
 
 
 @pytest.mark.filterwarnings("ignore:fxplace.*needs the whole batch")
-def test_a_coupled_loss_over_a_data_set_on_the_host(baseline):
+def test_a_coupled_loss_over_a_data_set_on_the_host():
     def build():
         return training(mlp(64, 64, 64, 64, 2), lambda model, x: torch.cov(model(x).t()).logdet())
 
@@ -145,7 +133,7 @@ def test_a_coupled_loss_over_a_data_set_on_the_host(baseline):
     against_eager(build, [(data,)], devices=[A], microbatches=32, offload=True)
     state = 4 * sum(each.numel() * 4 for each in build().model.parameters())
     one_microbatch = 64 * 64 * 4 * 8
-    assert peaks(baseline)[A] < state + 2 * one_microbatch
+    assert strict.peak(A) < state + 2 * one_microbatch
 
 
 @pytest.mark.filterwarnings("ignore:fxplace.*needs the whole batch")
@@ -179,7 +167,7 @@ def test_evicting_changes_no_result(name, how):
 
 
 @pytest.mark.parametrize("after", ["unscale_", "step"])
-def test_the_copies_for_taking_a_commit_back_are_avoided_or_counted(baseline, after):
+def test_the_copies_for_taking_a_commit_back_are_avoided_or_counted(after):
     model, scaler = mlp(128, 128, 128), torch.amp.GradScaler("cpu")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
@@ -195,5 +183,5 @@ def test_the_copies_for_taking_a_commit_back_are_avoided_or_counted(baseline, af
     placed, weights = compiled(step, devices=[A]), sum(each.nbytes for each in model.parameters())
     for _ in range(2):
         placed(torch.ones(2, 128))
-    assert peaks(baseline)[A] <= placed.plans[0].peak_memory[A]
+    assert strict.peak(A) <= placed.plans[0].peak_memory[A]
     assert (placed.plans[0].peak_memory[A] < 3.6 * weights) == (after == "unscale_")

@@ -166,6 +166,7 @@ def test_half_precision_terms_are_summed_in_single_precision():
 def peak_of(device, model, loss, batch, is_interpreted=False, **settings):
     """The device's peak in a steady step, above what it holds between steps."""
     step = compiled(training(model, loss, lambda each: torch.optim.SGD(each, 0.1)).step, **settings)
+    strict.disown_storages()
     step(*batch)
     step._dispatcher.cache._entries[0].runnables[0].executable.is_interpreted = is_interpreted
     strict.reset()

@@ -1,7 +1,6 @@
 """A step that returns its loss, for the caller's own `backward()` and optimizer."""
 
 import copy
-import gc
 from types import SimpleNamespace
 
 import pytest
@@ -181,9 +180,6 @@ def test_what_cannot_wait_for_the_callers_backward_is_refused():
 
 @pytest.mark.simulated
 def test_the_outside_optimizers_state_follows_its_parameters_and_counts_in_the_budget():
-    gc.collect()
-    strict.reset()
-    left_by_others = strict.peak(A)
     model, (x, y) = mlp(*[256] * 5), random_batches((4, 256), (4, 256))[0]
     optimizer = torch.optim.AdamW(model.parameters())
     regression(model, x, y).backward()
@@ -192,7 +188,7 @@ def test_the_outside_optimizers_state_follows_its_parameters_and_counts_in_the_b
     for _ in range(2):
         step(x, y).backward()
     assert [str(optimizer.state[each]["exp_avg"].device) for each in model.parameters()] == [A] * 4 + [B] * 4
-    assert step.plans[0].peak_memory[A] == pytest.approx(strict.peak(A) - left_by_others, rel=0.02)
+    assert step.plans[0].peak_memory[A] == pytest.approx(strict.peak(A), rel=0.02)
     optimizer.step()
     step.gather()
     optimizer.step()

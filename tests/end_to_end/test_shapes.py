@@ -224,7 +224,7 @@ def test_the_plan_shows_which_sizes_vary():
 @pytest.mark.parametrize("settings", [{}, {"microbatches": 1}], ids=["any", "whole"])
 def test_a_larger_batch_is_planned_again_or_refused_before_anything_moves(settings):
     budget = 400 * 1024
-    strict.cap(0, strict.used(0) + budget)
+    strict.cap(0, budget)
     world = against_eager(
         lambda: training(mlp(*[32] * 13), regression),
         rows_of(8, 16, 32, 200, 64, 190, width=32),

@@ -332,11 +332,10 @@ def test_the_plan_counts_both_versions_and_both_batches(rows):
         world = training(mlp(*[128] * 9), regression)
         placement = {"*": D, "0-3": A, "4-7": B, "8-11": C}
         step = compiled(world.step, placement=placement, microbatches=4, schedule="1f1b", memory="1GiB")
-        before = {name: strict.used(name) for name in DEVICES}
-        strict.reset()
+        strict.disown_storages()
         for _ in step.stream(random_batches((rows, 128), (rows, 128), count=5), staleness=staleness):
             pass
-        return step.plans[-1].peak_memory, {name: strict.peak(name) - before[name] for name in DEVICES}
+        return step.plans[-1].peak_memory, {name: strict.peak(name) for name in DEVICES}
 
     (plain, _), (planned, used) = peaks(0), peaks(1)
     weights = 2 * 129 * 128 * 4

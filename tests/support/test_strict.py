@@ -268,6 +268,15 @@ def test_fake_tensors_take_no_memory(no_collector):
     assert strict.peak(1) == strict.used(1)
 
 
+def test_disowned_storages_count_neither_while_they_live_nor_when_they_are_freed():
+    old = torch.ones(100, device="sim:1")
+    strict.disown_storages()
+    new = old[:10].clone()
+    assert (strict.used(1), strict.peak(1)) == (new.nbytes, new.nbytes)
+    del old
+    assert strict.used(1) == new.nbytes
+
+
 def test_conjugated_and_negated_views_can_be_copied():
     z = torch.randn(4, dtype=torch.complex128)
     moved = z.to("sim:0")

@@ -6,10 +6,10 @@ bit-equal to the CPU's. Streams exist only as clocks: a missing wait leaves valu
 
 from . import clocks, memory, transfers
 from .backend import install
-from .memory import cap, peak, used
+from .memory import cap, disown_storages, peak, used
 from .transfers import copies
 
-__all__ = ["cap", "copies", "install", "peak", "races", "reset", "used"]
+__all__ = ["cap", "copies", "disown_storages", "install", "peak", "races", "reset", "used"]
 
 
 def races() -> list[str]:

@@ -16,7 +16,7 @@ DEFAULT_CAPACITY = 16 * 2**30
 class Block(weakref.ref):
     """The record of one storage, which outlives it until the release is booked."""
 
-    __slots__ = ("device", "home", "nbytes", "reads", "recorded", "write")
+    __slots__ = ("counted", "device", "home", "nbytes", "reads", "recorded", "write")
 
 
 # Reentrant, because the collector may run a finalizer that uses a device while this thread holds the lock.
@@ -59,14 +59,14 @@ def _book_release(block: Block) -> None:
 def free_what_the_host_has_waited_for() -> None:
     for entry in [each for each in _awaited if clocks.host_has_passed(each[1])]:
         _awaited[:] = (each for each in _awaited if each is not entry)
-        _used[entry[0].device] -= entry[0].nbytes
+        _used[entry[0].device] -= entry[0].counted
 
 
 def track(storage: torch.UntypedStorage, device: int) -> Block:
     """Start an empty record that is released with the storage."""
     # The callback runs no Python code, so it can neither deadlock nor swallow a KeyboardInterrupt.
     block = Block(storage, _released.append)
-    block.device, block.home, block.nbytes = device, selected.streams[device], 0
+    block.device, block.home, block.nbytes, block.counted = device, selected.streams[device], 0, 0
     block.write, block.reads, block.recorded = {}, {}, ()
     _blocks[id(block)] = block
     return block
@@ -76,13 +76,13 @@ def charge(block: Block, nbytes: int) -> None:
     """Set the size of the block, unless that takes its device over the cap."""
     device = block.device
     with ledger():
-        growth = nbytes - block.nbytes
+        growth = nbytes - block.counted
         if growth > 0 and device in _caps and _used[device] + growth > _caps[device]:
             raise torch.OutOfMemoryError(
                 f"sim:{device} is out of memory: tried to allocate {nbytes} bytes "
                 f"with {_used[device]} of {_caps[device]} in use."
             )
-        block.nbytes = nbytes
+        block.nbytes = block.counted = nbytes
         _used[device] += growth
         _peak[device] = max(_peak[device], _used[device])
 
@@ -138,6 +138,14 @@ def capacity(device=None) -> int:
 def reset_peak(device=None) -> None:
     with ledger():
         _peak[device_index(device)] = used(device)
+
+
+def disown_storages() -> None:
+    """Stop counting the storages that exist, so that what one test leaves is no part of the next one's figures."""
+    with ledger():
+        for block in [*_blocks.values(), *(block for block, _ in _awaited)]:
+            block.counted = 0
+        _used[:] = _peak[:] = [0] * DEVICE_COUNT
 
 
 def reset() -> None:

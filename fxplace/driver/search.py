@@ -27,6 +27,8 @@ _NODES_TO_TRY = 30_000
 """The search is bounded by work: it builds about this many nodes' worth of strategies, and at least three."""
 _HOPELESS = 1.3
 """A proposal is skipped if its estimate is this many times that of one that fits."""
+_WORTH_MEMORY = 0.95
+"""More micro-batches in flight must bring the step down to this share of its time."""
 _EVICTION_STEPS = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
 
 
@@ -107,7 +109,7 @@ class Search:
             # The estimate leaves out what hand-overs cost, so it must not rule out a plan that has none.
             may_win = proposal.seconds <= bar or (_is_serial(proposal.strategy) and proposal.seconds < fitting[0].cost)
             if (may_win or proposal in certain) and (trial := self._fit(proposal.strategy)):
-                fitting.append(trial)
+                fitting.append(self._deepened(trial))
                 # A proposal that had to evict is slower than its estimate, so the others are still worth a try.
                 bar = min(
                     bar,
@@ -121,13 +123,24 @@ class Search:
             fitting += [other for other in map(self._try, self._variations(trial)) if not self._overfull(other)]
         return min(fitting, key=lambda trial: trial.cost)
 
+    def _deepened(self, trial: Trial) -> Trial:
+        """A schedule's cap counts stages alone, so a pipeline over a slow link needs more micro-batches in flight."""
+        options, strategy = self._context.options, trial.context.strategy
+        is_free = options.schedule == "auto" and not options.staleness
+        is_short_of_memory = strategy.evicted or strategy.streams_weights
+        in_flight = is_free and not is_short_of_memory and trial.is_pipeline and trial.in_flight_to_hide_copies()
+        if not in_flight:
+            return trial
+        deeper = self._try(replace(strategy, in_flight=in_flight))
+        return deeper if deeper.cost < _WORTH_MEMORY * trial.cost and not self._overfull(deeper) else trial
+
     def _variations(self, trial: Trial) -> Iterator[Strategy]:
         """Other ways to run the same placement, between which only the simulator can choose."""
         strategy, tasks = trial.context.strategy, trial.tasks.tasks
         stages = {task.devices for task in tasks if task.role == "input_grad"}
         if strategy.streams_weights:
             return
-        if self._context.options.schedule == "auto" and len(stages) > 1:
+        if self._context.options.schedule == "auto" and trial.is_pipeline:
             yield replace(strategy, schedule="zero-bubble")
         # A host pays for each message with its own time, which can be more than hiding the message saves.
         if any(len({each.rank for each in map(device_of, stage) if each.is_host}) > 1 for stage in stages):

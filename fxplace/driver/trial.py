@@ -23,6 +23,8 @@ from fxplace.planning.schedule.tasks import TaskGraph
 _MODEL_ERROR = 0.9
 """Predictions are off by about a tenth. A plan on several devices must gain more than that over a plan on one."""
 _WORTH_A_DOUBLING = 0.97
+_SLOW_COPIES = 0.1
+"""Of a micro-batch's time on devices. A schedule's own cap is enough for copies that take less."""
 
 
 @dataclass
@@ -41,6 +43,21 @@ class Trial:
         worth = _MODEL_ERROR * _WORTH_A_DOUBLING ** (math.log2(len(used)) - 1) if len(used) > 1 else 1.0
         return float(self.simulation.step_time / worth)
 
+    @property
+    def is_pipeline(self) -> bool:
+        return len({task.devices for task in self.tasks.tasks if task.role == "input_grad"}) > 1
+
+    def in_flight_to_hide_copies(self) -> int | None:
+        """By Little's law: one micro-batch's round trip over the pace of its slowest resource, and one to spare."""
+        seconds: dict[str, float] = defaultdict(float)
+        for span in self.simulation.spans:
+            if span.instance and span.instance.microbatch == 0:
+                seconds[span.resource] += span.end - span.start
+        round_trip = sum(seconds.values())
+        if round_trip <= (1 + _SLOW_COPIES) * sum(seconds[name] for name in self.context.options.devices):
+            return None
+        return min(math.ceil(round_trip / max(seconds.values())) + 1, self.context.strategy.microbatches)
+
     def overfull(self, budgets: Mapping[str, int]) -> list[str]:
         peaks = self.simulation.peak_memory
         return [name for name in peaks if name in budgets and peaks[name] > usable(name, budgets[name])]
@@ -58,6 +75,7 @@ def price(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprint]
         processes=list({device_of(name).rank: name for name in devices}.values()),
         slots=len(context.script.slots),
         stream=_stream_setting(graph, context, tasks) if context.options.staleness else None,
+        in_flight=strategy.in_flight,
     )
     return Trial(context, graph, tasks, simulate(tasks, setting, context.costs))
 

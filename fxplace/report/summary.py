@@ -39,6 +39,8 @@ def headline(plan: CompiledPlan) -> str:
     strategy = plan.strategy
     batches = counted(strategy.microbatches, "micro-batch", "micro-batches")
     schedule = f", schedule {strategy.policy}" if strategy.microbatches > 1 else ""
+    if strategy.in_flight:
+        schedule += f" with up to {strategy.in_flight} in flight"
     moved = format_bytes(sum(transfer.nbytes for transfer in plan.transfers))
     return (
         f"Plan: {format_seconds(plan.simulation.step_time)} a step (predicted), {batches}{schedule}, "

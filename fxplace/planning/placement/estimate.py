@@ -82,6 +82,7 @@ class Estimate:
         loads: dict[object, float] = defaultdict(float)
         first: dict[object, float] = defaultdict(float)
         first_loads: dict[object, float] = defaultdict(float)
+        sent: set[tuple[int, float, Devices]] = set()
         for block, devices, seconds in zip(self._blocks, self._devices, times, strict=True):
             ready, is_forward = 0.0, block.layer_phase[1] == "forward"
             for need, nbytes in block.needs.items():
@@ -92,8 +93,10 @@ class Estimate:
                         self._costs.copy_seconds(source[0], devices[0], nbytes),
                         min(map(len, (source, devices))),
                     )
-                    loads[source, devices] += copy * (count - 1) / links
-                    first_loads[source, devices] += copy / links
+                    if (need, nbytes, devices) not in sent:  # A stage's two gradients read one copy.
+                        sent.add((need, nbytes, devices))
+                        loads[source, devices] += copy * (count - 1) / links
+                        first_loads[source, devices] += copy / links
                     arrival += copy
                 ready = max(ready, arrival)
             first[devices] = max(ready, first[devices]) + seconds

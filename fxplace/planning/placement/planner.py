@@ -24,6 +24,8 @@ _MOST_A_DEVICE = 16
 _SEARCH_EFFORT = 0.25
 _MOST_STAGES_WITH_SIDES = 8
 _WORTH_REMAKING = 0.95
+_EXPOSED_COPIES = 0.1
+"""The share of a copy that the solver counts where compute is to hide it: enough to prefer the narrower cut."""
 _REMADE_SHARES = (0.25, 0.5, 0.75, 1.0)
 
 
@@ -236,7 +238,11 @@ class Planner:
         for family, stages, replicas in shapes:
             stage_devices = [self._ranked[stage * replicas : (stage + 1) * replicas] for stage in range(stages)]
             with contextlib.suppress(Infeasible):
-                yield f"{family} {stages}x{replicas}", self._solve(stage_devices, family)
+                solved = self._solve(stage_devices, family)
+                yield f"{family} {stages}x{replicas}", solved
+                # The solver charges copies to the devices, so over a slow link it leaves stages idle.
+                if family == "contiguous" and most_replicas > 1 and len(set(solved.values())) < stages:
+                    yield f"overlapped {stages}x{replicas}", self._solve(stage_devices, family, exposed=_EXPOSED_COPIES)
 
     def _following(self) -> Assignment:
         """Free work goes where its weights live, else where the work before it ran. With no pins, on one device."""
@@ -255,10 +261,12 @@ class Planner:
     def _is_worth_following(self, home: str) -> bool:
         return not device_of(home).is_host or device_of(self._ranked[0]).is_host
 
-    def _solve(self, stages: list[Devices], family: str, by_size: bool = False) -> Assignment:
+    def _solve(self, stages: list[Devices], family: str, by_size: bool = False, exposed: float = 1) -> Assignment:
         if len(stages) == 1 and not self._is_pinned:  # If it does not fit, its weights may yet be streamed.
             return dict.fromkeys(self._layer_phases, stages[0])
         graph = self._solver_graph(stages, is_parted=family == "parted", by_size=by_size)
+        for *_, edge in graph.edges(data=True):
+            edge["cost"] *= exposed
         machines = [
             Machine(math.inf if by_size else min(self.budgets.get(name, math.inf) for name in stage))
             for stage in stages

@@ -59,6 +59,8 @@ class Strategy:
     owners: Mapping[int, int] = field(default_factory=dict)
     """For a layer, which of its replicas is home to its weights. By default, the first."""
     schedule: str = "1f1b"
+    in_flight: int | None = None
+    """How many micro-batches a stage may hold, if more than its schedule allows."""
     has_all_cores: bool = False
     """Whether it uses one host worker, which then need not share the cores."""
     prefetches: bool = True

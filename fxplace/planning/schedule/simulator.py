@@ -38,6 +38,7 @@ class Setting:
     slots: int
     """How many tensors are guarded and read before the first task can start."""
     stream: StreamSetting | None = None
+    in_flight: int | None = None
 
 
 @dataclass
@@ -76,7 +77,7 @@ def simulate(graph: TaskGraph, setting: Setting, costs: Costs) -> Simulation:
         loads.append([instance for instance in by_segment[segment] if instance.kind == "load"])
         instances = [instance for instance in by_segment[segment] if instance.kind != "load"]
         jobs, python = jobs_for(instances, graph, costs, setting.priced_as)
-        timeline = schedule(jobs, setting.policy)
+        timeline = schedule(jobs, setting.policy, setting.in_flight)
         if setting.stream and segment == 0:
             update = _update_seconds(setting.commits, costs) if setting.stream.updates_aside else None
             steady = steady_state(jobs, timeline, setting.policy, update, setting.stream.overlaps_batches)

@@ -158,7 +158,8 @@ def _is_selectable(module: str) -> bool:
 
 def _remarks(plan: CompiledPlan, unexpressed: list[Demand]) -> list[str]:
     strategy = plan.strategy
-    settings = f'microbatches={strategy.microbatches}, schedule="{strategy.schedule}"'
+    schedule = "auto" if strategy.in_flight else strategy.schedule
+    settings = f'microbatches={strategy.microbatches}, schedule="{schedule}"'
     remarks = [
         f"Rules give devices only. For the same plan, keep your other settings and pass {settings}.",
         "Selectors cannot express `fxplace.on`, which stays in your code and beats these rules, nor one module's "

@@ -78,7 +78,8 @@ if __name__ == "__main__":
     print(f"\n{plan}\n")
     for each in plan.transfers:
         if each.microbatch == 0:
-            print(f"{each.source} -> {each.target}: {each.nbytes:,} B a micro-batch, {each.phase} of {each.module}")
+            origin = f"{each.phase} of {each.module or 'the step'}"
+            print(f"{each.source} -> {each.target}: {each.nbytes:,} B a micro-batch, {origin}")
     if arguments.dump:
         print(f"\nOpen {plan.dump(arguments.dump) / 'report.html'}")
 

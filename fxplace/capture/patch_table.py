@@ -41,6 +41,10 @@ from fxplace.core import torch_compat
 Replacement = Callable[..., Any]
 """It is given the original first."""
 _PROGRESS = ("update", "set_description", "set_description_str", "set_postfix", "set_postfix_str", "refresh", "reset")
+_SIZE_ARITHMETIC = (
+    *("add", "sub", "mul", "mod", "int_floordiv", "sym_max", "sym_min"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "sym_not"),
+)
 _MATH = ("exp", "log", "log2", "log10", "sqrt", "cos", "sin", "tanh", "pow", "isfinite", "isnan", "isinf")
 
 
@@ -101,6 +105,7 @@ class PatchTable:
             yield kind, "__getattribute__", function_mode.size_attribute
             for name in ("__hash__", "__format__", "__repr__"):
                 yield kind, name, functools.partial(function_mode.as_plain_number, name)
+        yield from ((torch_compat.SymNode, name, self.functions.size_arithmetic) for name in _SIZE_ARITHMETIC)
         # State
         yield builtins, "__import__", self.discovery.importing
         yield importlib, "import_module", self.discovery.importing

@@ -23,6 +23,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx, track_tensor_tree
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
     GuardOnDataDependentSymNode,
@@ -42,6 +43,7 @@ __all__ = [
     "GuardOnDataDependentSymNode",
     "OpOverload",
     "ShapeEnv",
+    "SymNode",
     "TorchDispatchMode",
     "add_each_",
     "current_autograd_node",

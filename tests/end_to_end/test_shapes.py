@@ -3,6 +3,7 @@
 import random
 import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxplace
+from fxplace.capture.python.listener import Listener
 from fxplace.core import ir, torch_compat
 from tests.support import strict, varying, zoo
 from tests.support.calls import record_calls
@@ -264,3 +266,19 @@ def test_causal_attention_keeps_eagers_kernel(use_cache):
         kernels = [ir.arguments(node) for node in nodes if ir.op_name(node).startswith("_scaled_dot")]
         assert kernels
         assert all(each["is_causal"] and each["attn_mask"] is None for each in kernels)
+
+
+def test_a_capture_does_not_listen_to_torchs_arithmetic_on_sizes():
+    """That would double the time of the capture that makes sizes vary."""
+    step, heard = compiled(training(mlp(4, 4, 4), regression).step, devices=["cpu"]), []
+    step(*torch.ones(2, 3, 5, 4))
+    on_call = Listener._on_call
+
+    def note(listener, frame):
+        heard.append(frame.f_code.co_name)
+        on_call(listener, frame)
+
+    with mock.patch.object(Listener, "_on_call", note):
+        step(*torch.ones(2, 3, 7, 4))
+    assert "forward" in heard
+    assert "handle_sym_dispatch" not in heard

@@ -87,12 +87,12 @@ class DispatchMode(torch_compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.namespace == "prim":
-            return op(*args, **kwargs)
         if op.namespace == "profiler":
             with torch_compat.outside_trace():
                 return op(*args, **kwargs)
         with self._patches.paused():
+            if op.namespace == "prim":
+                return op(*args, **kwargs)
             self._check(op, args, kwargs)
             if kwargs.get("device") is not None and kwargs["device"].type != "meta":
                 kwargs = {**kwargs, "device": self._recorder.fakes.device}

@@ -188,6 +188,11 @@ class FunctionMode(TorchFunctionMode):
             torch_compat.assume(condition if outcome else torch.sym_not(condition))
         return outcome
 
+    def size_arithmetic(self, original: Any, *operands: Any) -> Any:
+        """It runs none of the step's code, and hundreds of calls in torch and sympy that are slow to listen to."""
+        with self._patches.paused():
+            return original(*operands)
+
     def data_parallel(self, original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         if len(wrapper.device_ids) > 1:
             self._recorder.refuse(

@@ -126,21 +126,21 @@ class Search:
     def _deepened(self, trial: Trial) -> Trial:
         """A schedule's cap counts stages alone, so a pipeline over a slow link needs more micro-batches in flight."""
         options, strategy = self._context.options, trial.context.strategy
-        is_free = options.schedule == "auto" and not options.staleness
+        is_fixed = options.schedule != "auto" or options.staleness
         is_short_of_memory = strategy.evicted or strategy.streams_weights
-        in_flight = is_free and not is_short_of_memory and trial.is_pipeline and trial.in_flight_to_hide_copies()
-        if not in_flight:
+        if is_fixed or is_short_of_memory or len(trial.stages) < 2:
+            return trial
+        if (in_flight := trial.in_flight_to_hide_copies()) is None:
             return trial
         deeper = self._try(replace(strategy, in_flight=in_flight))
         return deeper if deeper.cost < _WORTH_MEMORY * trial.cost and not self._overfull(deeper) else trial
 
     def _variations(self, trial: Trial) -> Iterator[Strategy]:
         """Other ways to run the same placement, between which only the simulator can choose."""
-        strategy, tasks = trial.context.strategy, trial.tasks.tasks
-        stages = {task.devices for task in tasks if task.role == "input_grad"}
+        strategy, stages = trial.context.strategy, trial.stages
         if strategy.streams_weights:
             return
-        if self._context.options.schedule == "auto" and trial.is_pipeline:
+        if self._context.options.schedule == "auto" and len(stages) > 1:
             yield replace(strategy, schedule="zero-bubble")
         # A host pays for each message with its own time, which can be more than hiding the message saves.
         if any(len({each.rank for each in map(device_of, stage) if each.is_host}) > 1 for stage in stages):

@@ -44,8 +44,9 @@ class Trial:
         return float(self.simulation.step_time / worth)
 
     @property
-    def is_pipeline(self) -> bool:
-        return len({task.devices for task in self.tasks.tasks if task.role == "input_grad"}) > 1
+    def stages(self) -> set[tuple[str, ...]]:
+        """The groups of devices through which backward passes."""
+        return {task.devices for task in self.tasks.tasks if task.role == "input_grad"}
 
     def in_flight_to_hide_copies(self) -> int | None:
         """By Little's law: one micro-batch's round trip over the pace of its slowest resource, and one to spare."""

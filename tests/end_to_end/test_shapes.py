@@ -3,7 +3,6 @@
 import random
 import warnings
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -268,17 +267,12 @@ def test_causal_attention_keeps_eagers_kernel(use_cache):
         assert all(each["is_causal"] and each["attn_mask"] is None for each in kernels)
 
 
-def test_a_capture_does_not_listen_to_torchs_arithmetic_on_sizes():
+def test_a_capture_does_not_listen_to_torchs_arithmetic_on_sizes(monkeypatch):
     """That would double the time of the capture that makes sizes vary."""
-    step, heard = compiled(training(mlp(4, 4, 4), regression).step, devices=["cpu"]), []
+    step = compiled(training(mlp(4, 4, 4), regression).step, devices=["cpu"])
     step(*torch.ones(2, 3, 5, 4))
-    on_call = Listener._on_call
-
-    def note(listener, frame):
-        heard.append(frame.f_code.co_name)
-        on_call(listener, frame)
-
-    with mock.patch.object(Listener, "_on_call", note):
-        step(*torch.ones(2, 3, 7, 4))
+    calls = record_calls(monkeypatch, Listener, "_on_call")
+    step(*torch.ones(2, 3, 7, 4))
+    heard = {frame.f_code.co_name for _, frame in calls}
     assert "forward" in heard
     assert "handle_sym_dispatch" not in heard

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import tempfile
@@ -10,12 +11,9 @@ from fxplace.driver.search import Search
 from tests.support import null_gpu, strict
 from tests.support.calls import record_calls
 from tests.support.hardware import REAL_DEVICES
-from tests.support.null_gpu import cudnn
 
 if not REAL_DEVICES:
     strict.install()
-if null_gpu.IS_LOADED:
-    cudnn.install()
 collect_ignore = [] if REAL_DEVICES and torch.cuda.is_available() else ["cuda"]
 # TF32 would round far more than the host, against which results are compared.
 torch.backends.cudnn.allow_tf32 = False
@@ -24,6 +22,12 @@ torch.set_num_threads(1)
 # Tests neither read nor write the developer's own measurements.
 _cache = tempfile.TemporaryDirectory(prefix="fxplace-tests-")
 os.environ["FXPLACE_CACHE"] = _cache.name
+
+
+def pytest_generate_tests(metafunc):
+    """No one order of the streams shows every missing wait."""
+    if null_gpu.HAS_VALUES and metafunc.definition.get_closest_marker("copies"):
+        metafunc.parametrize("order_of_streams", ["late", "early"], indirect=True)
 
 
 def pytest_runtest_setup(item):
@@ -42,12 +46,21 @@ def interruptible():
 
 
 @pytest.fixture(autouse=True)
-def no_races():
+def order_of_streams(request):
+    with null_gpu.in_order(getattr(request, "param", None)):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_races(request, order_of_streams):
     strict.disown_storages()
     strict.reset()
     torch.manual_seed(0)
-    yield
-    assert strict.races() == []
+    with null_gpu.without_values() if request.node.get_closest_marker("no_values") else contextlib.nullcontext():
+        yield
+        for device in null_gpu.contexts():  # Work that nothing has waited for may yet race, or fault.
+            torch.cuda.synchronize(device)
+    assert (strict.races(), null_gpu.take_races()) == ([], 0)
 
 
 @pytest.fixture

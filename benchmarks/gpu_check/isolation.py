@@ -8,9 +8,6 @@ import warnings
 
 import torch
 
-from tests.support import null_gpu
-from tests.support.null_gpu import cudnn
-
 _LONGEST_CASE = 150
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["fxplace.step"])
@@ -21,8 +18,6 @@ def serve(case, device, cache, pipe):
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     torch.set_num_threads(min(4, torch.get_num_threads()))
-    if null_gpu.IS_LOADED:
-        cudnn.install()
     try:
         pipe.send({"status": "passed", **case(device)})
     except BaseException as error:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxplace
-from tests.support import null_gpu, zoo
+from tests.support import zoo
 from tests.support.harness import COSTS, training
 
 GPU = "cuda:0"
@@ -41,10 +41,9 @@ def from_zoo(name, dtype=torch.float32):
 
 
 def run_and_check(step, batch):
-    """With dropout. Where there are values, also against eager, for which `check` turns dropout off."""
+    """With dropout. Then against eager, for which `check` turns dropout off."""
     step(*batch)
-    if not null_gpu.IS_LOADED:
-        fxplace.check(step, batch)
+    fxplace.check(step, batch)
 
 
 class Attention(nn.Module):

@@ -1,7 +1,5 @@
 """What the host does around the kernels: waits, launches, contexts and precision settings."""
 
-import contextlib
-
 import pytest
 import torch
 from torch import nn
@@ -72,8 +70,7 @@ def checks_under(setting):
     before = torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision
     for name in ("lstm", "unet"):
         world, batch = from_zoo(name)
-        with contextlib.suppress(*[fxplace.MismatchError] * null_gpu.IS_LOADED):
-            fxplace.check(compiled(world.step, microbatches=2), batch)
+        fxplace.check(compiled(world.step, microbatches=2), batch)
     assert (torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision) == before
 
 

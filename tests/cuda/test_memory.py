@@ -13,17 +13,12 @@ from tests.support import null_gpu
 from tests.support.harness import training
 
 GIB = 2**30
-pytestmark = pytest.mark.filterwarnings("error:fxplace")
+pytestmark = [pytest.mark.no_values, pytest.mark.filterwarnings("error:fxplace")]
 
 
 @pytest.fixture(autouse=True)
-def slow_empty_gpus():
+def starting_empty():
     empty_gpus()
-    if null_gpu.IS_LOADED:
-        null_gpu.counter("slowdown").value = 2
-    yield
-    if null_gpu.IS_LOADED:
-        null_gpu.counter("slowdown").value = 1
 
 
 def deep(widths):

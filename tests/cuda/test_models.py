@@ -6,7 +6,7 @@ from torch import nn
 
 from fxplace.core import ir
 from tests.cuda.steps import GPU, OTHER, Attention, compiled, from_zoo, in_precision, mean_square, run_and_check
-from tests.support import null_gpu, zoo
+from tests.support import zoo
 from tests.support.harness import classification, compiled_plan_of, training
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxplace")
@@ -43,8 +43,6 @@ def test_each_kind_of_fused_op_under_every_placement(name, placement, dtype):
 
 @pytest.mark.parametrize("name", [name for name in ALL if name not in UNDER_EVERY_PLACEMENT])
 def test_the_other_models_take_the_placements_and_precisions_in_turn(name):
-    if name == "deberta" and null_gpu.IS_LOADED:
-        pytest.skip("it counts its labelled rows, and every count on the null GPU is zero, which leaves it no loss")
     number = ALL.index(name)
     world, batch = from_zoo(name, (torch.bfloat16, torch.float32)[number % 2])
     settings = list(PLACEMENTS.values())[number % len(PLACEMENTS)]

@@ -116,7 +116,6 @@ def freeze_in_a_step():
     step(x := torch.zeros(8, 8, device=own_gpu()))
     if dist.get_rank() == 1:
         Messenger.receive = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
-    null_gpu.counter("peer_is_frozen").value = 1
     start = time.monotonic()
     with pytest.raises(fxplace.PeerError, match="rank 1 died, froze"):
         step(x)

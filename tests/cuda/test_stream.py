@@ -40,6 +40,7 @@ def test_a_steady_stream_never_waits_for_the_gpu():
     assert [null_gpu.counted(name, lambda: next(results)) for name in ("stream_syncs", "event_syncs")] == [0, 0]
 
 
+@pytest.mark.no_values
 @pytest.mark.parametrize("budget", [9 * 2**28, 3 * 2**30], ids=["the least", "roomy"])
 def test_both_versions_and_both_batches_stay_within_the_budget(budget):
     empty_gpus()

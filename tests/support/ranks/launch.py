@@ -17,6 +17,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.support import null_gpu
+
 LOOPBACK = "127.0.0.1"
 _DEADLINE = 90
 _context = multiprocessing.get_context("forkserver")
@@ -28,7 +30,7 @@ def launch(size, function, *args, lost=(), **kwargs):
 
     Rank 0 hosts the store, and each rank exits as soon as it is done, as under the plainest launcher.
     """
-    job = functools.partial(function, *args, **kwargs)
+    job = functools.partial(_without_races, null_gpu.as_here(), functools.partial(function, *args, **kwargs))
     processes, pipes = [], {}
     try:
         with socket.create_server((LOOPBACK, 0)) as listener:
@@ -47,6 +49,13 @@ def launch(size, function, *args, lost=(), **kwargs):
             process.join()
         for pipe in pipes:
             pipe.close()
+
+
+def _without_races(set_up, job):
+    set_up()
+    result = job()
+    assert not null_gpu.take_races()
+    return result
 
 
 def _collect(pipes, processes, lost):

@@ -10,7 +10,8 @@ import fxplace
 from tests.support import harness
 from tests.support.harness import assert_same, on_host
 
-R0, R1, R2, R3 = RANKS = [f"rank:{rank}/cpu" for rank in range(4)]
+_OWN_DEVICES = harness.DEVICES if harness.D.startswith("cuda") else ["cpu"] * 4
+R0, R1, R2, R3 = RANKS = [f"rank:{rank}/{device}" for rank, device in enumerate(_OWN_DEVICES)]
 HALVES = {"*": R1, "0-1": R0}
 BATCHES = harness.random_batches((8, 6), (8, 3))
 

@@ -7,11 +7,7 @@ import torch.distributed.checkpoint.format_utils
 import torch.distributed.checkpoint.state_dict
 
 import fxplace.step
-from tests.support import null_gpu
-from tests.support.null_gpu import cudnn
 
-if null_gpu.IS_LOADED:
-    cudnn.install()
 torch.set_num_threads(1)  # A pool of threads would not survive the fork.
 # torch imports much of its tracer on first use. There is no backward, since autograd's threads forbid a fork.
 if not torch.backends.cuda.is_built():  # A trace would start CUDA, which does not survive a fork either.

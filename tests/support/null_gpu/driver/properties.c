@@ -1,18 +1,23 @@
 // What torch asks about the hardware and the driver. The answers are those of an H100.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <driver_types.h>
 #include <limits.h>
+#include <stdlib.h>
 
-#include "driver_types.h"
-#include "null_gpu.h"
+enum { SUCCESS = 0 };
+extern long null_has_context[];
 
-#define ANSWER(function, value, ...)       \
+#define ANSWER(function, value, ...)        \
     int function(int *out, ##__VA_ARGS__) { \
         *out = value;                       \
         return SUCCESS;                     \
     }
 
-int cudaMemGetInfo(size_t *available, size_t *total);
+double setting(const char *variable, double fallback) {
+    const char *text = getenv(variable);
+    return text ? atof(text) : fallback;
+}
 
 ANSWER(cudaGetDeviceCount, 4)
 ANSWER(cudaDriverGetVersion, 13000)
@@ -20,7 +25,6 @@ ANSWER(cudaRuntimeGetVersion, 13000)
 ANSWER(cudaDeviceCanAccessPeer, 1)
 ANSWER(cudaOccupancyMaxActiveBlocksPerMultiprocessor, 2)
 ANSWER(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, 2)
-ANSWER(cuDeviceGetAttribute, 0)
 
 int cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
     *properties = (struct cudaDeviceProp){
@@ -57,7 +61,14 @@ int cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device
         case cudaDevAttrMaxSharedMemoryPerBlock: *value = known.sharedMemPerBlock; break;
         case cudaDevAttrMaxSharedMemoryPerBlockOptin: *value = known.sharedMemPerBlockOptin; break;
         case cudaDevAttrMaxSharedMemoryPerMultiprocessor: *value = known.sharedMemPerMultiprocessor; break;
-        default: *value = known.maxThreadsPerBlock;
+        case cudaDevAttrMaxRegistersPerBlock: *value = known.regsPerBlock; break;
+        case cudaDevAttrMaxThreadsPerBlock: *value = known.maxThreadsPerBlock; break;
+        case cudaDevAttrMaxThreadsPerMultiProcessor: *value = known.maxThreadsPerMultiProcessor; break;
+        case cudaDevAttrMaxBlockDimX: *value = known.maxThreadsDim[0]; break;
+        case cudaDevAttrClockRate: *value = 1980000; break;
+        case cudaDevAttrMemoryClockRate: *value = 2619000; break;
+        case cudaDevAttrGlobalMemoryBusWidth: *value = 5120; break;
+        default: *value = 0;
     }
     return SUCCESS;
 }
@@ -72,9 +83,6 @@ int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
     *greatest = -5;
     return SUCCESS;
 }
-
-const char *cudaGetErrorName(int error) { return "an error of the null GPU"; }
-const char *cudaGetErrorString(int error) { return cudaGetErrorName(error); }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) {
     *flags = 0;
@@ -91,11 +99,11 @@ int cuCtxGetCurrent(void **context) {
 
 void **__cudaRegisterFatBinary(void *binary) { return &any_handle; }
 
-static int succeed(void) { return SUCCESS; }
+int decline_a_call(void);
 
 int cudaGetDriverEntryPoint(const char *name, void **function, unsigned long long flags, int *status) {
     void *own = dlsym(RTLD_DEFAULT, name);
-    *function = own ? own : (void *)succeed;
+    *function = own ? own : (void *)decline_a_call;
     if (status) *status = cudaDriverEntryPointSuccess;
     return SUCCESS;
 }

@@ -160,7 +160,9 @@ def _origin(value: fx.Node) -> fx.Node:
 
 def _keys(graph: fx.Graph, work: list[fx.Node], context: Context) -> dict[fx.Node, _Key]:
     strategy = context.strategy
-    places = {ir.devices_of(node) for node in work if node.target is not ir.store}
+    places = {
+        ir.devices_of(node) for node in work if node.target is not ir.store and "is_drawn_on_host" not in node.meta
+    }
     offloads = graph.find_nodes(op="call_function", target=ir.offload)
     is_serial = strategy.microbatches == 1 and len(places) <= 1 and not offloads
     parts_backward = strategy.schedule == "zero-bubble"

@@ -12,7 +12,7 @@ from torch import fx
 from fxplace.config.devices import Devices, device_of
 from fxplace.core import ir
 from fxplace.passes.support.context import Context
-from fxplace.passes.support.rerouting import is_backward, recompute, reroute
+from fxplace.passes.support.rerouting import is_backward, recompute, reroute, share_draws
 from fxplace.passes.support.workload import is_planned
 from fxplace.planning.costs import no_work
 
@@ -25,8 +25,10 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
     The earliest go first, since they would be held the longest. Each stretch of the forward is recomputed or
     offloaded, whichever is allowed and cheaper. Weights are never copied, and no activation more than once.
     Where backward runs on other devices, those also recompute the strategy's share of what would cross to them.
+    A random op is recomputed, for the user's checkpoints too, only on the devices that first ran it.
     """
     options = context.options
+    share_draws(graph, ir.devices_of)
     if not (context.strategy.evicted or context.strategy.remade) and True not in (options.offload, options.recompute):
         return
     heavy = ir.depending_on_weights(graph, context.script.slots)
@@ -71,9 +73,10 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
                 1.0 if options.offload is True else share - 1 if recomputed.intersection(nodes) else share
             )
     recompute(graph, recomputed)
+    share_draws(graph, ir.devices_of)
     offloaded: set[fx.Node] = set()
     for devices, share in evicting.items():
-        saved = [[node] for node in forward[devices] if node in on_data and _is_saved(node)]
+        saved = [[node] for node in forward[devices] if node in on_data and _is_saved(node) and _has_size(node)]
         offloaded.update(node for (node,) in _earliest(saved, share))
         if share > 0:  # An input that lies on the host is fetched again instead of being held.
             inputs = {ir.base_of(source) for node in forward[devices] for source in node.all_input_nodes}
@@ -84,6 +87,11 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
 
 def _is_on_host(node: fx.Node) -> bool:
     return device_of(ir.devices_of(node)[0]).is_host
+
+
+def _has_size(node: fx.Node) -> bool:
+    """A scalar is not worth a copy. Attention's seed is on the host already, and fetching it back would block."""
+    return bool(getattr(node.meta["val"], "ndim", 1))
 
 
 def _is_saved(node: fx.Node) -> bool:
@@ -112,7 +120,7 @@ def _layers_with_backward_off(devices: Devices, graph: fx.Graph) -> set[int]:
 def _cheapest_to_remake(stretches: list[list[fx.Node]], context: Context) -> list[set[fx.Node]]:
     """The interiors that spare the link the most bytes for each second of computing, up to the strategy's share."""
     offers = []
-    for interior in map(_interior, stretches):
+    for interior in (_interior(stretch, keeps_draws=True) for stretch in stretches):
         seconds = math.fsum(context.costs.seconds(node.meta["work"], ir.devices_of(node)[0]) for node in interior)
         offers.append((interior, _saved_bytes(list(interior)), seconds))
     offers.sort(key=lambda offer: offer[2] / max(offer[1], 1))
@@ -182,12 +190,12 @@ def _recomputing_is_cheaper(stretch: list[fx.Node], device: str, context: Contex
     return computing < 2 * context.costs.copy_seconds(device, device_of(device).host, _saved_bytes(stretch))
 
 
-def _interior(stretch: list[fx.Node]) -> set[fx.Node]:
-    """The nodes to make again. What later stretches read is kept, and so is every random draw."""
+def _interior(stretch: list[fx.Node], keeps_draws: bool = False) -> set[fx.Node]:
+    """The nodes to make again. What later stretches read is kept."""
     members = set(stretch)
     interior: set[fx.Node] = set()
     for node in stretch:
-        if node.target in _NEVER_RECOMPUTED or ir.is_random(node) or ir.is_data_dependent(node):
+        if node.target in _NEVER_RECOMPUTED or (keeps_draws and ir.is_random(node)) or ir.is_data_dependent(node):
             continue
         if node.target is operator.getitem and ir.operand(node) not in interior:
             continue

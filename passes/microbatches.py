@@ -15,6 +15,7 @@ from fxplace.errors import PlacementError
 from fxplace.passes.costing import tensor_bytes
 from fxplace.passes.support import split_rules
 from fxplace.passes.support.context import Context
+from fxplace.passes.support.rerouting import share_draws
 from fxplace.passes.support.split_blocks import POSITIONS
 from fxplace.passes.support.split_labels import Ends, Labels
 
@@ -28,15 +29,12 @@ def split_batch(graph: fx.Graph, context: Context) -> None:
 
     Afterwards only `cut`, `join` and `total` cross between such nodes and whole ones. The graph serves any count.
     """
-    inputs, dealt = batch_inputs(graph, context), context.options.shards > 1
-    seeds = {} if dealt else inputs
-    for node in ir.values(graph):  # Noise with a row for each sample is as good as an input.
-        if ir.is_random(node) and not node.all_input_nodes and shape_of(node.meta["val"])[:1] == (context.batch_size,):
-            seeds[node] = Split(0)
-    heavy = ir.depending_on_weights(graph, context.script.slots)
-    ends = Ends(inputs, _own_rows(graph, context), context.script.ragged) if dealt else Ends({}, {}, frozenset())
-    kept_whole = set(ir.values(graph)) if _reads_storage(graph) else set()
-    labels = Labels(graph, seeds, context.batch_size, heavy, ends, kept_whole)
+    dealt = context.options.shards > 1
+    while True:
+        heavy = ir.depending_on_weights(graph, context.script.slots)
+        labels, ends = _label(graph, heavy, context)
+        if not share_draws(graph, labels.layouts.get):
+            break
     _require_known_rows(labels, ends, context)
     if context.options.is_distributed and not dealt:
         for node in [node for node, layout in labels.layouts.items() if layout is PARTIAL and node not in heavy]:
@@ -61,6 +59,17 @@ def split_batch(graph: fx.Graph, context: Context) -> None:
             if labels.choices[node].moves_blocks:
                 node.meta["row_arguments"] = [at for at, name in enumerate(ir.arguments(node)) if name in POSITIONS]
     ir.remove_unused(graph)
+
+
+def _label(graph: fx.Graph, heavy: set[fx.Node], context: Context) -> tuple[Labels, Ends]:
+    inputs, dealt = batch_inputs(graph, context), context.options.shards > 1
+    seeds = {} if dealt else inputs
+    for node in ir.values(graph):  # Noise with a row for each sample is as good as an input.
+        if ir.is_random(node) and not node.all_input_nodes and shape_of(node.meta["val"])[:1] == (context.batch_size,):
+            seeds[node] = Split(0)
+    ends = Ends(inputs, _own_rows(graph, context), context.script.ragged) if dealt else Ends({}, {}, frozenset())
+    kept_whole = set(ir.values(graph)) if _reads_storage(graph) else set()
+    return Labels(graph, seeds, context.batch_size, heavy, ends, kept_whole), ends
 
 
 def batch_inputs(graph: fx.Graph, context: Context) -> dict[fx.Node, Split]:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import fx
 
 from fxplace.config.devices import Devices, device_of
@@ -33,9 +34,12 @@ def place_nodes(graph: fx.Graph, context: Context) -> None:
     )
     by_module = {slot.name.rpartition(".")[0]: home for slot, home in weights}
     repeated = _known_to_every_process(graph, context) if context.options.is_distributed else set()
+    host_draws = set() if context.options.is_distributed else _drawn_for_python(graph)
     for node in ir.values(graph):
         is_repeated_part = node in repeated and node.target is operator.getitem and not ir.is_inlined(node)
-        if node in planned or node.target is ir.total or is_repeated_part:
+        if node in host_draws:
+            ir.set_devices(node, ["cpu"])
+        elif node in planned or node.target is ir.total or is_repeated_part:
             devices = planned.get(node) or ir.devices_of(ir.operand(node))
             working, owner = devices[: context.strategy.microbatches], owners.get(node.meta["layer"])
             if node in repeated:
@@ -44,6 +48,8 @@ def place_nodes(graph: fx.Graph, context: Context) -> None:
                 _assign(node, [owner] if owner and owner in working and not ir.runs_per_microbatch(node) else devices)
         elif not ir.is_inlined(node):
             ir.set_devices(node, _following(node, by_module, context))
+        if "device" in node.meta and _lacks_float64(node):
+            ir.set_devices(node, [device_of(name).host for name in ir.devices_of(node)])
     for node in graph.find_nodes(op="call_function", target=ir.join):
         # Join where the result is due: the pieces of a data set's gradient never meet on the device.
         readers = ir.readers_of(node)
@@ -56,6 +62,31 @@ def place_nodes(graph: fx.Graph, context: Context) -> None:
                     f'{node.meta["source"]}: {node.target} has no kernel on "{device}". Place '
                     f'"{node.meta["module"] or "*"}:{node.meta["phase"]}" on a device that has one.'
                 )
+
+
+def _drawn_for_python(graph: fx.Graph) -> set[fx.Node]:
+    """The draws that eager makes on the host and only Python reads, as layer drop does, with all that they lead to."""
+    elsewhere = ir.descendants(
+        graph,
+        lambda node: (
+            bool(node.meta["pin"] or ir.runs_per_microbatch(node))
+            or ir.slot_index(node) is not None
+            or (ir.is_random(node) and not node.meta.get("is_drawn_on_host"))
+        ),
+    )
+    found = ir.descendants(graph, lambda node: bool(node.meta.get("is_drawn_on_host"))) - elsewhere
+    for node in reversed(graph.nodes):
+        if node in found and not all(user in found or user.op == "output" for user in node.users):
+            found.remove(node)
+    left_out = ir.descendants(graph, lambda node: ir.is_random(node) and node not in found) if found else set()
+    return {node for node in found - left_out if not ir.is_inlined(node)}
+
+
+def _lacks_float64(node: fx.Node) -> bool:
+    """MPS does, and Python's arithmetic on an `.item()` is traced in it."""
+    if node.op != "call_function" or device_of(ir.devices_of(node)[0]).type != "mps":
+        return False
+    return any(each.dtype is torch.float64 for value in (node, *node.all_input_nodes) for each in ir.tensors_of(value))
 
 
 def _choose_homes(planned: Mapping[fx.Node, Devices], context: Context) -> dict[int, str]:

@@ -98,6 +98,8 @@ class Recorder:
         self.condition_count = 0
         self.draws = 0
         """How many random ops the step has run."""
+        self.is_making_host_tensor = False
+        """Whether the running torch call is a factory that eager runs on the host, and the trace on an accelerator."""
         self.has_doubtful_guess = False
         self.refusal: CaptureError | None = None
         self.texts = Texts(self.refuse)

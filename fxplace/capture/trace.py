@@ -174,7 +174,7 @@ class _Trace:
         if self.sizes.variables and any("as_strided" in ir.op_name(node) for node in ir.values(joint.graph)):
             raise CaptureError(f"{recorder.definition}: `as_strided` depends on strides, which cannot vary.")
         self._inventory.bindings.sizes = tuple(self.sizes.values)
-        phases.share_repeated_draws(joint.graph)
+        phases.number_draws(joint.graph)
         ir.remove_unused(joint.graph)
         helpers = naming.helpers(self._table.discovery.modules, self._request.models)
         phases.label_nodes(joint.graph, slots, {module: known[0] for module, known in names.items()}, helpers)
@@ -190,8 +190,6 @@ class _Trace:
         for node in joint.graph.nodes:
             node.meta.pop("tag", None)
             node.meta.pop("commit", None)
-        for ordinal, node in enumerate(filter(ir.is_random, ir.values(joint.graph))):
-            node.meta["draw"] = ordinal
         # A store that only rebinds a variable leaves the tensor that was there alone.
         users = (node for node in joint.graph.nodes if node.target is not ir.store)
         self._guards.used |= {slot for node in users if (slot := ir.slot_index(node)) is not None}

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from fxplace.codegen.specialize import Specialization, local_shape
 from fxplace.core import ir, torch_compat
-from fxplace.core.sizes import Dim, Values, dense_strides, evaluator, expression, shape_of, strides_of
+from fxplace.core.sizes import Dim, Values, dense_strides, evaluator, expression, shape_of, strides_of, without_repeats
 from fxplace.errors import FxplaceError
 
 DEVICE_TYPES = ("cpu", "cuda", "xpu", "mps")
@@ -33,7 +33,6 @@ class InductorFuser:
         self._settings = {
             "cpp.threads": threads,
             "fallback_random": True,
-            "size_asserts": False,
             "layout_optimization": False,  # It suits a forward alone. Backward would convert every image back.
         }
         self._kernels: dict[object, _Kernel] = {}
@@ -152,7 +151,7 @@ def _restrided(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
         size <= 1 or own == wanted for size, own, wanted in zip(tensor.shape, tensor.stride(), strides, strict=True)
     ):
         return tensor.as_strided(tensor.shape, strides)
-    distinct = tensor[tuple(slice(None) if stride else slice(0, 1) for stride in strides)]
+    distinct = without_repeats(tensor, strides)
     return tensor.new_empty_strided(distinct.shape, strides).copy_(distinct).as_strided(tensor.shape, strides)
 
 

@@ -10,13 +10,14 @@ from typing import Any, Protocol
 
 from torch import fx
 
+from fxplace.codegen.rng import Draws
 from fxplace.codegen.specialize import Specialization
 from fxplace.core import ir
 from fxplace.core.sizes import Extent
 from fxplace.core.torch_compat import OpOverload
 
-TaskFunction = Callable[[list[Any], Extent, int], tuple[list[Any], dict[int, Any]]]
-"""Takes its input bundles, which it empties, its extent and a seed. Returns its bundles and stored values."""
+TaskFunction = Callable[[list[Any], Extent, Draws], tuple[list[Any], dict[int, Any]]]
+"""Takes its input bundles, which it empties, its extent and its draws. Returns its bundles and stored values."""
 
 
 class Fuser(Protocol):
@@ -36,7 +37,7 @@ def lower(task: Specialization, joined: Sequence[int], fuser: Fuser | None) -> T
     """`joined` gives, for each input bundle, how many micro-batches' worth of it arrive, or 0 for just the one."""
     graph, constants = fx.Graph(), dict[str, Any]()
     inputs = graph.placeholder("inputs")
-    made = {task.extent: graph.placeholder("extent"), task.seed: graph.placeholder("seed")}
+    made = {task.extent: graph.placeholder("extent"), task.draws: graph.placeholder("draws")}
 
     def argument(value: Any) -> Any:
         if isinstance(value, fx.Node):

@@ -1,20 +1,24 @@
 """Random ops whose results do not depend on the placement or on thread timing.
 
-Each call takes one seed from torch's generator, and each (op, micro-batch) derives its own from that.
+Each call takes one seed from torch's generator, and each (op, micro-batch) derives its own from that. A
+recomputation starts from the same seed, or in a plan that draws as eager does, from the same state of the generator.
 """
 
 import threading
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fxplace.core import torch_compat
+from fxplace.core.sizes import without_repeats
 
 _MASK = 2**64 - 1
 _DRAWS_IN_CACHE = 2**15
+_WIDEST_LOAD = 32
+"""Bytes."""
 _locks: dict[object, threading.Lock] = defaultdict(threading.Lock)
 
 
@@ -30,28 +34,71 @@ def derive(seed: int, part: int) -> int:
     return mixed ^ (mixed >> 31)
 
 
-class SeededOp:
-    def __init__(self, op: Any, ordinal: int, device: torch.device) -> None:
-        self.__name__ = "seeded"
+class _Layout(NamedTuple):
+    """Which element gets which number depends on the strides, and on CUDA on the width of the kernel's loads."""
+
+    strides: tuple[int, ...]
+    misalignment: int
+
+    @classmethod
+    def of(cls, value: Any) -> "_Layout | None":
+        return cls(value.stride(), value.data_ptr() % _WIDEST_LOAD) if isinstance(value, Tensor) else None
+
+    def impose_on(self, tensor: Tensor) -> Tensor:
+        if _Layout.of(tensor) == self:
+            return tensor
+        offset = self.misalignment // tensor.itemsize
+        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, self.strides, strict=True))
+        copy = tensor.new_empty(offset + span).as_strided(tensor.shape, self.strides, offset)
+        without_repeats(copy, self.strides).copy_(without_repeats(tensor, self.strides))
+        return copy
+
+
+FirstDraws = dict[int, tuple[int | Tensor, list[_Layout | None]]]
+"""For each op that is recomputed: its seed or the generator's state, and the layouts of its arguments."""
+
+
+class Draws(NamedTuple):
+    """What the random ops of one micro-batch draw from."""
+
+    seed: int
+    """0 if they use the generator as it stands."""
+    firsts: FirstDraws
+
+
+class RandomOp:
+    def __init__(self, op: Any, number: int, device: torch.device, is_repeated: bool) -> None:
+        self.__name__ = "draw"
         self._op = op
-        self._ordinal = ordinal
+        self._number = number
         self._device = device
+        self._is_repeated = is_repeated
         self._generator = torch_compat.default_generator(device)
         names = [argument.name for argument in torch_compat.schema_of(op).arguments]
         self._draws_masks_on_host = op is torch.ops.aten.bernoulli.p and self._generator is torch.default_generator
         self._has_own_generator = "generator" in names and device.type in ("cpu", "cuda")
 
-    def __call__(self, seed: int, /, *args: Any, **kwargs: Any) -> Any:
-        seed = derive(seed, self._ordinal)
-        if self._draws_masks_on_host and args[0].dtype is torch.float32:
-            return dropout_mask(seed, *args)
-        if self._has_own_generator:
-            return self._op(*args, **kwargs | {"generator": torch.Generator(self._device).manual_seed(seed)})
+    def __call__(self, draws: Draws, /, *args: Any, **kwargs: Any) -> Any:
+        if first := draws.firsts.get(self._number):
+            start, layouts = first
+            pairs = zip(args, layouts, strict=True)
+            alike = (layout.impose_on(each) if layout else each for each, layout in pairs)
+            return self._draw_from(start, *alike, **kwargs)
+        seed = draws.seed and derive(draws.seed, self._number)
+        if self._is_repeated:
+            draws.firsts[self._number] = seed or self._generator.get_state(), list(map(_Layout.of, args))
+        return self._draw_from(seed, *args, **kwargs) if seed else self._op(*args, **kwargs)
+
+    def _draw_from(self, start: int | Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(start, int) and self._draws_masks_on_host and args[0].dtype is torch.float32:
+            return dropout_mask(start, *args)
+        if isinstance(start, int) and self._has_own_generator:
+            return self._op(*args, **kwargs | {"generator": torch.Generator(self._device).manual_seed(start)})
         # The op can use only its device's default generator, which other workers may share.
         with _locks[self._generator]:
             state = self._generator.get_state()
-            self._generator.manual_seed(seed)
             try:
+                self._generator.manual_seed(start) if isinstance(start, int) else self._generator.set_state(start)
                 return self._op(*args, **kwargs)
             finally:
                 self._generator.set_state(state)

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from fxplace.codegen import kernel_inputs
 from fxplace.codegen.host import buffers as buffers
-from fxplace.codegen.rng import SeededOp
+from fxplace.codegen.rng import RandomOp
 from fxplace.core import ir
 from fxplace.core.sizes import (
     START,
@@ -41,6 +41,7 @@ class Variant:
     is_first: bool
     """Whether it starts the running sums."""
     is_seeded: bool
+    repeated_draws: frozenset[int]
     threads: int
     is_budgeted: bool
 
@@ -55,7 +56,7 @@ def local_shape(node: fx.Node, rows: Dim, batch: Dim) -> list[Dim]:
 
 
 class Specialization:
-    """The graph takes the input bundles' values, the running sums, an `Extent` and a seed.
+    """The graph takes the input bundles' values, the running sums, an `Extent` and its `Draws`.
 
     It returns the output bundles' values, then the stored ones.
     """
@@ -74,8 +75,8 @@ class Specialization:
         self.inputs = [[self._input(value) for value in bundles[bundle].values] for bundle in task.inputs]
         running = [bundles[bundle].values for bundle in task.outputs if bundles[bundle].kind == "running"]
         self.sums = [] if variant.is_first else [[self._input(value) for value in values] for values in running]
-        self.extent, self.seed = self.graph.placeholder("extent"), self.graph.placeholder("seed")
-        self.extent.meta["bytes"] = self.seed.meta["bytes"] = 0
+        self.extent, self.draws = self.graph.placeholder("extent"), self.graph.placeholder("draws")
+        self.extent.meta["bytes"] = self.draws.meta["bytes"] = 0
         self._own = set(task.nodes)
         for node in task.nodes:
             if node not in self._made or node.target is ir.accumulate:
@@ -113,7 +114,7 @@ class Specialization:
         if type(formula) is int:
             return formula
         if formula not in self._formulas:
-            with self.graph.inserting_after(self.seed):
+            with self.graph.inserting_after(self.draws):
                 node = self.graph.call_function(_Formula(formula, tuple(self.sizes)), (self.extent,))
             node.meta = {
                 "formula": formula,
@@ -190,8 +191,10 @@ class Specialization:
         if kernel_inputs.needs_single_precision(node, variant.device):
             dtypes = [getattr(each, "dtype", None) for each in node.meta["val"]]
             return self.call(node, kernel_inputs.InSinglePrecision(op, dtypes), *args, **kwargs)
-        if ir.is_random(node) and variant.is_seeded:
-            return self.call(node, SeededOp(op, node.meta["draw"], variant.device), self.seed, *args, **kwargs)
+        # If one is wrapped, all are: a wrapped op may run ahead of a fused run, which would change the order of draws.
+        if ir.is_random(node) and (variant.is_seeded or variant.repeated_draws):
+            wrapped = RandomOp(op, node.meta["draw"], variant.device, node.meta["draw"] in variant.repeated_draws)
+            return self.call(node, wrapped, self.draws, *args, **kwargs)
         if ir.keeps_unreduced(node):
             return self.call(node, aten.clone.default, self.call(node, op, *args, **kwargs))  # type: ignore[arg-type]
         # A cut, a copy or a compiler may have changed the strides on which the traced view relied.

@@ -206,6 +206,13 @@ def is_random(node: fx.Node) -> bool:
     return "backward" not in op_name(node) and arguments(node).get("dropout_p") != 0
 
 
+def repeated_draws(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """For each random op that is a recomputation, the op whose numbers it must draw again."""
+    firsts: dict[int, fx.Node] = {}
+    pairs = ((node, firsts.setdefault(node.meta["draw"], node)) for node in values(graph) if "draw" in node.meta)
+    return {node: first for node, first in pairs if node is not first}
+
+
 def keeps_unreduced(node: fx.Node) -> bool:
     """Whether it is a loss whose kernel works out every term, and returns their sum in the terms' storage."""
     return op_name(node) in _LOSSES_IN_PLACE and arguments(node)["reduction"] != 0

@@ -142,3 +142,8 @@ def _without_clamps(stride: Dim) -> Dim:
         return stride
     is_clamp = lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and part.args[0] == 1  # noqa: E731
     return expression(sympy.expand(stride.replace(is_clamp, lambda part: part.args[1])))
+
+
+def without_repeats(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Narrow each expanded dimension to one element."""
+    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)]

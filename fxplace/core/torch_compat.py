@@ -308,8 +308,13 @@ def backward_retains_graph() -> bool:
 
 # Tensors
 
+TensorBase = torch._C.TensorBase
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 WeakIdKeyDictionary = importlib.import_module("torch.utils.weak").WeakIdKeyDictionary
+
+
+def without_subclasses() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -317,9 +322,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def storage_references(tensor: Tensor) -> int:
-    """Grows with each tensor that shares the storage."""
-    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+def unknown_to_the_allocator(tensor: Tensor) -> Tensor:
+    """An alias that keeps nothing alive, and on which `record_stream` does nothing."""
+    own = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), tensor.device, own.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def replace_data(tensor: Tensor, data: Tensor) -> None:
@@ -380,6 +387,11 @@ def check_batch_norm_input(module: Any, input: Tensor) -> None:
     module._check_input_dim(input)
 
 
+def packs_rnn_weights(input: Tensor) -> bool:
+    """ROCm's MIOpen accepts the same inputs as cuDNN, and takes its weights as they are."""
+    return bool(torch.backends.cudnn.is_acceptable(input) and torch._use_cudnn_rnn_flatten_weight())
+
+
 def pack_rnn_weights(weights: list[Tensor], mode: str, width: int, is_bidirectional: bool) -> None:
     """Make the weights of one layer views of one buffer, as cuDNN wants them."""
     cudnn = importlib.import_module("torch.backends.cudnn.rnn")
@@ -389,6 +401,12 @@ def pack_rnn_weights(weights: list[Tensor], mode: str, width: int, is_bidirectio
 
 
 # Optimizers and scalers
+
+_SCALERS = importlib.import_module("torch.amp.grad_scaler")
+SCALER_FETCHES = ((_SCALERS._MultiDeviceReplicator, "get"), (_SCALERS.GradScaler, "scale"))
+FETCHING_UPDATES = tuple((importlib.import_module(f"torch.optim.{name}"), name) for name in ("adam", "adagrad"))
+"""These, too, copy to their operands' device with `non_blocking=True`."""
+UNSCALING = (_SCALERS.GradScaler, "_unscale_grads_")
 
 
 def has_step_hooks(optimizer: Any) -> bool:
@@ -416,6 +434,11 @@ def start_scaler(scaler: Any) -> None:
 # Devices and their libraries
 
 
+def default_device() -> torch.device:
+    """`torch.get_default_device` may make a tensor, which a trace would record."""
+    return importlib.import_module("torch.utils._device").CURRENT_DEVICE or torch.device("cpu")
+
+
 def default_generator(device: torch.device) -> torch.Generator:
     """A device with no generator of its own draws from the host's."""
     module = torch.get_device_module(device)
@@ -427,13 +450,17 @@ def default_generator(device: torch.device) -> torch.Generator:
     return generators[device.index] if generators else torch.default_generator
 
 
-def pin_in_place(tensor: Tensor) -> None:
+def pin(address: int, nbytes: int) -> None:
     portable = 1  # Pinned for every GPU.
-    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, portable))
+    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, nbytes, portable))
 
 
-def unpin(tensor: Tensor) -> None:
-    torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
+def unpin(address: int) -> None:
+    torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def empty_pinned_cache() -> None:
+    torch._C._host_emptyCache()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Makes readers take a value from elsewhere: from a copy, or from computing it again."""
+"""Makes readers take a value from elsewhere: from a copy, from computing it again, or from its first draw."""
 
 import operator
 from collections.abc import Callable
@@ -68,3 +68,25 @@ def recompute(graph: fx.Graph, chosen: set[fx.Node]) -> None:
         return copies[value, segment]
 
     reroute(graph, chosen, again)
+
+
+def share_draws(graph: fx.Graph, place_of: Callable[[fx.Node], object]) -> bool:
+    """A seed gives the same numbers only on one device and for the same rows. Returns whether it changed the graph.
+
+    Where a random op's recomputation has another place than the op, its readers get the op's own result.
+    """
+    apart = {node: first for node, first in ir.repeated_draws(graph).items() if place_of(node) != place_of(first)}
+    for node, first in apart.items():
+        parts = {user.args[1]: user for user in first.users if user.target is operator.getitem}
+        for part in [user for user in node.users if user.target is operator.getitem]:
+            if part.args[1] not in parts:
+                own = {key: part.meta[key] for key in ("val", "layout", "size", "work") if key in part.meta}
+                where = {"device": first.meta["device"]} if "device" in first.meta else {}
+                with graph.inserting_after(first):
+                    picked = ir.add_node(graph, operator.getitem, (first, part.args[1]), first, **own, **where)
+                parts[part.args[1]] = picked
+            part.replace_all_uses_with(parts[part.args[1]])
+        node.replace_all_uses_with(first)
+    if apart:
+        ir.remove_unused(graph)
+    return bool(apart)

@@ -8,7 +8,7 @@ from torch import nn
 
 import fxplace
 from tests.support import zoo
-from tests.support.harness import COSTS, training
+from tests.support.harness import COSTS, on_host, training
 
 GPU = "cuda:0"
 OTHER = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"
@@ -16,6 +16,13 @@ OTHER = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"
 
 def compiled(step, devices=(GPU,), **settings):
     return fxplace.compile(step, devices=list(dict.fromkeys(devices)), **{"cost_model": COSTS, **settings})
+
+
+def trained(world, batches, **settings):
+    """The results and the model after these batches. With any `settings`, the step is compiled."""
+    step = compiled(world.step, **settings) if settings else world.step
+    torch.manual_seed(1)
+    return on_host([[step(*batch) for batch in batches], world.model])
 
 
 def empty_gpus():

@@ -60,15 +60,18 @@ def assert_same(actual, expected, path="value", **tolerance):
         assert actual == expected, path
 
 
-def against_eager(build, batches, between=None, tolerance=None, **settings):
+def against_eager(build, batches, between=None, tolerance=None, eager_on=None, **settings):
     """`build()` returns a namespace with a `step` and its state. `between(world, call)` runs before each call.
 
     Compares results, arguments and state after every call. Returns the compiled side, whose `step` is compiled.
+    With `eager_on`, both models and their batches start on that device, so that both draw from its generator.
     """
     worlds = []
     for _ in range(2):
         torch.manual_seed(0)
         worlds.append(build())
+        if eager_on:
+            worlds[-1].model.to(eager_on)
     placed = worlds[1]
     models = settings.pop("models", None)
     placed.step = compiled(placed.step, models=models and {name: getattr(placed, name) for name in models}, **settings)
@@ -77,7 +80,7 @@ def against_eager(build, batches, between=None, tolerance=None, **settings):
         for world in worlds:
             if between:
                 between(world, call)
-            arguments = copy.deepcopy(batch)
+            arguments = tuple(each.to(eager_on, copy=True) for each in batch) if eager_on else copy.deepcopy(batch)
             torch.manual_seed(call)
             result = world.step(*arguments)
             grads = [each.grad for each in arguments if isinstance(each, torch.Tensor)]

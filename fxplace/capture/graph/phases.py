@@ -1,5 +1,6 @@
 """Gives each node of the joint graph its phase, module, source line and unit."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 from torch import fx, nn
@@ -10,15 +11,20 @@ from fxplace.core import ir
 from fxplace.core.script import Slot
 
 
-def share_repeated_draws(graph: fx.Graph) -> None:
-    """Make a checkpoint's recomputation reuse the forward's random numbers."""
-    first: dict[tuple[int, object], fx.Node] = {}
-    for node in list(graph.nodes):
-        if ir.is_random(node) and node.meta["tag"].draw is not None:
-            original = first.setdefault((node.meta["tag"].draw, node.target), node)
-            if original is not node and node.meta["tag"].is_backward:
-                node.replace_all_uses_with(original)
-                graph.erase_node(node)
+def number_draws(graph: fx.Graph) -> None:
+    """Give each random op its `draw`. A checkpoint's recomputation takes that of the forward op which it repeats."""
+    firsts: dict[tuple[int, object], fx.Node] = {}
+    numbers = itertools.count()
+    for node in filter(ir.is_random, ir.values(graph)):
+        tag: Tag = node.meta["tag"]
+        first = node if tag.draw is None else firsts.setdefault((tag.draw, node.target), node)
+        if first is not node and tag.is_backward:
+            node.meta["draw"] = first.meta["draw"]
+            graph.output_node().replace_input_with(node, first)  # It does not move the generator on.
+        else:
+            node.meta["draw"] = next(numbers)
+        if tag.is_meant_for_host:
+            node.meta["is_drawn_on_host"] = True
 
 
 def label_nodes(

@@ -43,6 +43,7 @@ class Tag:
     """The autograd node that a forward op makes, or that a backward op works for."""
     draw: int | None = None
     """For a random op, its position in the step's sequence of draws. Checkpointing repeats positions."""
+    is_meant_for_host: bool = False
     conditions_before: int = 0
     callers: tuple[nn.Module, ...] = ()
     """The modules around `module`, the innermost first."""
@@ -173,6 +174,7 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         tag = replace(
             tag,
             callers=tuple(modules[1:]) if modules else tag.callers,
+            is_meant_for_host=self._recorder.is_making_host_tensor,
             conditions_before=self._recorder.condition_count,
             draw=self._next_draw(op, args, kwargs, tag),
         )

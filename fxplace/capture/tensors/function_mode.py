@@ -74,7 +74,9 @@ class FunctionMode(TorchFunctionMode):
         self.has_spent_history |= is_last_backward or function in (Tensor.backward, torch.autograd.backward)
         self.has_hooked |= function is Tensor.register_hook
         if function in self._handlers:
+            self._recorder.is_making_host_tensor = False
             return self._handlers[function](*args, **kwargs)
+        self._recorder.is_making_host_tensor = self._device.type != "cpu" and _makes_host_tensor(function, kwargs)
         if (function in torch_compat.factory_functions() or "device" in kwargs) and str(kwargs.get("device")) != "meta":
             kwargs = {**kwargs, "device": self._device}
         if function is torch.zeros:  # An RNN sizes its first state by a packed sequence's first batch.
@@ -205,6 +207,12 @@ class FunctionMode(TorchFunctionMode):
         if any(convert(tensor) is not tensor for tensor in (*module.parameters(), *module.buffers())):
             self._recorder.refuse("the step changes a module's dtype or layout", "Convert it once, outside the step.")
         return module
+
+
+def _makes_host_tensor(function: Any, kwargs: dict[str, Any]) -> bool:
+    if function not in torch_compat.factory_functions():
+        return False
+    return str(torch_compat.default_device() if kwargs.get("device") is None else kwargs["device"]) == "cpu"
 
 
 def _is_asked_by_torch() -> bool:

@@ -164,7 +164,8 @@ def test_a_random_branch_draws_as_eager_does_on_one_device():
     def loss(model, x, y):
         return regression(model, F.dropout(x) if torch.rand(()) < 0.5 else x, y)
 
-    assert len(against_eager(lambda: training(mlp(4, 4), loss), BATCHES, devices=[A], microbatches=1).step.plans) == 2
+    placed = against_eager(lambda: training(mlp(4, 4), loss), BATCHES, eager_on=A, devices=[A], microbatches=1)
+    assert len(placed.step.plans) == 2
 
 
 @pytest.mark.parametrize(

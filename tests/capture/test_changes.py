@@ -416,3 +416,12 @@ def test_a_compiled_step_inside_another_is_ordinary_code():
         return SimpleNamespace(**vars(world) | {"step": lambda x, y: inner(x, y)[0] + inner(y, x)[0]})
 
     against_eager(build, BATCHES[:2], devices=["cpu"])
+
+
+def test_a_step_under_a_context_manager_that_is_a_decorator():
+    def build():
+        world = training(mlp(4, 4), regression)
+        world.step = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)(world.step)
+        return world
+
+    assert len(against_eager(build, random_batches((6, 4), (6, 4))).step.plans) == 1

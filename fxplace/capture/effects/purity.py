@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fxplace.capture.guards import Held
-from fxplace.capture.python.authorship import Author, asker, author_of_frame
+from fxplace.capture.python.authorship import Author, asker, author_of_frame, step_frames
 from fxplace.capture.python.bytecode import first_mention
 from fxplace.capture.python.state_tracker import StateTracker, content_of
 from fxplace.capture.stand_ins import texts
@@ -73,7 +73,7 @@ class Purity:
             if name == "get" and asker(frame) is Author.USER:
                 self._tracker.guards.keys.append((owner.name, lambda: Held(owner.get(None))))
                 self._tracker.watch_value(owner.name, functools.partial(_same, owner.get(None)))
-        elif not _is_pure(function) and asker(frame) is Author.USER:
+        elif not _is_pure(function) and asker(frame) is Author.USER and not _shows_a_warning(frame):
             self._refuse(f"the step calls `{name}`, which would happen only once", _WAY_OUT)
 
     def check_baked(self) -> None:
@@ -84,6 +84,11 @@ class Purity:
                 lines = tracker.writers.methods.get(id(value), {}).values()
                 line = next(iter(lines), None) or first_mention(tracker.executed, name)
                 self._refuse(f"the step changes `{name}`, which would happen only once", _WAY_OUT, line)
+
+
+def _shows_a_warning(frame: FrameType) -> bool:
+    """One that torch raises from C++ has no frame of torch's to tell it from the step's own output."""
+    return any(each.f_code.co_name == "_showwarnmsg" for each in step_frames(frame))
 
 
 def _is_pure(function: Any) -> bool:

@@ -158,6 +158,8 @@ class Discovery:
             lookup = containers.own_lookup(type(owner))
             tracked.has_own_lookup = lookup is not None
             is_opaque = not can_see_reads or (lookup and author_of_module(lookup.__module__) is Author.USER)
+            if type(owner).__module__ == "contextlib":  # As a decorator, it makes a new generator for each call.
+                tracked.touched.add("gen")
             if is_opaque and hasattr(owner, "__dict__"):
                 self._touch_all(tracked)
         return tracked
@@ -176,7 +178,7 @@ class Discovery:
 
     def _watch_class(self, kind: type) -> bool:
         """False for a class of Python's or of an extension that cannot be patched."""
-        if issubclass(kind, threading.local):
+        if issubclass(kind, threading.local) or kind.__module__ == "contextlib":  # The patches use contextlib too.
             return False
         if kind not in self._patched and (kind in _ALWAYS_WATCHED or not issubclass(kind, _ALWAYS_WATCHED)):
             try:

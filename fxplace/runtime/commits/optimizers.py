@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from fxplace.core import torch_compat
 from fxplace.core.script import Bindings, Call
 from fxplace.core.stock_optimizers import leaves_kernel_open, treats_parameters_apart
+from fxplace.runtime.downloads import WaitingForDownloads
+from fxplace.runtime.spread_updates import AcrossDevices
 
 
 def make_call(call: Call, bindings: Bindings) -> None:
@@ -24,11 +25,13 @@ def make_call(call: Call, bindings: Bindings) -> None:
     with contextlib.ExitStack() as stack:
         stack.enter_context(local_only(parameters))
         stack.enter_context(_fused_on_host(call.optimizer))
-        if (
-            not treats_parameters_apart(call.optimizer)
-            and len({each.device for each in parameters if not each.is_meta}) > 1
-        ):
-            stack.enter_context(_AcrossDevices())  # type: ignore[no-untyped-call]
+        settings = (each for group in call.optimizer.param_groups for each in group.values())
+        scalars = {each.device for each in settings if isinstance(each, Tensor) and not each.is_cpu}
+        if scalars or not treats_parameters_apart(call.optimizer):
+            devices = scalars | {each.device for each in parameters if not each.is_meta}
+            if len(devices) > 1:
+                stack.enter_context(AcrossDevices())  # type: ignore[no-untyped-call]
+                stack.enter_context(WaitingForDownloads())
         method(*args, **kwargs)
 
 
@@ -72,20 +75,3 @@ def _suits_fused_kernel(parameters: list[Tensor], state: dict[Tensor, Any]) -> b
         return kinds <= {(True, torch.float32)} and all(map(Tensor.is_contiguous, tensors))
     except TypeError:  # The user keeps something of their own in the state.
         return False
-
-
-class _AcrossDevices(torch_compat.TorchDispatchMode):
-    """Lets an optimizer mix tensors of several devices, as one that takes a global norm does."""
-
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = [each for each in torch_compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        if len({each.device for each in tensors}) > 1 and not op.__name__.startswith(
-            ("_foreach", "_fused", "_amp", "copy_")
-        ):
-            written = (
-                (kwargs or {}).get("out", tensors[0])
-                if torch_compat.schema_of(op).is_mutable
-                else max(tensors, key=Tensor.numel)
-            )
-            args, kwargs = torch_compat.tree_map_only(Tensor, lambda each: each.to(written.device), (args, kwargs))
-        return op(*args, **(kwargs or {}))

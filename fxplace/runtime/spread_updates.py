@@ -1,0 +1,75 @@
+"""Makes torch's optimizers and scaler give one device's result on parameters that lie on several, or on the host."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxplace.core import torch_compat
+from fxplace.runtime.downloads import WaitingForDownloads
+
+
+class AcrossDevices(torch_compat.TorchDispatchMode):
+    """Lets an optimizer mix tensors of several devices: for a global norm, or with its learning rate on one GPU."""
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [each for each in torch_compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        if len({each.device for each in tensors}) <= 1 or op.__name__.startswith(("_amp", "copy_")):
+            return op(*args, **kwargs)
+        if op.__name__.startswith(("_foreach", "_fused")):  # Their lists are in step. Only a scalar has to follow.
+            follow = functools.partial(_scalar_on, tensors[0].device)
+            return op(*map(follow, args), **{name: follow(each) for name, each in kwargs.items()})
+        is_mutable = torch_compat.schema_of(op).is_mutable
+        written = kwargs.get("out", tensors[0]) if is_mutable else max(tensors, key=Tensor.numel)
+        args, kwargs = torch_compat.tree_map_only(Tensor, lambda each: each.to(written.device), (args, kwargs))
+        return op(*args, **kwargs)
+
+
+def _scalar_on(device: torch.device, value: Any) -> Any:
+    return value.to(device) if isinstance(value, Tensor) and not value.is_cpu and value.dim() == 0 else value
+
+
+@functools.cache
+def mend_torch() -> None:
+    """From now on in this process, since a trainer calls its scaler and its optimizer where no step sees them."""
+    wrappers: list[tuple[Sequence[tuple[Any, str]], Callable[..., Any]]] = [
+        (torch_compat.SCALER_FETCHES, _fetch),
+        ([torch_compat.UNSCALING], _unscale),
+        (torch_compat.FETCHING_UPDATES, _update),
+    ]
+    with torch_compat.ONE_TRACE_AT_A_TIME:
+        for places, wrapper in wrappers:
+            for owner, name in places:
+                setattr(owner, name, _wrapped(getattr(owner, name), wrapper))
+
+
+def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def mended(*args: Any, **kwargs: Any) -> Any:
+        is_real = not (torch.compiler.is_compiling() or torch_compat.is_tracing())
+        return wrapper(original, *args, **kwargs) if is_real else original(*args, **kwargs)
+
+    return mended
+
+
+def _fetch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with WaitingForDownloads():
+        return original(*args, **kwargs)
+
+
+def _unscale(original: Callable[..., Any], scaler: Any, optimizer: Any, inverse: Tensor, *rest: Any) -> Any:
+    """One overflow flag, beside the scale. torch adds the devices' flags up, and a fused kernel skips only on 1."""
+    flags = [each.to(inverse.device) for each in original(scaler, optimizer, inverse, *rest).values()]
+    return {inverse.device: functools.reduce(torch.maximum, flags)} if flags else {}
+
+
+def _update(original: Callable[..., Any], parameters: Sequence[Tensor], *args: Any, **settings: Any) -> Any:
+    """The rate, the scale and the overflow flag may lie on a GPU."""
+    scalars = {each.device for each in settings.values() if isinstance(each, Tensor) and not each.is_cpu}
+    if not scalars or len(scalars | {each.device for each in parameters}) == 1:
+        return original(parameters, *args, **settings)
+    with AcrossDevices(), WaitingForDownloads():  # type: ignore[no-untyped-call]
+        return original(parameters, *args, **settings)

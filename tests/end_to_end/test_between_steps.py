@@ -2,9 +2,11 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fxplace
@@ -129,3 +131,51 @@ def test_a_cell_can_be_run_again_with_another_placement():
     assert world.model[0].weight.device == torch.device(C)
     with pytest.raises(fxplace.PlacementError, match="Delete the step"):
         compiled(world.step, placement=HALVES)(*BATCHES[0])
+
+
+class TestValidationInATrainer:
+    """In evaluation mode, code outside any module may use the weights of a step that returns its loss."""
+
+    @pytest.fixture
+    def models(self):
+        eager = mlp(4, 4, 4)
+        eager.register_buffer("scale", torch.rand(4))
+        placed = copy.deepcopy(eager)
+        self.step = compiled(lambda x, y: regression(placed, x * placed.scale, y), placement=HALVES)
+        self.step(*BATCHES[0]).backward()
+        return placed.eval(), eager.eval()
+
+    @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+    def test_any_weight_or_buffer_can_be_used(self, models, mode):
+        def validate(model, x=BATCHES[0][0]):
+            norm = sum(each.square().sum() for each in model.parameters())
+            return [model(x - model.scale) @ model[0].weight.T, x / norm, F.linear(x, F.normalize(model[2].weight))]
+
+        with mode():
+            torch.testing.assert_close(*map(validate, models))
+
+    def test_what_is_kept_of_the_model_is_plain(self, models):
+        placed = models[0]
+        for tensors in (placed.state_dict().values(), plain_state(copy.deepcopy(placed)), [placed[0].weight.grad]):
+            assert {type(each) for each in tensors} <= {torch.Tensor, nn.Parameter}
+        assert "_Following" not in repr(plain_state(placed))
+        self.step.gather()
+        assert b"fxplace.runtime" not in pickle.dumps(placed)
+
+    @pytest.mark.parametrize("end", ["train", "step", "gather"])
+    def test_the_tensors_get_their_own_classes_back(self, models, end):
+        placed = models[0]
+        before = plain_state(placed)
+        {"train": placed.train, "step": lambda: self.step(*BATCHES[1]), "gather": self.step.gather}[end]()
+        assert all(old is new for old, new in zip(before, plain_state(placed), strict=True))
+        assert [type(each) for each in before] == [type(each) for each in plain_state(models[1])]
+
+    def test_the_model_can_be_loaded_and_moved(self, models):
+        placed, eager = models
+        placed.load_state_dict({name: 2 * each for name, each in eager.state_dict().items()})
+        assert_same(on_host(placed[0].weight), on_host(2 * eager[0].weight))
+        assert {each.device.type for each in plain_state(placed.to("cpu"))} == {"cpu"}
+
+
+def plain_state(model):
+    return [*model.parameters(), *model.buffers()]

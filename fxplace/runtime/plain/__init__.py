@@ -1,0 +1,1 @@
+"""Keeps a placed model usable in plain PyTorch, for evaluation and `generate`: values follow the weights."""

@@ -1,7 +1,4 @@
-"""Holds CUDA's caching allocator to the user's budget while a plan's tasks run.
-
-Left alone, it reserves a new block whenever no cached one fits. Under a cap, it first gives its idle blocks back.
-"""
+"""Holds CUDA's caching allocator to the user's budget while a plan's tasks run."""
 
 import contextlib
 import warnings
@@ -10,6 +7,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from fxplace.config.devices import device_of
+from fxplace.core.machine.allocator import reserving_at_most
 
 
 class AllocatorCap:
@@ -23,10 +21,7 @@ class AllocatorCap:
             for name in self._budgets.keys() & resident.keys():
                 device = device_of(name).torch
                 others = max(0.0, torch.cuda.memory_allocated(device) - resident[name])
-                share = (self._budgets[name] + others) / torch.cuda.get_device_properties(device).total_memory
-                if share < (before := torch.cuda.get_per_process_memory_fraction(device)):
-                    stack.callback(torch.cuda.set_per_process_memory_fraction, before, device)
-                    torch.cuda.set_per_process_memory_fraction(share, device)
+                stack.enter_context(reserving_at_most(device, self._budgets[name] + others))
             yield
 
     def lift(self) -> bool:

@@ -77,7 +77,7 @@ class SingleProcess(Cluster):
         return contextlib.nullcontext()
 
     def costs(self, given: Costs | None, progress: Callable[[str], None]) -> Costs:
-        return given or Costs("measured", *measure_machine(self._options.devices, progress))
+        return given or measure_machine(self._options.devices, progress, self._options.memory)
 
     def all_gather(self, value: Any) -> list[Any]:
         return [value]

@@ -8,16 +8,20 @@ copy. With `record_stream`, freed blocks would stay unusable for as long as the 
 """
 
 import contextlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fxplace.core.machine.streams import current_stream, has_streams
-from fxplace.runtime.pinned_pool import PinnedPool
+from fxplace.core.sizes import without_repeats
+from fxplace.runtime.pinned_pool import PinnedPool, PinnedPools
 
 Bundles = list[tuple[Any, ...]]
+Pools = Sequence[PinnedPool | None]
+"""For each value of a copy to the host, where its pinned memory comes from. None leaves that to torch."""
 
 
 class InFlight(NamedTuple):
@@ -36,7 +40,7 @@ class BlockingRoute:
     def depart(self, bundles: Bundles) -> InFlight:
         return InFlight(bundles, None)
 
-    def fetch(self, departed: InFlight, is_offload: bool = False) -> tuple[InFlight, InFlight]:
+    def fetch(self, departed: InFlight, pools: Pools = ()) -> tuple[InFlight, InFlight]:
         """Start the copy. Returns what the target must `land`, and what the source must `release`."""
         copies = self._map(lambda value: value.to(self._target), departed.bundles)
         return InFlight(copies, None), departed
@@ -50,10 +54,13 @@ class BlockingRoute:
     def finish(self) -> None:
         pass
 
+    def _travels(self, value: Any) -> bool:
+        """Fused attention keeps its seed on the host, whichever device it runs on."""
+        return isinstance(value, Tensor) and value.device == self._source
+
     def _map(self, copy: Callable[[Tensor], Tensor], bundles: Bundles) -> Bundles:
         def moved(value: Any) -> Any:
-            # Fused attention keeps its seed on the host, whichever device it runs on.
-            if not isinstance(value, Tensor) or value.device != self._source:
+            if not self._travels(value):
                 return value
             if 0 not in value.stride():
                 return copy(value)
@@ -63,9 +70,9 @@ class BlockingRoute:
 
 
 class Route(BlockingRoute):
-    def __init__(self, source: torch.device, target: torch.device, pool: PinnedPool) -> None:
+    def __init__(self, source: torch.device, target: torch.device, pools: PinnedPools) -> None:
         super().__init__(source, target)
-        self._pool = pool
+        self._pools = pools
         self._streams = {
             device: torch.get_device_module(device).Stream(device)
             for device in (source, target)
@@ -76,14 +83,11 @@ class Route(BlockingRoute):
     def depart(self, bundles: Bundles) -> InFlight:
         return InFlight(bundles, current_stream(self._source).record_event())
 
-    def fetch(self, departed: InFlight, is_offload: bool = False) -> tuple[InFlight, InFlight]:
+    def fetch(self, departed: InFlight, pools: Pools = ()) -> tuple[InFlight, InFlight]:
         if departed.event is not None:
             self._streams[self._source].wait_event(departed.event)
         if self._target.type == "cpu":
-            side = self._streams[self._source]
-            with side:
-                copies = self._map(self._offload if is_offload else self._download, departed.bundles)
-            done = side.record_event()
+            copies, done = self._copy_to_host(departed.bundles, pools)
         else:
             copies, done = self._copy_to_device(departed.bundles)
         return InFlight(copies, done), InFlight(departed.bundles, done)
@@ -106,13 +110,23 @@ class Route(BlockingRoute):
             self._last_upload.synchronize()
             self._last_upload = None
 
-    def _download(self, value: Tensor) -> Tensor:
-        return value.to(self._target, non_blocking=True)
+    def _copy_to_host(self, bundles: Bundles, pools: Pools) -> tuple[Bundles, Any]:
+        values, side = itertools.chain.from_iterable(bundles), self._streams[self._source]
+        remaining = (pool for value, pool in zip(values, pools, strict=False) if self._travels(value))
+        pooled: list[tuple[PinnedPool, Tensor]] = []
 
-    def _offload(self, value: Tensor) -> Tensor:
-        if self._source.type != "cuda":
-            return self._download(value)
-        return self._pool.empty_like(value, self._streams[self._source]).copy_(value, non_blocking=True)
+        def download(value: Tensor) -> Tensor:
+            if (pool := next(remaining, None)) is None:
+                return value.to(self._target, non_blocking=True)
+            pooled.append((pool, copy := pool.empty_like(value, side)))
+            return copy.copy_(value, non_blocking=True)
+
+        with side:
+            copies = self._map(download, bundles)
+        done = side.record_event()
+        for pool, copy in pooled:
+            pool.note_copy(copy, done)
+        return copies, done
 
     def _copy_to_device(self, bundles: Bundles) -> tuple[Bundles, Any]:
         pairs: list[tuple[Tensor, Tensor]] = []
@@ -130,16 +144,13 @@ class Route(BlockingRoute):
                 copy.copy_(value, non_blocking=True)
         done = side.record_event()
         for value, _ in pairs if self._source.type == "cpu" else ():
-            if not self._pool.note_reader(value, done):
+            self._pools.state.note_copy(value, done)
+            # Pageable memory has been staged by now, and no one else can write to an activation.
+            if not self._pools.activations.note_copy(value, done) and value.is_pinned():
                 self._last_upload = done
         return copies, done
 
 
-def route_between(source: torch.device, target: torch.device, pool: PinnedPool) -> BlockingRoute:
+def route_between(source: torch.device, target: torch.device, pools: PinnedPools) -> BlockingRoute:
     can_overlap = all(each.type == "cpu" or has_streams(each) for each in (source, target))
-    return Route(source, target, pool) if can_overlap else BlockingRoute(source, target)
-
-
-def without_repeats(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """Narrow each expanded dimension to one element."""
-    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)]
+    return Route(source, target, pools) if can_overlap else BlockingRoute(source, target)

@@ -19,7 +19,7 @@ from fxplace.core.script import UNKNOWN, Bindings, Call, Commit, HeldLoss, Read,
 from fxplace.core.sizes import Extent, Values, memory_order, value_of
 from fxplace.errors import CaptureError, FxplaceError
 from fxplace.planning.compiled_plan import CompiledPlan
-from fxplace.runtime import held_gradients
+from fxplace.runtime import held_gradients, spread_updates
 from fxplace.runtime.commits import optimizers
 from fxplace.runtime.commits.apply import detect_anomaly, swaps_for_call, swaps_for_writes, write_back
 from fxplace.runtime.commits.rollback import Miss, Rollback
@@ -44,6 +44,9 @@ class Executable:
         self._modules = modules
         session.cluster.admit(self._placement, modules)
         local = [name for name in plan.options.devices if session.owns(name)]
+        self._has_accelerator = not all(device_of(name).is_host for name in local)
+        if self._has_accelerator:
+            spread_updates.mend_torch()
         cores = torch.get_num_threads()
         self._threads = {
             name: cores if plan.strategy.has_all_cores else host_threads(name, local, cores) for name in local
@@ -95,8 +98,12 @@ class Executable:
     def _begin(self, bindings: Bindings, rollback: Rollback) -> int:
         """Bring the state to its homes. Returns the call's seed."""
         moves = self._placement.moves(bindings)
-        if moves and (self._session.rank is not None or self._placement.spreads(moves)):
-            self._session.follow(self._modules)
+        if moves:
+            self._placement.require_optimizers_can_run(bindings)
+            # Weights that stay on the host need it too, for the trainer's autocast to reach them.
+            is_in_a_trainer = self._script.loss is not None and self._has_accelerator
+            if is_in_a_trainer or self._session.rank is not None or self._placement.spreads(moves):
+                self._session.follow(self._modules, is_in_a_trainer)
         seed = self._session.cluster.begin(self._placement, bindings, moves, rollback.seed() if self._is_seeded else 0)
         self._placement.settle(moves)
         if self._is_random and not self._is_seeded and (self._last_check >= 0 or self._depends_on_scale):

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import fx
 
 from fxplace.codegen.lower import TaskFunction
-from fxplace.codegen.rng import derive
+from fxplace.codegen.rng import Draws, FirstDraws, derive
 from fxplace.codegen.specialize import Specialization, Variant
 from fxplace.config.devices import device_of, shares_memory
 from fxplace.core import ir, torch_compat
@@ -19,7 +20,11 @@ from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.schedule.instructions import Instruction, Key
 from fxplace.planning.schedule.unroll import Leg, TaskInstance
 from fxplace.runtime.copies import BlockingRoute, Bundles, InFlight, route_between
+from fxplace.runtime.pinned_pool import PinnedPool
 from fxplace.runtime.session import Session
+
+_HANDED_ON = (ir.store, ir.update, ir.accumulate, ir.total)
+"""The ops whose operand's memory may end up with the user."""
 
 
 @dataclass
@@ -32,6 +37,7 @@ class CallState:
     stored: dict[int, Any]
     stored_rows: dict[int, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
     """By key and micro-batch, the values of which this rank gets its own rows."""
+    first_draws: dict[int | None, FirstDraws] = field(default_factory=lambda: defaultdict(dict))
 
 
 Functions = dict[tuple[int, Variant, tuple[int, ...]], TaskFunction]
@@ -153,6 +159,7 @@ class _Operations:
         self._routes = routes
         self._rows = ir.micro_rows(plan.batch, plan.strategy.microbatches)
         self._functions = functions
+        self._repeated_draws = frozenset(node.meta["draw"] for node in ir.repeated_draws(plan.graph))
 
     def of(self, instruction: Instruction) -> Operation:
         instance = instruction.instance
@@ -168,7 +175,7 @@ class _Operations:
         ends = (instance.source, instance.device)
         if ends not in self._routes:
             source, target = (device_of(name).torch for name in ends)
-            self._routes[ends] = route_between(source, target, self._session.pinned_pool)
+            self._routes[ends] = route_between(source, target, self._session.pinned_pools)
         return self._copy(instruction, self._routes[ends], prepare)
 
     def _copy(self, instruction: Instruction, route: BlockingRoute, prepare: Prepare) -> Operation:
@@ -180,11 +187,18 @@ class _Operations:
             return lambda inputs, call: route.release(inputs[0]) or ()  # type: ignore[func-returns-value]
         if device_of(instruction.instance.source).is_host:
             return lambda inputs, call: route.fetch(InFlight(prepare(inputs, call), None))[:1]
-        copied = [
-            node for node in self._plan.tasks.tasks[instruction.instance.task].nodes if node.target is ir.transfer
-        ]
-        is_offload = bool(copied) and all(user.target is ir.offload for node in copied for user in node.users)
-        return lambda inputs, call: route.fetch(inputs[0], is_offload)
+        instance, bundles = instruction.instance, self._plan.tasks.bundles
+        is_pinned = (device_of(instance.source).type, device_of(instance.device).type) == ("cuda", "cpu")
+        pools = [self._pool_for(node) for each in instance.moved if is_pinned for node in bundles[each.bundle].values]
+        return lambda inputs, call: route.fetch(inputs[0], pools)
+
+    def _pool_for(self, download: fx.Node) -> PinnedPool | None:
+        """A result is left to torch, which sees the copies that the user makes of it, and lets it be kept for long."""
+        readers, pools = ir.readers_of(download), self._session.pinned_pools
+        if download.target is ir.transfer and not any(each.target in _HANDED_ON for each in readers):
+            return pools.activations
+        is_result = any(each.target is ir.store and each.meta["slot"] is None for each in readers)
+        return None if is_result or ir.symbols_of(download) else pools.state
 
     def _exchange(self, instruction: Instruction) -> Operation:
         instance = instruction.instance
@@ -200,14 +214,15 @@ class _Operations:
         if instance.kind == "relay":
             return lambda bundles, call: list(bundles)
         function, microbatch = self._function(instance, instance.source), instance.microbatch
-        return lambda bundles, call: function(list(bundles), call.extents[microbatch], 0)[0]
+        return lambda bundles, call: function(list(bundles), call.extents[microbatch], Draws(0, {}))[0]
 
     def _compute(self, instance: TaskInstance) -> Operation:
         function, microbatch = self._function(instance, instance.device), instance.microbatch
         part = -1 if microbatch is None else microbatch
 
         def compute(inputs: list[Any], call: CallState) -> Sequence[Any]:
-            bundles, stored = function(inputs, call.extents[microbatch], call.seed and derive(call.seed, part))
+            draws = Draws(call.seed and derive(call.seed, part), call.first_draws[microbatch])
+            bundles, stored = function(inputs, call.extents[microbatch], draws)
             if microbatch is None:
                 call.stored.update(stored)
             else:
@@ -229,6 +244,7 @@ class _Operations:
             plan.batch_size,
             is_first=instance.is_first or not any(bundles[bundle].kind == "running" for bundle in task.outputs),
             is_seeded=not plan.keeps_eager_draws,
+            repeated_draws=self._repeated_draws,
             threads=self._threads.get(device, 1),
             is_budgeted=device in plan.options.memory,
         )

@@ -16,14 +16,15 @@ from fxplace.core.homes import enrol, home_of
 from fxplace.core.machine.trace_target import TraceTarget, kind_of, native_device, trace_targets
 from fxplace.core.script import Bindings, Script
 from fxplace.planning.costs import Costs
-from fxplace.runtime import plain_calls, state
+from fxplace.runtime import state
 from fxplace.runtime.allocator_cap import AllocatorCap
 from fxplace.runtime.cluster import Cluster, SingleProcess
-from fxplace.runtime.pinned_pool import PinnedPool
+from fxplace.runtime.pinned_pool import PinnedPools
+from fxplace.runtime.plain import calls, validation
 from fxplace.runtime.workers import Workers
 
-_OUTSIDE_THE_ALLOCATOR = 2**30
-"""Bytes that a default budget leaves on a GPU, for NCCL's buffers and the kernels that CUDA loads on first use."""
+_OUTSIDE_THE_ALLOCATOR = 2**29
+"""Bytes that a default budget leaves on a GPU, for the kernels that CUDA loads on first use."""
 
 
 class Session:
@@ -37,7 +38,7 @@ class Session:
         # Ranks cannot start a call again alone, so for them the plan's headroom must do.
         self.allocator_cap = AllocatorCap({} if options.is_distributed else options.memory)
         self.backend = Backend(options.backend)
-        self.pinned_pool = PinnedPool()
+        self.pinned_pools = PinnedPools()
         self.cluster: Cluster = SingleProcess(options)
         self.placed: dict[int, Tensor] = {}
         """By `id`, the tensors that `gather` must bring back."""
@@ -118,11 +119,17 @@ class Session:
             room -= min(_OUTSIDE_THE_ALLOCATOR, room // 8)
         return max(1, room // sum(shares_memory(name, other) for other in self.options.devices))
 
-    def follow(self, modules: Sequence[nn.Module]) -> None:
-        """Keep these callable in plain PyTorch."""
+    def follow(self, modules: Sequence[nn.Module], is_in_a_trainer: bool) -> None:
+        """Keep these usable in plain PyTorch."""
         self._followed |= dict.fromkeys(modules)
-        plain_calls.install(modules)
+        device_types = {"cpu", *(device_of(name).type for name in self.options.devices if self.owns(name))}
+        calls.install(modules, device_types)
+        if is_in_a_trainer:
+            validation.watch(modules, device_types)
 
     def gather(self, device: torch.device, rank: int | None) -> None:
+        validation.end()
         self.cluster.gather(list(self.placed.values()), device, rank)
-        plain_calls.uninstall(each for each in self._followed if not any(map(home_of, plain_calls.state_of(each))))
+        gathered = [each for each in self._followed if not any(map(home_of, calls.state_of(each)))]
+        calls.uninstall(gathered)
+        validation.stop_watching(gathered)

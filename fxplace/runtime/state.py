@@ -13,6 +13,7 @@ from fxplace.core.homes import may_live_on
 from fxplace.core.live_optimizers import optimizers_over, parameters_of
 from fxplace.core.script import Bindings
 from fxplace.planning.compiled_plan import CompiledPlan
+from fxplace.runtime.pinned_pool import pinned_like
 
 _optimizers: "weakref.WeakKeyDictionary[Optimizer, None]" = weakref.WeakKeyDictionary()
 """Every optimizer that a compiled step has used, since any step may be the one that moves its parameters."""
@@ -60,7 +61,7 @@ def pin(tensor: Tensor) -> None:
     """For a weight on the host that a GPU fetches each step. A copy from pageable memory is slow, and blocks."""
     if not tensor.is_pinned():
         with torch.inference_mode(False):
-            torch_compat.replace_data(tensor, torch.empty_like(tensor, pin_memory=True).copy_(tensor.detach()))
+            torch_compat.replace_data(tensor, pinned_like(tensor).copy_(tensor.detach()))
 
 
 def replace(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:

@@ -88,6 +88,21 @@ class StatePlacement:
                     "assign=True)`."
                 )
 
+    def require_optimizers_can_run(self, bindings: Bindings) -> None:
+        """torch would find out only after backward, with a bare assertion."""
+        script, homes = self.plan.script, self.plan.homes
+        optimizers = [*script.outside_optimizers, *(call.optimizer for call in script.calls if call.optimizer)]
+        on_hosts = {id(bindings.tensors[slot]): slot for slot, home in homes.items() if device_of(home).is_host}
+        for optimizer in optimizers:
+            groups = (each for each in optimizer.param_groups if each.get("capturable") and not each.get("fused"))
+            trained = (id(each) for group in groups for each in group["params"] if each.requires_grad)
+            for slot in map(on_hosts.__getitem__, filter(on_hosts.__contains__, trained)):
+                raise PlacementError(
+                    f"{type(optimizer).__name__} has `capturable=True`, which torch supports only on accelerators, and "
+                    f'`{script.slots[slot].name}` is to be updated on "{homes[slot]}". Leave `capturable` out, since '
+                    'the update is never captured, or place "*:update" on a GPU.'
+                )
+
     def settle(self, moves: Sequence[Move]) -> None:
         """Each tensor must already be in the process of its home."""
         self.require_weights([move for move in moves if self._places[move.slot] is not None])

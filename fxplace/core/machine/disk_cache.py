@@ -19,7 +19,7 @@ import torch
 from fxplace.config.files import replace_text
 
 T = TypeVar("T")
-_METHOD = 5
+_METHOD = 6
 """Raised whenever a way of measuring changes, so that old results are not reused."""
 _LOOK_SECONDS = 0.03
 _in_memory: dict[Path, str] = {}

@@ -195,7 +195,8 @@ class StreamExecutable(Executable):
         bindings.copies = {tensor: copy for tensor, copy in carry.current.batch.items() if tensor not in written}
         carry.delayed = {}  # Before the next version is made.
         if not carry.is_last:
-            carry.delayed = copies_of(tensors[slot] for slot in self._script.weight_slots(bindings))
+            weights = (tensors[slot] for slot in self._script.weight_slots(bindings))
+            carry.delayed = copies_of(weights, self._session.pinned_pools.state)
         carry.before_commit()
         if carry.ahead and carry.ahead.executor:
             carry.ahead.executor.replace_values(redirecting(carry.delayed))

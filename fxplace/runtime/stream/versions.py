@@ -7,18 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxplace.runtime.copies import without_repeats
+from fxplace.core.sizes import without_repeats
+from fxplace.runtime.pinned_pool import PinnedPool
 
 Copies = dict[Tensor, Tensor]
 
 
-def copies_of(tensors: Iterable[Tensor]) -> Copies:
-    return {tensor: _copy(tensor.detach()) for tensor in tensors}
+def copies_of(tensors: Iterable[Tensor], pool: PinnedPool | None = None) -> Copies:
+    """`pool` gives the memory for copies of pinned tensors."""
+    return {tensor: _copy(tensor.detach(), pool) for tensor in tensors}
 
 
-def _copy(tensor: Tensor) -> Tensor:
+def _copy(tensor: Tensor, pool: PinnedPool | None) -> Tensor:
     """With the same strides, which the plan was made for."""
     strides, is_pinned = tensor.stride(), tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned()
+    if is_pinned and pool and torch.empty_like(tensor, device="meta").stride() == strides:
+        return pool.empty_like(tensor).copy_(tensor)
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device, pin_memory=is_pinned)
     if 0 in strides:
         without_repeats(copy, strides).copy_(without_repeats(tensor, strides))

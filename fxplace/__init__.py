@@ -1,6 +1,7 @@
 """Run an unmodified PyTorch training step across devices, with eager's result."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from fxplace.errors import CaptureError, FxplaceError, MemoryBudgetError, MismatchError, PeerError, PlacementError
@@ -30,6 +31,11 @@ __all__ = [
     "effect",
     "on",
 ]
+
+# Only with this does NCCL promise that several communicators on one GPU cannot deadlock. It reads the setting once,
+# and a script under a launcher may use NCCL itself before its first step.
+if "WORLD_SIZE" in os.environ:
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 
 # Imported on first use, so that the solver and the scheduler load without torch, which takes seconds.
 _MODULE_OF = {

@@ -12,11 +12,10 @@ from torch import Tensor, fx
 
 from fxplace.codegen.specialize import local_shape
 from fxplace.core import torch_compat
-from fxplace.core.sizes import ROWS, START, Dim, Extent, dense_strides, evaluator, memory_order
-from fxplace.runtime.copies import Bundles, without_repeats
+from fxplace.core.sizes import ROWS, START, Dim, Extent, dense_strides, evaluator, memory_order, without_repeats
+from fxplace.planning.schedule.pricing import SENT_ALONE
+from fxplace.runtime.copies import Bundles
 
-_SENT_ALONE = 2**18
-"""Bytes. Smaller tensors share a message, which costs a copy and saves a round of latency."""
 _ALIGNMENT = 16
 """Elements. Some kernels need their inputs aligned."""
 
@@ -73,7 +72,7 @@ class Bucket:
         messages: dict[object, _Message] = {}
         for position, item in enumerate(items):
             if item.span:
-                is_alone = item.span * item.dtype.itemsize >= _SENT_ALONE
+                is_alone = item.span * item.dtype.itemsize >= SENT_ALONE
                 message = messages.setdefault(position if is_alone else item.dtype, _Message(item.dtype))
                 if gap := -message.size % _ALIGNMENT:
                     message.add(-gap, [gap])

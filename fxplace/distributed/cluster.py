@@ -1,6 +1,7 @@
 """Keeps the ranks of one step in agreement: on the call, the plan, the state, and whether to commit."""
 
 import contextlib
+import functools
 import itertools
 import sys
 import weakref
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxplace.config.devices import device_of
+from fxplace.config.devices import Devices, device_of
 from fxplace.config.options import Options
 from fxplace.core import torch_compat
 from fxplace.core.checksums import Checksums
@@ -26,6 +27,7 @@ from fxplace.errors import PeerError, PlacementError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.costs import Costs
 from fxplace.planning.placement.workload import Strategy
+from fxplace.planning.schedule.connections import ends_of
 from fxplace.planning.schedule.instructions import COMMUNICATION, Instruction
 from fxplace.runtime import state
 from fxplace.runtime.cluster import Cluster, Exchange
@@ -49,7 +51,7 @@ class RankCluster(Cluster):
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        with self._peers.failing_together():
+        with contextlib.closing(self._messenger), self._peers.failing_together():
             if not self._is_connected:
                 self._peers.connect()
                 self._is_connected = True
@@ -72,7 +74,7 @@ class RankCluster(Cluster):
             self._costs = (
                 Costs.from_json(document, "rank 0")
                 if document
-                else measure_cluster(self._peers, self._options.devices, progress)
+                else measure_cluster(self._peers, self._options, progress)
             )
         return self._costs
 
@@ -94,7 +96,9 @@ class RankCluster(Cluster):
         script, (fingerprint, inputs) = placement.plan.script, self._admitted[placement]
         sizes = abs(hash(tuple(bindings.sizes)))  # Python hashes ints alike in every process.
         crossing = [move for move in moves if _changes_rank(move)]
-        own = [fingerprint ^ sizes, len(crossing) << 1 | placement.is_first, seed]
+        groups = [each for each in placement.plan.nccl_groups if self.rank in map(_rank_of, each)]
+        is_new = placement.is_first or not all(map(self._peers.is_connected, groups))
+        own = [fingerprint ^ sizes, len(crossing) << 1 | is_new, seed]
         table = shared_search.meet(self._peers, own, placement.plan.strategy)
         for rank, theirs in enumerate(table):
             if (theirs[0], theirs[1] >> 1) != (table[0][0], table[0][1] >> 1):
@@ -111,6 +115,7 @@ class RankCluster(Cluster):
             for optimizer in dict.fromkeys(call.optimizer for call in script.calls if call.optimizer):
                 state_transfer.hand_over_stranded_state(self._peers, optimizer)
                 state_dict.watch_optimizer(optimizer)
+        self._peers.claim(groups)
         placement.require_weights([move for move in moves if state_transfer.holder_of(move.tensor) == self.rank])
         for move in moves:
             state_transfer.relocate(self._peers, move.tensor, [_rank_of(move.home)])
@@ -120,22 +125,28 @@ class RankCluster(Cluster):
 
     def _connect_devices(self, plan: CompiledPlan) -> None:
         """Now, while every rank is known to be here. A rank that failed later would leave its peer waiting."""
+        for ends in dict.fromkeys(self._own_exchanges(plan)):
+            if is_direct := ends in plan.nccl_groups:
+                self._peers.connect_gpus(ends)
+            self._peers.wire(ends, is_direct)
+
+    def _own_exchanges(self, plan: CompiledPlan) -> Iterator[Devices]:
         for instruction in itertools.chain.from_iterable(plan.simulation.instructions):
-            instance = instruction.instance
             if instruction.verb in COMMUNICATION and _rank_of(instruction.device) == self.rank:
-                self._peers.wire(instance.members or [instance.source, instance.device])
+                yield ends_of(instruction.instance)
 
     def exchange(self, instruction: Instruction, values: Sequence[Sequence[fx.Node]], plan: CompiledPlan) -> Exchange:
         instance, messenger = instruction.instance, self._messenger
         if instruction.verb == "land":
             return lambda inputs, _: messenger.finish(inputs[0])
-        bucket = bucket_maker(values, plan.batch_size, tuple(plan.sizes))
+        bucket, ends = bucket_maker(values, plan.batch_size, tuple(plan.sizes)), ends_of(instance)
+        wire = functools.partial(self._peers.wire, ends, ends in plan.nccl_groups)
         if instance.members:
             start = messenger.reduce if instruction.verb == "reduce" else messenger.broadcast
-            return lambda inputs, extent: [start(bucket(extent), inputs, instruction.device, instance.members)]
+            return lambda inputs, extent: [start(wire(), bucket(extent), inputs, instruction.device, instance.device)]
         if instruction.verb == "receive":
-            return lambda _, extent: [messenger.receive(bucket(extent), instance.source, instance.device)]
-        return lambda inputs, extent: [messenger.send(bucket(extent), inputs, instance.source, instance.device)]
+            return lambda _, extent: [messenger.receive(wire(), bucket(extent), instance.source, instance.device)]
+        return lambda inputs, extent: [messenger.send(wire(), bucket(extent), inputs, instance.device)]
 
     def barrier(self) -> None:
         self._peers.await_arrivals()

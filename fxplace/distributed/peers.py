@@ -6,7 +6,8 @@ import io
 import os
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from numpy.typing import NDArray
 from fxplace.config.devices import Devices, device_of, is_present
 from fxplace.core import torch_compat
 from fxplace.core.machine.streams import current_stream, selecting
+from fxplace.distributed import communicators
+from fxplace.distributed.communicators import Communicator
 from fxplace.distributed.process_groups import ProcessGroups, give_way
 from fxplace.distributed.watchdog import Watchdog
 from fxplace.errors import PeerError, PlacementError
@@ -52,7 +55,8 @@ class Peers:
         self._everyone = tuple(range(self.size))
         # Every rank connects its steps in the same order, so the count names the same step on each.
         store = torch_compat.store_of(group)
-        store = torch_compat.prefixed(store, f"fxplace/{store.add(f'fxplace/steps of {self.rank}', 1)}")
+        self._group_name, self._number = group.group_name, store.add(f"fxplace/steps of {self.rank}", 1)
+        store = torch_compat.prefixed(store, f"fxplace/{self._number}")
         # Finding the culprit takes a moment too, and the error is due within the timeout.
         grace = min(2.0, timeout / 5)
         self._patience = timeout - 2 * grace
@@ -62,7 +66,9 @@ class Peers:
         ]
         self._gpu_ids: dict[str, str] = {}
         """For each GPU that NCCL can reach, what NCCL knows it by."""
-        self._wires: dict[tuple[str, ...], Wire] = {}
+        self._openings: Counter[Devices] = Counter()
+        self._claimed: list[Communicator] = []
+        self._claims = contextlib.ExitStack()
         self._arrivals: dict[torch.device, Any] = {}
         """For each GPU, an event after the last message that it has received."""
         self._death: str | None = None
@@ -70,7 +76,7 @@ class Peers:
         """For each round of the next barrier, by its distance, the receive and its buffer."""
         # A clone, because a store serves one thread at a time, and connecting blocks it.
         self._watchdog = Watchdog(store.clone(), self.rank, self.size, grace, on_alarm=self._groups.sever)
-        weakref.finalize(self, _close, self._watchdog, self._groups, self._listening, self._wires)
+        weakref.finalize(self, _close, self._watchdog, self._groups, self._listening)
 
     def connect(self) -> None:
         """Wait for every rank to reach its first call."""
@@ -97,6 +103,9 @@ class Peers:
             self.give_up(error)
             self._watchdog.verdict("the other ranks")
             raise
+        finally:
+            self._claimed.clear()
+            self._claims.close()
 
     def give_up(self, error: BaseException | None) -> None:
         self._watchdog.raise_alarm(None if error is None or isinstance(error, _Broken) else self._describe(error))
@@ -118,33 +127,60 @@ class Peers:
             raise _Broken("the other ranks" if peer is None else f"rank {peer}") from error
         self._watchdog.waits.pop()
 
-    def wire(self, devices: Sequence[str]) -> Wire:
-        """Connects on first use, which all of the devices' ranks must reach in the same order."""
-        key = tuple(sorted(devices))
-        if key not in self._wires:
-            self._wires[key] = self._open_wire(key)
-        return self._wires[key]
-
-    def _open_wire(self, devices: Sequence[str]) -> Wire:
+    def wire(self, devices: Devices, is_direct: bool) -> Wire:
+        """`is_direct` if the plan has these GPUs on a communicator. A gloo group is connected on first use."""
         ranks = sorted(device_of(name).rank or 0 for name in devices)
-        # NCCL refuses two ranks on one GPU.
-        if len({self._gpu_ids[name] for name in devices if name in self._gpu_ids}) < len(devices):
-            members = self._everyone if len(ranks) == 2 else ranks
-            with self.talking_to(None):
-                return Wire(self._groups.among("gloo", members), members, _HOST, contextlib.nullcontext())
-        own = next(device_of(name).torch for name in devices if name in self._own_gpus)
-        byte = torch.zeros(1, dtype=torch.uint8, device=own)
+        if is_direct and (communicator := self._groups.communicators.get(devices)):
+            return Wire(communicator.backend, ranks, self._own_gpu(devices), communicator.enqueuing)
+        members = self._everyone if len(ranks) == 2 else ranks
+        with self.talking_to(None):
+            return Wire(self._groups.among("gloo", members), members, _HOST, contextlib.nullcontext())
+
+    def _own_gpu(self, devices: Devices) -> torch.device:
+        return next(device_of(name).torch for name in devices if name in self._own_gpus)
+
+    def _suits_nccl(self, devices: Devices) -> bool:
+        """It refuses two ranks on one GPU."""
+        return len({self._gpu_ids[name] for name in devices if name in self._gpu_ids}) == len(devices)
+
+    def is_connected(self, gpus: Devices) -> bool:
+        """Not at first, nor after another step has failed on the same communicator."""
+        communicator = self._groups.communicators.get(gpus)
+        return communicator.is_open if communicator else not self._suits_nccl(gpus)
+
+    def connect_gpus(self, gpus: Devices) -> None:
+        """All of their ranks must call it, in the same order. They take another step's communicator if all have it."""
+        if not self._suits_nccl(gpus):
+            return
+        ranks, purpose = sorted(device_of(name).rank or 0 for name in gpus), (self._group_name, gpus, self._patience)
+        found = communicators.open_for(purpose)
         # NCCL's rendezvous has no timeout and cannot be aborted, so nobody enters it before all are at its door.
-        for rank in ranks:
-            self.share(None, rank, ranks)
-        with self.talking_to(None), selecting(own):
-            group, position = self._groups.among("nccl", ranks, " ".join(devices)), ranks.index(self.rank)
+        names = {self.share(found and found.name, rank, ranks) for rank in ranks}
+        if found and names == {found.name}:
+            self._groups.communicators[gpus] = found
+            return
+        self._openings[gpus] += 1
+        byte, position = torch.zeros(1, dtype=torch.uint8, device=self._own_gpu(gpus)), ranks.index(self.rank)
+        with self.talking_to(None), selecting(byte.device):
+            name = f"{' '.join(gpus)} {self._number} {self._openings[gpus]}"
+            opened = self._groups.communicators[gpus] = self._groups.new_communicator(purpose, name, ranks)
+            opened.backend.eager_connect_single_device(byte.device)  # Or each pair would get one of its own.
             if len(ranks) > 2:
-                group.allreduce([byte]).wait()
+                opened.backend.allreduce([byte]).wait()
             else:
-                for operation in (group.recv, group.send) if position else (group.send, group.recv):
+                send, receive = opened.backend.send, opened.backend.recv
+                for operation in (receive, send) if position else (send, receive):
                     operation([byte], 1 - position, 0).wait()
-        return Wire(group, ranks, own, self._groups.enqueuing)
+
+    def disconnect_gpus(self, gpus: Devices) -> None:
+        self._groups.communicators.pop(gpus, None)
+
+    def claim(self, groups: Iterable[Devices]) -> None:
+        """Take these communicators until `failing_together` ends."""
+        for communicator in filter(None, map(self._groups.communicators.get, groups)):
+            if communicator not in self._claimed:
+                self._claims.enter_context(communicator.claimed())
+                self._claimed.append(communicator)
 
     def wait_for(self, works: Sequence[Any], peer: int | None) -> None:
         with self.talking_to(peer):
@@ -168,7 +204,7 @@ class Peers:
                     if time.monotonic() > deadline:
                         raise TimeoutError
                     time.sleep(_POLL_SECONDS)
-            self._groups.require_sound()
+            self._groups.require_sound(self._claimed)
 
     def all_gather_ints(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's `numbers`, none of them negative. Also a barrier.
@@ -234,11 +270,10 @@ def _gpu_id(device: torch.device) -> str:
     return f"{os.environ.get('NCCL_HOSTID')} {torch.cuda.get_device_properties(device).uuid}"
 
 
-def _close(watchdog: Watchdog, groups: ProcessGroups, *users: dict[Any, Any]) -> None:
+def _close(watchdog: Watchdog, groups: ProcessGroups, listening: dict[int, Any]) -> None:
     watchdog.close()
     groups.close()
-    for table in users:
-        table.clear()
+    listening.clear()
 
 
 def _default_group(timeout: float) -> Any:

@@ -8,6 +8,7 @@ from torch import fx
 
 from fxplace.config.units import format_bytes
 from fxplace.core import ir
+from fxplace.driver.trial import Trial
 from fxplace.passes.support.context import Context
 from fxplace.planning.compiled_plan import CompiledPlan, Join
 from fxplace.planning.headroom import budget_for
@@ -72,18 +73,12 @@ def warn_if_defeated(plan: CompiledPlan) -> None:
     warnings.warn(f"fxplace: {message}", stacklevel=2)
 
 
-def explain_shortfall(
-    graph: fx.Graph,
-    context: Context,
-    peaks: Mapping[str, int],
-    budgets: Mapping[str, int],
-    resident: Mapping[str, float],
-) -> str:
-    """Why even the leanest plan, which `graph` is, does not fit."""
-    peaks = {name: budget_for(name, peak) for name, peak in peaks.items()}
+def explain_shortfall(leanest: Trial, budgets: Mapping[str, int]) -> str:
+    graph, context, simulation = leanest.graph, leanest.context, leanest.simulation
+    peaks = {name: budget_for(name, peak, leanest.communicators[name]) for name, peak in simulation.peak_memory.items()}
     overfull = [name for name, peak in peaks.items() if peak >= budgets.get(name, math.inf)]
     device = max(overfull, key=lambda name: peaks[name] / budgets[name])
-    slots = context.script.slots
+    slots, resident = context.script.slots, simulation.setting.resident.get(device, 0.0)
     sizes = {
         slots[slot].name: slots[slot].nbytes(context.sizes) for slot, home in context.homes.items() if home == device
     }
@@ -97,7 +92,7 @@ def explain_shortfall(
     )
     return (
         f'no plan fits "{device}": its budget is {format_bytes(budgets[device])}, and the leanest plan needs '
-        f"{format_bytes(peaks[device])} there, {format_bytes(resident[device])} of it for weights, "
+        f"{format_bytes(peaks[device])} there, {format_bytes(resident)} of it for weights, "
         f"gradients, optimizer state and inputs. The largest tensors are {largest}. "
         f"A budget of memory={max(peaks[name] for name in overfull)} would do. Or add devices, allow `offload` and "
         '`recompute`, or list "cpu", so that weights can live there.'

@@ -32,6 +32,7 @@ from fxplace.planning.footprint import footprints
 from fxplace.report.progress import showing_progress
 from fxplace.runtime.commits.rollback import Miss, Rollback
 from fxplace.runtime.executable import Executable
+from fxplace.runtime.plain import validation
 from fxplace.runtime.session import Session
 from fxplace.runtime.state import can_settle
 from fxplace.runtime.stream.executable import StreamExecutable
@@ -124,6 +125,7 @@ class Dispatcher:
         return JoinedBatch(arguments, self.options, self.session.cluster) if self.options.shards > 1 else None
 
     def _start(self, arguments: inspect.BoundArguments, rollback: Rollback, may_be_alone: bool) -> _Call:
+        validation.end()
         self._readings.start_call(self.session.cluster.all_gather)
         batch = self.joined(arguments)
         return _Call(batch.arguments if batch else arguments, batch, rollback, may_be_alone)

@@ -14,6 +14,7 @@ from fxplace.plan import Plan
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.footprint import Footprint
 from fxplace.planning.headroom import usable
+from fxplace.planning.schedule.connections import communicators_on
 from fxplace.planning.schedule.verify import verify_schedule
 from fxplace.runtime.executable import Executable
 from fxplace.runtime.program import Functions
@@ -46,8 +47,10 @@ class Runnable:
             return False
         pairs = zip(self._amounts(sizes), self._amounts(plan.sizes), strict=True)
         growth = max((new / old if old else math.inf for new, old in pairs if new > old), default=1.0)
+        communicators = communicators_on(plan.nccl_groups)
         return growth == 1 or all(
-            peak + (peak - self.fixed_bytes.get(name, 0)) * (growth - 1) <= usable(name, plan.budgets[name])
+            peak + (peak - self.fixed_bytes.get(name, 0)) * (growth - 1)
+            <= usable(name, plan.budgets[name], communicators[name])
             for name, peak in plan.simulation.peak_memory.items()
             if name in plan.budgets
         )

@@ -170,7 +170,7 @@ class Search:
             resident = defaultdict(float, trial.simulation.setting.resident)
             for device in overfull:
                 room, held = (
-                    self._budgets[device] - resident[device],
+                    trial.room(device, self._given_budgets) - resident[device],
                     trial.simulation.peak_memory[device] - resident[device],
                 )
                 steps = [
@@ -215,11 +215,11 @@ class Search:
             if closest is None or self._excess(trial) < self._excess(closest):
                 closest = trial
         assert closest is not None
-        peaks, resident = closest.simulation.peak_memory, defaultdict(float, closest.simulation.setting.resident)
-        raise MemoryBudgetError(explain_shortfall(closest.graph, closest.context, peaks, self._given_budgets, resident))
+        raise MemoryBudgetError(explain_shortfall(closest, self._given_budgets))
 
     def _excess(self, trial: Trial) -> float:
-        return max(trial.simulation.peak_memory[device] / self._budgets[device] for device in self._overfull(trial))
+        peaks = trial.simulation.peak_memory
+        return max(peaks[device] / trial.room(device, self._given_budgets) for device in self._overfull(trial))
 
     def _overfull(self, trial: Trial) -> list[str]:
         return trial.overfull(self._given_budgets)

@@ -1,8 +1,9 @@
 """A placed graph with its simulated time and memory."""
 
+import functools
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from fxplace.passes.support.task_graph import build_tasks
 from fxplace.planning.costs import no_work
 from fxplace.planning.footprint import Footprint
 from fxplace.planning.headroom import usable
+from fxplace.planning.schedule.connections import communicators_on, nccl_groups
 from fxplace.planning.schedule.ledger import CommitCost
 from fxplace.planning.schedule.simulator import Setting, Simulation, StreamSetting, simulate
 from fxplace.planning.schedule.tasks import TaskGraph
@@ -59,9 +61,17 @@ class Trial:
             return None
         return min(math.ceil(round_trip / max(seconds.values())) + 1, self.context.strategy.microbatches)
 
+    @functools.cached_property
+    def communicators(self) -> Counter[str]:
+        return communicators_on(nccl_groups(self.tasks, self.simulation))
+
+    def room(self, device: str, budgets: Mapping[str, int]) -> int:
+        """The bytes of tensors that fit beside this plan's communicators."""
+        return usable(device, budgets[device], self.communicators[device])
+
     def overfull(self, budgets: Mapping[str, int]) -> list[str]:
         peaks = self.simulation.peak_memory
-        return [name for name in peaks if name in budgets and peaks[name] > usable(name, budgets[name])]
+        return [name for name in peaks if name in budgets and peaks[name] > self.room(name, budgets)]
 
 
 def price(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprint]) -> Trial:

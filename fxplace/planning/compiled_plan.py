@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from fxplace.config.devices import Devices
 from fxplace.config.options import Options
 from fxplace.core import ir
 from fxplace.core.script import Script
 from fxplace.core.sizes import Dim, Values, value_of, varies
 from fxplace.planning.costs import Costs
 from fxplace.planning.placement.workload import Strategy
+from fxplace.planning.schedule.connections import nccl_groups
 from fxplace.planning.schedule.simulator import Simulation
 from fxplace.planning.schedule.tasks import TaskGraph
 
@@ -99,6 +101,10 @@ class CompiledPlan:
                     Transfer(source, target, nbytes, origin.name, origin.meta["module"], node.meta["phase"], microbatch)
                 )
         return found
+
+    @functools.cached_property
+    def nccl_groups(self) -> set[Devices]:
+        return nccl_groups(self.tasks, self.simulation)
 
     @functools.cached_property
     def busy_devices(self) -> list[str]:

@@ -1,8 +1,11 @@
 """Ranks on torch's real `ProcessGroupNCCL`, over the null GPU."""
 
+import gc
 import os
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,10 +14,12 @@ from torch import nn
 
 import fxplace
 from fxplace.distributed.buckets import Bucket
+from fxplace.distributed.communicators import Communicator
 from fxplace.distributed.messages import Messenger
 from tests.cuda.steps import Attention, compiled, from_zoo, mean_square
 from tests.support import null_gpu
 from tests.support.harness import mlp, training
+from tests.support.ranks import launch as launching
 from tests.support.ranks.launch import launch, on_ranks
 
 pytestmark = pytest.mark.null_gpu
@@ -125,3 +130,89 @@ def freeze_in_a_step():
 def test_a_frozen_rank_is_named_without_nccls_minute_of_sleep():
     waited, _ = launch(2, freeze_in_a_step, lost=[1])
     assert waited < 20
+
+
+def fail_on_the_last_of_three():
+    gpus = [f"rank:{rank}/cuda:{rank}" for rank in range(3)]
+    model = nn.Sequential(*(mlp(8, 8) for _ in gpus))
+    step = two_stages(model, gpus, placement=dict(zip("012", gpus, strict=True)), timeout=60)
+    step(x := torch.zeros(8, 8, device=own_gpu()))
+    if dist.get_rank() == 2:
+        Bucket.blank = lambda *_: (time.sleep(1), 1 / 0)
+    with pytest.raises((fxplace.PeerError, ZeroDivisionError), match="division"):
+        step(x)
+    return null_gpu.counter("communicators").value
+
+
+def test_a_rank_that_waits_on_two_communicators_aborts_both(monkeypatch):
+    monkeypatch.setattr(launching, "_DEADLINE", 30)  # Aborted in turn, the first would wait for NCCL's own timeout.
+    assert launch(3, fail_on_the_last_of_three) == [0, 0, 0]
+
+
+def communicators_of(placement):
+    gpus = [f"rank:{rank}/cuda:{rank}" for rank in range(4)]
+    rules = {"*": gpus} if placement == "replicas" else dict(zip("0123", gpus, strict=True))
+    world, x = training(nn.Sequential(*(mlp(8, 8) for _ in gpus)), mean_square, clip=1.0), torch.zeros(8, 8)
+    with null_gpu.without_values():
+        costs = {"cost_model": None} if placement == "measured pipeline" else {}
+        steps = [compiled(each, gpus, placement=rules, microbatches=4, **costs) for each in (world.step, world.step)]
+        for step in steps:
+            step(x)
+    return null_gpu.counter("communicators").value
+
+
+@pytest.mark.parametrize(
+    ("placement", "counts"), [("pipeline", [1, 2, 2, 1]), ("measured pipeline", [1, 2, 2, 1]), ("replicas", [1] * 4)]
+)
+def test_steps_share_a_few_communicators(placement, counts):
+    assert launch(4, communicators_of, placement) == counts
+
+
+@on_ranks(2)
+def test_a_step_connects_again_after_another_has_failed_on_its_communicator():
+    steps, x = [two_stages(), two_stages()], torch.randn(8, 8)
+    for step in steps:
+        step(x)
+    with pytest.raises(fxplace.PeerError):
+        steps[0](x + dist.get_rank())
+    fxplace.check(steps[1], (x,))
+    assert null_gpu.counter("communicators").value == 1
+
+
+@on_ranks(2)
+def test_a_communicator_is_closed_with_its_last_step():
+    steps = [two_stages(), two_stages()]
+    for count in (1, 0):
+        steps[-1](torch.zeros(8, 8))
+        steps[0](torch.zeros(8, 8))
+        dist.barrier()
+        steps.pop()
+        gc.collect()
+        assert null_gpu.counter("communicators").value == count
+
+
+def test_two_threads_cannot_interleave_their_messages():
+    communicator = Communicator.__new__(Communicator)
+    communicator._in_use = threading.RLock()
+    with communicator.claimed(), ThreadPoolExecutor(1) as other, pytest.raises(fxplace.PlacementError, match="thread"):
+        other.submit(communicator.claimed().__enter__).result()
+
+
+def reserved_with_the_host_far_ahead(placement, budget):
+    null_gpu.counter("slowdown").value = 5
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024), nn.Tanh()) for _ in range(8)))
+    step = two_stages(model, placement=placement, microbatches=16, memory=budget, offload=False, recompute=False)
+    x = torch.empty(2**17, 1024, device=own_gpu())
+    for _ in range(3):
+        step(x)
+    return torch.cuda.max_memory_reserved(own_gpu()) + null_gpu.counter("communicators").value * 2**29
+
+
+@pytest.mark.no_values
+@pytest.mark.parametrize(
+    "placement",
+    [{"*:forward": A, "*:backward": B}, {"*": B, "0-3": A}, {"*": [A, B]}],
+    ids=["backward apart", "stages", "replicas"],
+)
+def test_the_budget_holds_the_tensors_and_the_communicators(placement):
+    assert max(launch(2, reserved_with_the_host_far_ahead, placement, budget := 9 * 2**28)) <= budget

@@ -15,7 +15,18 @@ from tests.support import harness, varying
 from tests.support.calls import record_calls
 from tests.support.harness import assert_same, mlp, on_host, training
 from tests.support.ranks.launch import on_ranks
-from tests.support.ranks.parity import R0, R1, R2, R3, RANKS, assert_whole_state_same, compiled, small, twins
+from tests.support.ranks.parity import (
+    R0,
+    R1,
+    R2,
+    R3,
+    RANKS,
+    assert_whole_state_same,
+    between_ranks,
+    compiled,
+    small,
+    twins,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxplace")
 
@@ -69,7 +80,7 @@ def test_replicas_weigh_every_label_alike_and_no_row_travels():
         captures = record_calls(monkeypatch, driver, "capture")
         step = train_on_own_rows(classifier, labelled, counts, placement={"*": RANKS[:3]}, microbatches=6)
     assert len(captures) == 1
-    moved = [transfer for transfer in step.plans[0].transfers if transfer.microbatch is not None]
+    moved = [transfer for transfer in between_ranks(step.plans[0]) if transfer.microbatch is not None]
     assert moved == []
 
 

@@ -12,6 +12,7 @@ from tests.support import harness
 from tests.support.harness import compiled_plan_of, mlp, random_batches, regression
 from tests.support.ranks.launch import launch, on_ranks
 from tests.support.ranks.parity import (
+    HOSTS,
     R0,
     R1,
     R2,
@@ -20,6 +21,7 @@ from tests.support.ranks.parity import (
     Normalised,
     against_eager,
     assert_whole_state_same,
+    between_ranks,
     small,
     train_both,
     twins,
@@ -84,7 +86,7 @@ def _train_replicated():
 def test_replicas_hide_their_copies_only_where_that_repays_the_messages(calls, is_hidden):
     costs = modest_hosts(calls=calls)
     world = harness.training(mlp(*[256] * 9), regression)
-    step = fxplace.compile(world.step, devices=[R0, R1], placement={"*": [R0, R1]}, microbatches=2, cost_model=costs)
+    step = fxplace.compile(world.step, devices=HOSTS[:2], placement={"*": HOSTS[:2]}, microbatches=2, cost_model=costs)
     tasks = step.plan(*random_batches((1024, 256), (1024, 256))[0])._compiled_plan.tasks.tasks
     buckets = sum(task.kind == "reduce" for task in tasks) - 1  # One sums the loss.
     assert (buckets > 2) == is_hidden, "each home needs one"
@@ -131,7 +133,7 @@ def test_each_replica_works_out_for_itself_what_follows_from_the_batch():
     compiled_plan = compiled_plan_of(placed.step)
     graph = compiled_plan.graph
     from_weights = {node.name for node in ir.depending_on_weights(graph, compiled_plan.script.slots)}
-    assert {transfer.value for transfer in compiled_plan.transfers} <= from_weights
+    assert {transfer.value for transfer in between_ranks(compiled_plan)} <= from_weights
 
 
 @pytest.mark.slow

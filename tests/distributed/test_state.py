@@ -20,6 +20,7 @@ from tests.support.ranks.launch import launch, on_ranks
 from tests.support.ranks.parity import (
     BATCHES,
     HALVES,
+    HOSTS,
     R0,
     R1,
     R2,
@@ -162,8 +163,8 @@ def _evaluate_from_meta(path):
         model = wide()
     if dist.get_rank() == 0:
         model.load_state_dict(torch.load(path, mmap=True), assign=True)
-    placement = {f"{1 + 4 * rank}-{4 + 4 * rank}": f"rank:{rank}/cpu" for rank in range(4)}
-    step = compiled(torch.no_grad()(lambda x: model(x)), placement=placement, microbatches=1)
+    placement = {f"{1 + 4 * rank}-{4 + 4 * rank}": HOSTS[rank] for rank in range(4)}
+    step = compiled(torch.no_grad()(lambda x: model(x)), devices=HOSTS, placement=placement, microbatches=1)
     step.plan(BATCHES[0][0])
     levels, replace = [anonymous_bytes()], fxplace.runtime.state.replace
     fxplace.runtime.state.replace = lambda *args: (levels.append(anonymous_bytes()), replace(*args))

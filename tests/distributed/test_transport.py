@@ -14,6 +14,7 @@ from tests.support.ranks.launch import launch, on_ranks
 from tests.support.ranks.parity import (
     BATCHES,
     HALVES,
+    HOSTS,
     R0,
     R1,
     against_eager,
@@ -74,7 +75,7 @@ def _train_once_with_a_slow_listener():
 @on_ranks(2)
 def test_a_rank_gives_way_after_each_wait_and_keeps_its_own_scheduling_policy():
     policy, events = os.sched_getscheduler(0), []
-    placed = against_eager(placement=HALVES)
+    placed = against_eager(devices=HOSTS[:2], placement={"*": HOSTS[1], "0-1": HOSTS[0]})
     placed.step(*BATCHES[0])
     tap_groups(lambda verb, *_: events.append(verb))
     with mock.patch.object(os, "sched_yield", lambda: events.append("yield")):

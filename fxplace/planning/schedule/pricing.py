@@ -14,10 +14,18 @@ _CALLS_AN_INSTRUCTION = 20
 CALLS_A_MESSAGE = 70
 _CALLS_A_TENSOR = 1
 """For each that a task takes or returns, or that a message holds."""
+SENT_ALONE = 2**18
+"""Bytes. Smaller tensors share a message, which costs a copy and saves a round of latency."""
 
 
 def instance_bytes(instance: TaskInstance, graph: TaskGraph) -> float:
     return sum(graph.bundles[buffer.bundle].size.at(graph.share(instance.microbatch)) for buffer in instance.moved)
+
+
+def _messages(instance: TaskInstance, graph: TaskGraph) -> int:
+    share = graph.share(instance.microbatch)
+    sizes = [value.meta["size"].at(share) for buffer in instance.moved for value in graph.bundles[buffer.bundle].values]
+    return max(1, sum(each >= SENT_ALONE for each in sizes) + any(each < SENT_ALONE for each in sizes))
 
 
 def jobs_for(
@@ -47,6 +55,11 @@ def jobs_for(
             link, ports = costs.ring(ends) if instance.members else costs.route(*ends)
             name = f"{ends[-1]} > {ends[0]}" if instance.kind == "reduce" else f"{ends[0]} > {ends[-1]}"
             duration = instance_bytes(instance, graph) / link.bandwidth
+            if (
+                all(device_of(name).type == "cuda" for name in ends)
+                and device_of(ends[0]).rank != device_of(ends[-1]).rank
+            ):
+                duration += (_messages(instance, graph) - 1) * link.latency  # NCCL's calls follow one another.
             jobs.append(Job(name, duration, needs, "copy", microbatch, link.latency, ports, task.window))
             continue
         if instance.kind == "add":

@@ -7,11 +7,13 @@ import torch.distributed as dist
 from torch import nn
 
 import fxplace
+from fxplace.config.devices import device_of
 from tests.support import harness
 from tests.support.harness import assert_same, on_host
 
 _OWN_DEVICES = harness.DEVICES if harness.D.startswith("cuda") else ["cpu"] * 4
 R0, R1, R2, R3 = RANKS = [f"rank:{rank}/{device}" for rank, device in enumerate(_OWN_DEVICES)]
+HOSTS = [f"rank:{rank}/cpu" for rank in range(4)]
 HALVES = {"*": R1, "0-1": R0}
 BATCHES = harness.random_batches((8, 6), (8, 3))
 
@@ -94,6 +96,10 @@ def tensors_of(model: nn.Module):
 def held(model):
     """The names of the tensors for which this rank has storage."""
     return {name for name, tensor in tensors_of(model).items() if not tensor.is_meta}
+
+
+def between_ranks(plan):
+    return [each for each in plan.transfers if device_of(each.source).rank != device_of(each.target).rank]
 
 
 def crossings(step):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Self
 
+import torch
+
 from fxplace.calibration.machine import measure_machine
 from fxplace.config.devices import DeviceLike, device_of, require_present, resolve_devices
 from fxplace.errors import FxplaceError, PlacementError, suggestion
@@ -24,14 +26,19 @@ class CostModel(Costs):
             )
         require_present(names)
         with showing_progress("measuring devices") as progress:
-            return cls("measured", *measure_machine(names, progress))
+            found = measure_machine(names, progress)
+        return cls(found.name, found.devices, found.links, has_bfloat16=found.has_bfloat16)
 
     @classmethod
     def preset(cls, name: str) -> Self:
-        """A model of servers with eight GPUs of one kind, such as "h100-nvlink" or "a100-pcie"."""
+        """A model of servers with eight GPUs of one kind, such as "h100-nvlink" or "a100-pcie".
+
+        Like `measure`, it goes by whether matmuls may use TF32 now.
+        """
         key = str(name).strip().lower()
         if key not in PRESETS:
             raise FxplaceError(
                 f'there is no preset "{name}".{suggestion(key, PRESETS)} Choose from {", ".join(PRESETS)}.'
             )
-        return cls(key, PRESETS[key].devices(), PRESETS[key].links(), GPUS_A_SERVER)
+        chosen, uses_tf32 = PRESETS[key], torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return cls(key, chosen.devices(uses_tf32), chosen.links(), GPUS_A_SERVER, chosen.is_ampere_or_later)

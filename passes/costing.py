@@ -36,9 +36,10 @@ def cost_nodes(graph: fx.Graph, context: Context) -> None:
     Later passes and the planner read only these numbers, so running this again prices a graph for other sizes.
     """
     fusible = set(filter(_is_fusible, ir.values(graph))) if context.options.backend == "inductor" else set()
+    halves = [torch.float16, *[torch.bfloat16] * context.costs.has_bfloat16]
     for node in ir.values(graph):
         node.meta["size"] = _size(node, context.sizes)
-        node.meta["work"] = _work(node, context.sizes, fusible)
+        node.meta["work"] = _work(node, context.sizes, fusible, halves)
 
 
 def tensor_bytes(tensor: Tensor, sizes: Values) -> int:
@@ -79,7 +80,7 @@ def _are_fused(value: fx.Node, reader: fx.Node, fusible: Collection[fx.Node]) ->
     return value in fusible and reader in fusible and value.meta["phase"] == reader.meta["phase"]
 
 
-def _work(node: fx.Node, sizes: Values, fusible: Collection[fx.Node]) -> Work:
+def _work(node: fx.Node, sizes: Values, fusible: Collection[fx.Node], halves: Collection[torch.dtype]) -> Work:
     work = no_work()
     if node.op != "call_function" or node.target in _FREE:
         return work
@@ -100,7 +101,7 @@ def _work(node: fx.Node, sizes: Values, fusible: Collection[fx.Node]) -> Work:
     touched = [sum(value.meta["size"][row] for value in (*written, *read)) for row in range(2)]
     traffic = "matmul_bytes" if name in _MATMULS else "bytes" if sum(touched) > _CACHED else "cached_bytes"
     work[:, _COLUMN[traffic]] = touched
-    for kind, amount in (_matmul_work(node, name, sizes) or _elementwise_work(node, name, sizes)).items():
+    for kind, amount in (_matmul_work(node, name, sizes, halves) or _elementwise_work(node, name, sizes)).items():
         work[int(ir.runs_per_microbatch(node)), _COLUMN[kind]] += amount
     return work
 
@@ -110,9 +111,9 @@ def _shape(value: Any, sizes: Values) -> list[int]:
     return [value_of(size, sizes) for size in tensors[0].shape] if tensors else [0]
 
 
-def _matmul_work(node: fx.Node, name: str, sizes: Values) -> dict[str, float]:
+def _matmul_work(node: fx.Node, name: str, sizes: Values, halves: Collection[torch.dtype]) -> dict[str, float]:
     tensors = ir.tensors_of(node)
-    is_half = bool(tensors) and tensors[0].dtype in (torch.float16, torch.bfloat16)
+    is_half = bool(tensors) and tensors[0].dtype in halves
     if node.target is counted_ops.grouped_mm or name == "_grouped_mm":
         left, right = (_shape(each, sizes) for each in node.args[:2])
         batches = left[0] if len(left) == len(right) == 3 else 1

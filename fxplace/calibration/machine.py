@@ -5,38 +5,43 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import psutil
 import torch
 
-from fxplace.calibration.probes import DeviceProbes
+from fxplace.calibration.probes import DeviceProbes, has_bfloat16
 from fxplace.calibration.rates import Probe, long_enough, rates_of
 from fxplace.config.devices import device_of, host_threads
 from fxplace.core import torch_compat
+from fxplace.core.machine.allocator import reserving_at_most
 from fxplace.core.machine.disk_cache import remembered
 from fxplace.core.machine.timing import seconds_for, using_threads
-from fxplace.planning.costs import DeviceRates, Link
+from fxplace.planning.costs import NO_LIMIT, Costs, DeviceRates, Link
 
 Row = TypeVar("Row", DeviceRates, Link)
 _UNKNOWN_MEMORY = 2**50
+_LEAST_ROOM, _AMPLE_ROOM = 2**27, 2**30
+"""Bytes. Below the first, cuBLAS's workspace leaves the probes no room. Above the second, none has to shrink."""
 
 
 def measure_machine(
-    names: Sequence[str], progress: Callable[[str], None]
-) -> tuple[dict[str, DeviceRates], dict[str, Link]]:
+    names: Sequence[str], progress: Callable[[str], None], budgets: Mapping[str, int] = MappingProxyType({})
+) -> Costs:
     """Like devices are measured once, so that noise cannot make them seem to differ."""
     cores = torch.get_num_threads()
     rates, links = {}, {}
-    with _undisturbed():
+    with _undisturbed(), contextlib.ExitStack() as stack:
+        rooms = {name: stack.enter_context(_within(device_of(name).torch, budgets.get(name))) for name in names}
         for name in dict.fromkeys(("cpu", *names)):
             progress(f"timing ops on {name}")
             device, threads = device_of(name).torch, host_threads(name, names, cores)
             workers = max(1, cores // threads)
-            subject = f"rates {_hardware(device)} {workers} x {threads} {_precision(device)}"
+            subject = f"rates {_hardware(device)} {workers} x {threads} {_precision(device)} {rooms.get(name)}"
             found = _measured(DeviceRates, subject, functools.partial(_rates, device, threads, workers))
             rates[name] = replace(found, memory=memory_info(device)[1])
         links["shared"] = _measured(Link, "hand-over", _hand_over)
@@ -48,7 +53,24 @@ def measure_machine(
             link = _measured(Link, subject, functools.partial(_link, source, target))
             links[f"{source}>{target}"] = link
             links.setdefault("host" if "cpu" in (source.type, target.type) else "peer", link)
-    return rates, links
+    return Costs("measured", rates, links, has_bfloat16=all(map(has_bfloat16, places)))
+
+
+@contextlib.contextmanager
+def _within(device: torch.device, budget: int | None) -> Iterator[int | None]:
+    """Holds a GPU's probes to what its budget leaves, and gives their memory back. Yields that room if it is tight."""
+    if device.type != "cuda":
+        yield None
+        return
+    held = torch.cuda.memory_allocated(device)
+    room = max(min(memory_info(device)[0], math.inf if budget is None else budget - held), _LEAST_ROOM)
+    tight = 2 ** (int(room).bit_length() - 1) if room < _AMPLE_ROOM else None
+    try:
+        with reserving_at_most(device, held + (tight or room)):
+            yield tight
+    finally:
+        torch.cuda.empty_cache()
+        torch_compat.empty_pinned_cache()
 
 
 def memory_info(device: torch.device) -> tuple[int, int]:
@@ -107,7 +129,8 @@ def _rates(device: torch.device, threads: int, workers: int) -> DeviceRates:
                 kind: each and functools.partial(_at_once, each, pool, workers) for kind, each in recipes.items()
             }
             rates = rates_of(at_once, device)
-    return DeviceRates(**{"draws": rates["bytes"] / 4, **rates}, memory=_UNKNOWN_MEMORY)
+    unprobed = {"draws": rates["bytes"] / 4, "cached_bytes": rates["bytes"], "attention_rows": NO_LIMIT}
+    return DeviceRates(**unprobed | rates, memory=_UNKNOWN_MEMORY)
 
 
 def _at_once(recipe: Callable[[], Probe], pool: ThreadPoolExecutor, workers: int) -> Probe:

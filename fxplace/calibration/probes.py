@@ -22,31 +22,46 @@ _MATRICES = [2**power for power in range(5, 13)]
 _BATCHES = [4**power for power in range(5)]
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """The tensor cores of a V100 or a T4 take only fp16."""
+    return device.type != "cuda" or torch.version.hip is not None or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 class DeviceProbes:
     def __init__(self, device: torch.device, threads: int) -> None:
         self._device = device
         self._threads = threads
+        self._is_host = device.type == "cpu"
+        self._small_traffic = "cached_bytes" if self._is_host else "bytes"
 
     def by_kind(self) -> dict[str, Recipe]:
-        """Drawing on an accelerator would move the user's generator on, so there is no probe for that."""
+        """An accelerator's small kernels take only their launch, so it has no probes for what they would show."""
+        vectors = _VECTORS if self._is_host else _VECTORS[:-1]
+        half = torch.bfloat16 if has_bfloat16(self._device) else torch.float16
         makers: dict[str, tuple[Callable[[int], Probe], Sequence[int]]] = {
             "calls": (self._calls, [20, 200]),
             "ops": (self._ops, [1, 4]),
-            "bytes": (self._streaming, _VECTORS),
-            "cached_bytes": (self._in_cache, _COUNTS),
+            "bytes": (self._streaming, vectors),
             "matmul": (self._matmul, _MATRICES),
-            "matmul_bytes": (self._thin_matmuls, _COUNTS),
-            "half_matmul": (lambda size: self._matmul(size, torch.bfloat16), _MATRICES),
+            "matmul_bytes": (self._thin_matmuls, _COUNTS if self._is_host else [1, 4, 16]),
+            "half_matmul": (lambda size: self._matmul(size, half), _MATRICES),
             "convolution": (self._convolution, _BATCHES),
             "attention": (lambda batch: self._attention(batch, 128, 64), _BATCHES),
-            "attention_rows": (lambda batch: self._attention(8 * batch, 8, 16), _BATCHES),
-            "transcendentals": (self._transcendentals, _VECTORS),
-            **({"draws": (self._draws, _VECTORS)} if self._device.type == "cpu" else {}),
+            "transcendentals": (self._transcendentals, vectors),
         }
+        if self._is_host:
+            makers |= {
+                "cached_bytes": (self._in_cache, _COUNTS),
+                "attention_rows": (lambda batch: self._attention(8 * batch, 8, 16), _BATCHES),
+                "draws": (self._draws, _VECTORS),
+            }
         return {kind: long_enough(self._device, *maker) for kind, maker in makers.items()}
 
     def _filled(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.full(shape, 0.5, dtype=dtype, device=self._device)
+        if self._device.type != "cuda":
+            return torch.full(shape, 0.5, dtype=dtype, device=self._device)
+        # A GPU runs about a tenth faster on constant data, which draws less power.
+        return torch.rand(shape, dtype=dtype, device=self._device, generator=torch.Generator(self._device))
 
     def _as_a_task(self, function: Callable[..., Tensor], *inputs: Tensor) -> tuple[Callable[[], object], float]:
         """`function` on `inputs`, called as a task would call it, and the count of its ops."""
@@ -80,7 +95,7 @@ class DeviceProbes:
 
     def _matmul(self, size: int, dtype: torch.dtype = torch.float32) -> Probe:
         matrix = self._filled(size, size, dtype=dtype)
-        may_choose = self._device.type == "cpu" and dtype is torch.float32
+        may_choose = self._is_host and dtype is torch.float32
         is_onednn = may_choose and matmul.prefers_onednn(size, size, size, False, self._threads)
         kind = "matmul" if dtype is torch.float32 else "half_matmul"
         amounts = {kind: 2 * size**3, "matmul_bytes": 3 * matrix.nbytes}
@@ -88,6 +103,9 @@ class DeviceProbes:
 
     def _thin_matmuls(self, count: int) -> Probe:
         """Each has a weight of its own, as in a model: one that the same core has just used is much quicker."""
+        if not self._is_host:  # One row and a large weight, so that reading that takes all of the time.
+            row, weight = self._filled(1, 4096), self._filled(4096, 512 * count)
+            return Probe(lambda: [row @ weight for _ in range(4)], {"matmul_bytes": 4 * weight.nbytes})
         rows, weight = self._filled(48, 192), self._filled(192, 192)
         each = {"matmul_bytes": weight.nbytes + 2 * rows.nbytes, "ops": 1, "matmul": 2 * 192 * rows.numel()}
         work, _ = self._as_a_task(_matmuls, rows, *((weight / 96).t() for _ in range(count)))
@@ -105,15 +123,15 @@ class DeviceProbes:
 
     def _attention(self, batch: int, length: int, width: int) -> Probe:
         heads = self._filled(batch, 4, length, width)
-        amounts = {"attention": 4 * heads.numel() * length, "attention_rows": 4 * batch * length}
+        rows = {"attention_rows": 4 * batch * length} if self._is_host else {}
         work = functools.partial(F.scaled_dot_product_attention, heads, heads, heads)
-        return Probe(work, {**amounts, "cached_bytes": 4 * heads.nbytes})
+        return Probe(work, {"attention": 4 * heads.numel() * length, **rows, self._small_traffic: 4 * heads.nbytes})
 
     def _transcendentals(self, size: int) -> Probe:
         values = self._filled(size)
         # Into memory that it has had before, or this would mostly time page faults.
         work = functools.partial(aten.gelu.out, values, out=torch.empty_like(values))
-        return Probe(work, {"transcendentals": size, "cached_bytes": 2 * values.nbytes})
+        return Probe(work, {"transcendentals": size, self._small_traffic: 2 * values.nbytes})
 
     def _draws(self, size: int) -> Probe:
         values = self._filled(size)

@@ -168,7 +168,7 @@ def _draws(compiled_plan: CompiledPlan) -> list[str]:
 
 def _largest(tensors: list[Any]) -> float:
     sizes = [
-        each.abs().double().nan_to_num(0, 0, 0).max()
+        each.detach().cpu().double().abs().nan_to_num(0, 0, 0).max()  # MPS has no float64.
         for each in tensors
         if isinstance(each, Tensor) and each.is_floating_point() and each.numel()
     ]

@@ -19,6 +19,8 @@ from fxplace.errors import FxplaceError, suggestion
 VERSION = 2
 NO_LIMIT = 1e18
 """The rate of work that takes no time of its own."""
+_HOP_SHARE = 0.25
+"""Of a message's latency, what is left for a hop within a running kernel, by NCCL's own tuning tables."""
 Work = NDArray[np.float64]
 """Amounts of each kind of work in `KINDS`. Row 0 is paid in full by every run, row 1 by share of the batch."""
 
@@ -75,12 +77,19 @@ class Costs:
     """
 
     def __init__(
-        self, name: str, devices: Mapping[str, DeviceRates], links: Mapping[str, Link], domain: int | None = None
+        self,
+        name: str,
+        devices: Mapping[str, DeviceRates],
+        links: Mapping[str, Link],
+        domain: int | None = None,
+        has_bfloat16: bool = True,
     ) -> None:
         self.name = name
         self.devices = dict(devices)
         self.links = dict(links)
         self.domain = domain
+        self.has_bfloat16 = has_bfloat16
+        """Without it, a matmul in bf16 runs at the rate of fp32."""
         self._unit_seconds: dict[str, Work] = {}
         self._routes: dict[tuple[str, str], Route] = {}
         self._rings: dict[frozenset[str], Route] = {}
@@ -134,7 +143,9 @@ class Costs:
             bandwidth = min(
                 each.link.bandwidth * (cards if each.link is self.links.get("network") else 1) for each in routes
             )
-            latency = max(each.link.latency for each in routes) * (len(key) - 1).bit_length()
+            # NCCL reduces and broadcasts along a ring. Only the first hop pays for the launch.
+            *others, slowest = sorted(each.link.latency for each in routes)[1:]
+            latency = slowest + _HOP_SHARE * sum(others)
             ports = dict.fromkeys(port for each in routes for port in each.ports)
             self._rings[key] = Route(Link(latency, bandwidth), tuple(ports))
         return self._rings[key]
@@ -186,6 +197,7 @@ class Costs:
             "version": VERSION,
             "name": self.name,
             "domain": self.domain,
+            **({} if self.has_bfloat16 else {"bfloat16": False}),
             "devices": {name: asdict(rates) for name, rates in self.devices.items()},
             "links": {name: asdict(link) for name, link in self.links.items()},
         }
@@ -203,11 +215,14 @@ class Costs:
         domain = document.get("domain")
         if domain is not None and (not isinstance(domain, int) or domain < 1):
             raise FxplaceError(f'{origin}: "domain" is {domain!r}. Give a positive whole number, or null.')
+        if not isinstance(has_bfloat16 := document.get("bfloat16", True), bool):
+            raise FxplaceError(f'{origin}: "bfloat16" is {has_bfloat16!r}. Give true or false.')
         return cls(
             str(document.get("name", origin)),
             _read_table(document, "devices", DeviceRates, origin),
             _read_table(document, "links", Link, origin),
             domain,
+            has_bfloat16,
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -40,21 +40,22 @@ class Preset(NamedTuple):
     """In a server."""
     matmul_share: float = 0.7
     """Of the peak, in a long run. Fitted for the A100, the H100 and the RTX 4090, and a guess for the others."""
-    has_tf32: bool = True
-    """cuDNN then runs fp32 convolutions on the tensor cores, at half of their rate."""
+    is_ampere_or_later: bool = True
+    """The tensor cores then take bf16, and at half of their rate TF32, which convolutions use by default."""
 
-    def devices(self) -> dict[str, DeviceRates]:
+    def devices(self, matmuls_use_tf32: bool = False) -> dict[str, DeviceRates]:
         single, half = self.fp32_tflops * 1e12, self.half_tflops * 1e12
         bandwidth = self.memory_gb_s * 1e9 * _BANDWIDTH_SHARE
+        tf32 = half / 2 if self.is_ampere_or_later else single
         gpu = DeviceRates(
             ops=_LAUNCHES_A_SECOND,
             calls=_LAUNCHES_A_SECOND,
             bytes=bandwidth,
             cached_bytes=bandwidth,
             matmul_bytes=bandwidth,
-            matmul=single * self.matmul_share,
+            matmul=(tf32 if matmuls_use_tf32 else single) * self.matmul_share,
             half_matmul=half * self.matmul_share,
-            convolution=(half / 2 if self.has_tf32 else single) * self.matmul_share,
+            convolution=tf32 * self.matmul_share,
             attention=single * _ATTENTION_SHARE,
             attention_rows=NO_LIMIT,
             transcendentals=single / 32,
@@ -80,8 +81,8 @@ PRESETS = {
     "h100-pcie": Preset(51, 756, 2000, 79, 64, 64, 200, matmul_share=0.6),
     "a100-nvlink": Preset(19.5, 312, 2039, 79, 300, 32, 200, cards=8, matmul_share=0.8),
     "a100-pcie": Preset(19.5, 312, 1935, 79, 32, 32, 100, matmul_share=0.75),
-    "v100-nvlink": Preset(15.7, 125, 900, 31, 150, 16, 100, cards=4, has_tf32=False),
+    "v100-nvlink": Preset(15.7, 125, 900, 31, 150, 16, 100, cards=4, is_ampere_or_later=False),
     "l4-pcie": Preset(30.3, 121, 300, 22, 32, 32, 25),
-    "t4-pcie": Preset(8.1, 65, 320, 15, 16, 16, 25, has_tf32=False),
+    "t4-pcie": Preset(8.1, 65, 320, 15, 16, 16, 25, is_ampere_or_later=False),
     "rtx4090-pcie": Preset(82.6, 165, 1008, 23, 16, 32, 10, matmul_share=0.95),
 }

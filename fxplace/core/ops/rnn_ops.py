@@ -63,7 +63,7 @@ def _recorded(
     mode, _, is_bidirectional, _ = settings
     with torch_compat.with_plain_dispatch(), torch.no_grad():
         weights = [each.detach() for each in weights]
-        if torch.backends.cudnn.is_acceptable(input):
+        if torch_compat.packs_rnn_weights(input):
             weights = [each.clone() for each in weights]
             torch_compat.pack_rnn_weights(weights, mode, state[-1].shape[-1], is_bidirectional)
         leaves = [each.requires_grad_() for each in (input.detach(), *(each.detach() for each in state), *weights)]

@@ -1,7 +1,6 @@
 """Llama's shapes, with no weights, for planning on GPUs that this machine lacks."""
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
 
 SHAPES = {
     "7B": {},  # The defaults.
@@ -22,6 +21,8 @@ def gpus(count):
 
 def llama_step(shape, rows, length=2048):
     """A training step in bf16 on `meta`, and its batch."""
+    from transformers import LlamaConfig, LlamaForCausalLM  # `gpu_check` takes the shapes where it may be missing.
+
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(**SHAPES[shape], use_cache=False)).to(torch.bfloat16).train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

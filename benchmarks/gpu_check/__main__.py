@@ -1,4 +1,4 @@
-"""Checks parity, memory, ranks and speed on this machine's first GPU, and writes one JSON report.
+"""Checks values, memory, ranks and speed on this machine's first GPU, and writes one JSON report.
 
 Each case has a process of its own, so a crash or a hang costs that case alone. Without a GPU it rehearses on the host.
 """
@@ -15,29 +15,46 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_check import memory, parity, ranks, speed
+from benchmarks.gpu_check import decoder, memory, parity, ranks, speed, suite
 from benchmarks.gpu_check.isolation import run
 from benchmarks.rounds import environment
 from tests.support import null_gpu
 
+CHECKS = {
+    "assumptions": {"what the null GPU assumes of CUDA": suite.tests("rig")},
+    "parity": parity.CASES | {"copies": suite.tests("test_copies.py"), "draws": suite.tests("test_draws.py")},
+    "scaler": {"fp16 with a scaler, and fused optimizers": suite.tests("test_updates.py")},
+    "inductor": {"small models": suite.tests("test_inductor.py"), "the decoder": decoder.inductors_values},
+    "memory": memory.CASES,
+    "ranks": ranks.CASES,
+}
+"""A group's cases share the machine."""
+TIMINGS = {
+    "speed": speed.CASES,
+    "decoder": {"against eager": decoder.against_eager, "against torch.compile": decoder.against_torch_compile},
+    "budget": {"two thirds": decoder.under_a_budget, "weights on the host": decoder.with_weights_on_the_host},
+}
+"""Each case has it alone."""
+GROUPS = CHECKS | TIMINGS
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}. Default: all")
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "results" / "gpu-check.json")
-    parser.add_argument("--only", nargs="+", default=[""], help="run the cases whose names hold one of these")
-    parser.add_argument("--seconds", type=float, default=450, help="skip what has not started by then")
+    parser.add_argument("--seconds", type=float, default=450, help="end a group after this long")
     arguments = parser.parse_args()
-    deadline = time.monotonic() + arguments.seconds
+    if unknown := set(arguments.groups) - GROUPS.keys():
+        parser.error(f"there is no group {unknown.pop()}. Choose from {', '.join(GROUPS)}.")
     device = "cuda:0" if torch.cuda.is_available() else "cpu:0"
-    report = {"device": device, "computes values": not null_gpu.IS_LOADED, "environment": environment(), "cases": {}}
+    report = {"device": device, "is the null GPU": null_gpu.IS_LOADED, "environment": environment(), "cases": {}}
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    # Checks share the machine, and each timing has it alone.
-    checks = {**parity.CASES, **memory.CASES, **ranks.CASES}
-    for cases, at_once in ((checks, max(1, (os.cpu_count() or 1) * 3 // 4)), (speed.CASES, 1)):
-        chosen = {name: case for name, case in cases.items() if any(word in name for word in arguments.only)}
+    for group in arguments.groups or GROUPS:
+        cases = {f"{group}: {name}": case for name, case in GROUPS[group].items()}
+        at_once = max(1, (os.cpu_count() or 1) * 3 // 4) if group in CHECKS else 1
         with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(at_once) as pool:
-            results = pool.map(functools.partial(run, device=device, cache=cache, deadline=deadline), chosen.items())
-            for name, result in zip(chosen, results, strict=True):
+            one = functools.partial(run, device=device, cache=cache, deadline=time.monotonic() + arguments.seconds)
+            for name, result in zip(cases, pool.map(one, cases.items()), strict=True):
                 report["cases"][name] = result
                 arguments.out.write_text(json.dumps(report, indent=1))
     failed = [name for name, result in report["cases"].items() if result["status"] == "failed"]

@@ -8,7 +8,7 @@ import warnings
 
 import torch
 
-_LONGEST_CASE = 150
+LONGEST_CASE = 360
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["fxplace.step"])
 
@@ -27,13 +27,13 @@ def serve(case, device, cache, pipe):
 def run(named_case, device, cache, deadline):
     (name, case), start = named_case, time.monotonic()
     if start > deadline:
-        return {"status": "skipped", "error": "no time was left"}
+        return {"status": "failed", "error": "no time was left to start it"}
     receiver, sender = _processes.Pipe(duplex=False)
     process = _processes.Process(target=serve, args=(case, device, cache, sender))
     process.start()
     sender.close()
     try:
-        has_answered = receiver.poll(min(_LONGEST_CASE, deadline - start))
+        has_answered = receiver.poll(min(LONGEST_CASE, deadline - start))
         result = receiver.recv() if has_answered else {"status": "failed", "error": "it ran out of time"}
     except EOFError:
         process.join()

@@ -8,6 +8,7 @@ from torch import nn
 import fxplace
 from benchmarks.gpu_check.parity import host_beside
 from fxplace.runtime.copies import Route
+from tests.support import null_gpu
 from tests.support.harness import COSTS, assert_same, on_host, training
 
 _LAG_CYCLES = 5_000_000
@@ -44,7 +45,8 @@ def under_a_budget(way, lagging, device):
     settings = {"devices": [device], "recompute": "auto" if not is_gpu else False}
     if way == "update on the host":
         settings |= {"devices": [device, host := host_beside(device)], "placement": {"*": device, "*:update": host}}
-    delay(lagging)
+    if not null_gpu.IS_LOADED:  # Its streams lag as it is.
+        delay(lagging)
     state, step = trained(device, rows, memory={device: budget}, **settings)
     figures = {"budget": budget, "planned": step.plans[0].peak_memory[device]}
     if is_gpu:
@@ -59,7 +61,7 @@ def under_a_budget(way, lagging, device):
 
 
 CASES = {
-    f"memory: {way}, {lagging} stream lagging": functools.partial(under_a_budget, way, lagging)
+    f"{way}, {lagging} stream lagging": functools.partial(under_a_budget, way, lagging)
     for way in ("offload", "update on the host")
     for lagging in ("side", "compute")
 }

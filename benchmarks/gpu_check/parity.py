@@ -32,14 +32,13 @@ def model_equals_eager(name, dtype, device):
         with torch.autocast(torch.device(device).type, dtype, enabled=dtype is not torch.float32):
             return loss(*arguments)
 
-    step, checked = training(model.train(), cast_loss, clip=1.0).step, []
+    step = training(model.train(), cast_loss, clip=1.0).step
     for count, has_tf32 in zip((1, 4), (True, False), strict=True):
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = has_tf32
         compiled = fxplace.compile(step, devices=[device], microbatches=count, cost_model=COSTS)
         compiled(*batch)
-        fxplace.check(compiled, batch)
-        checked.append({"micro-batches": count, "TF32": has_tf32})
-    return {"checked": checked}
+        fxplace.check(compiled, batch)  # With TF32 off.
+    return {}
 
 
 def offload_keeps_dropout(device):
@@ -60,6 +59,6 @@ def offload_keeps_dropout(device):
 _MODELS = itertools.product(("gpt2", "llama", "resnet-batchnorm", "lstm"), (torch.float32, torch.bfloat16))
 CASES = {
     "self-test": whole_self_test,
-    **{f"parity: {name}, {dtype}": functools.partial(model_equals_eager, name, dtype) for name, dtype in _MODELS},
-    "parity: offload with dropout and a mask": offload_keeps_dropout,
+    **{f"{name}, {dtype}": functools.partial(model_equals_eager, name, dtype) for name, dtype in _MODELS},
+    "offload with dropout and a mask": offload_keeps_dropout,
 }

@@ -31,8 +31,8 @@ def train_and_check(device, transport, replicated):
     for _ in range(3):
         step(*batch)
     fxplace.check(step, batch)
-    used = {wire.device.type for wire in step._dispatcher.session.cluster._peers._wires.values()}
-    assert used == {torch.device(device).type if transport == "NCCL" else "cpu"}
+    uses_nccl = bool(step._dispatcher.session.cluster._peers._groups.communicators)
+    assert uses_nccl == (transport == "NCCL" and device.startswith("cuda"))
     dist.barrier()
 
 
@@ -57,8 +57,8 @@ def frozen_rank(device):
 
 
 CASES = {
-    "ranks: a frozen rank": frozen_rank,
-    "ranks: a pipeline of 2 over gloo": functools.partial(equal_eager, 2, "gloo", False),
-    "ranks: a pipeline of 2 over NCCL": functools.partial(equal_eager, 2, "NCCL", False),
-    "ranks: 3 replicas over NCCL": functools.partial(equal_eager, 3, "NCCL", True),
+    "a frozen rank": frozen_rank,
+    "a pipeline of 2 over gloo": functools.partial(equal_eager, 2, "gloo", False),
+    "a pipeline of 2 over NCCL": functools.partial(equal_eager, 2, "NCCL", False),
+    "3 replicas over NCCL": functools.partial(equal_eager, 3, "NCCL", True),
 }

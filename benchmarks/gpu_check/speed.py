@@ -1,4 +1,4 @@
-"""Speed against eager, `torch.compile` and `save_on_cpu`, and predicted against measured time."""
+"""Speed against eager and `save_on_cpu`, and predicted against measured time."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,6 @@ import torch
 import fxplace
 from benchmarks import workloads
 from benchmarks.rounds import interleave, speedup
-from tests.support import null_gpu
 
 _ROUNDS = 5
 # Depth, width, rows and length.
@@ -57,16 +56,6 @@ def against_save_on_cpu(device):
     return compare("large", device, peers, offload={"offload": True, "microbatches": 1})
 
 
-def against_torch_compile(size, device):
-    if null_gpu.IS_LOADED:
-        return {"status": "skipped", "error": "the null GPU has no Triton"}
-    peers = {
-        "eager": lambda workload: workload.step(),
-        "torch.compile": lambda workload: workload.step(torch.compile(workload.model)),
-    }
-    return compare(size, device, peers, inductor={"backend": "inductor"})
-
-
 def rates_against_the_preset(device):
     measured = dataclasses.asdict(fxplace.CostModel.measure([device]).rates(device))
     name = torch.cuda.get_device_name(device).lower() if device.startswith("cuda") else ""
@@ -76,8 +65,7 @@ def rates_against_the_preset(device):
 
 
 CASES = {
-    "speed: measured rates": rates_against_the_preset,
-    **{f"speed: {size}, against eager": functools.partial(against_eager, size) for size in _SIZES},
-    "speed: offload, against save_on_cpu": against_save_on_cpu,
-    "speed: large, against torch.compile": functools.partial(against_torch_compile, "large"),
+    "measured rates": rates_against_the_preset,
+    **{f"{size}, against eager": functools.partial(against_eager, size) for size in _SIZES},
+    "offload, against save_on_cpu": against_save_on_cpu,
 }

@@ -6,8 +6,9 @@ VERSIONS ?= 3.12-2.11.0 3.14-2.14.1 3.11-2.16.0
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 ON_NULL_GPU := .venv-cuda/bin/python -m tests.support.null_gpu
+CUDA_TESTS ?= not slow or cuda_too
 
-.PHONY: demo test test-all test-slow bench-cuda-host test-gpu test-cuda-host gpu-check lint wheel-test test-versions bench
+.PHONY: demo test test-all test-slow bench-cuda-host test-gpu test-cuda gpu-check lint wheel-test test-versions bench
 
 demo: .venv/installed
 	$(BIN)/python examples/quickstart.py
@@ -23,15 +24,15 @@ test-all: test test-slow
 test-gpu: .venv/installed-dev
 	FXPLACE_TEST_DEVICES=auto $(BIN)/python $(PYTEST)
 
-# The CUDA and NCCL tests, on the null GPU. torch's CUDA build takes 6 GB.
-test-cuda-host:
-	@if [ "$$(uname -sm)" != "Linux x86_64" ] || ! { command -v gcc && command -v nm; } > /dev/null; then \
-		echo "Skipped: the null GPU needs Linux on x86-64, gcc and nm."; \
-	else $(MAKE) .venv-cuda/installed && $(ON_NULL_GPU) $(PYTEST) tests/cuda; fi
+# The suite on the null GPU. torch's CUDA build takes 6 GB. What needs no device is left to `test`.
+test-cuda:
+	@if [ "$$(uname -sm)" != "Linux x86_64" ] || ! { command -v g++ && command -v nm; } > /dev/null; then \
+		echo "Skipped: the null GPU needs Linux on x86-64, g++ and nm."; \
+	else $(MAKE) .venv-cuda/installed && $(ON_NULL_GPU) $(PYTEST) -m '$(CUDA_TESTS)' --ignore tests/planning; fi
 
-# It uses the Python that you name, as it is, and installs nothing.
+# It uses the Python that you name, as it is, and installs nothing. ONLY="parity memory" runs only those.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check
+	$(PYTHON) -m benchmarks.gpu_check $(ONLY)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -59,7 +60,7 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/compare.py
 
 bench-cuda-host: .venv-cuda/installed
-	$(ON_NULL_GPU) benchmarks/host_time.py
+	GPU_VALUES=0 $(ON_NULL_GPU) benchmarks/host_time.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -73,5 +74,5 @@ bench-cuda-host: .venv-cuda/installed
 .venv-cuda/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-cuda
 	grep -v '^torch==' constraints.txt > .venv-cuda/constraints.txt
-	.venv-cuda/bin/python -m pip install -q -c .venv-cuda/constraints.txt torch==2.14.1 -e '.[test]'
+	.venv-cuda/bin/python -m pip install -q -c .venv-cuda/constraints.txt torch==2.14.1 -e '.[examples,test]'
 	touch $@

@@ -1,1 +1,1 @@
-"""`make test-cuda-host` runs these on the null GPU, and `make test-gpu` on real ones."""
+"""`make test-cuda` runs these on the null GPU, and `make test-gpu` on real ones."""

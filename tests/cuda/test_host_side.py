@@ -93,3 +93,27 @@ def test_a_grad_scaler_runs():
 
     step(torch.ones(4, 8))
     assert model.weight.grad.is_cuda
+
+
+@pytest.mark.null_gpu
+def test_a_number_that_changes_does_not_make_a_call_wait_for_the_last():
+    step, x = compiled(lambda x, factor: x * factor), torch.ones(8, device=GPU)
+    for factor in (0.1, 0.2):
+        step(x, factor)
+    assert null_gpu.counted("event_syncs", lambda: step(x, 0.3)) == 0
+
+
+def test_an_rnn_on_rocm_takes_its_weights_as_they_are(monkeypatch):
+    monkeypatch.setattr(torch, "_use_cudnn_rnn_flatten_weight", lambda: False)
+    monkeypatch.delattr(torch, "_cudnn_rnn_flatten_weight")
+    world, batch = from_zoo("lstm")
+    fxplace.check(compiled(world.step), batch)
+
+
+def legacy_constructor():
+    step = compiled(lambda x: x + torch.cuda.FloatTensor([1, 2]))
+    return step(torch.ones(2, device=GPU)).tolist()
+
+
+def test_a_warning_from_torchs_own_c_is_no_effect_of_the_step():
+    assert launch(1, legacy_constructor) == [[2, 3]]  # Under pytest, a warning is recorded and not written.

@@ -46,7 +46,11 @@ def test_the_other_models_take_the_placements_and_precisions_in_turn(name):
     number = ALL.index(name)
     world, batch = from_zoo(name, (torch.bfloat16, torch.float32)[number % 2])
     settings = list(PLACEMENTS.values())[number % len(PLACEMENTS)]
-    run_and_check(compiled(world.step, batch_dim=batch_dim(name), **settings), batch)
+    step = compiled(world.step, batch_dim=batch_dim(name), **settings)
+    if name == "swin":  # Its stochastic depth is no dropout that `check` could turn off.
+        step(*batch)
+        world.model.eval()
+    run_and_check(step, batch)
 
 
 @DTYPES

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import fxplace
+from fxplace.planning.headroom import budget_for
 from fxplace.planning.schedule.unroll import Leg
 from fxplace.runtime.stream.executable import StreamExecutable
 from tests.support import strict
@@ -26,7 +27,6 @@ from tests.support.harness import (
     C,
     D,
     assert_same,
-    classification,
     compiled,
     compiled_plan_of,
     mlp,
@@ -139,7 +139,8 @@ def test_weights_that_share_a_buffer_or_a_name_keep_their_memory():
 
 
 def test_the_update_on_the_host_runs_beside_the_next_batch(monkeypatch):
-    world, has_started, seen = small(), threading.Event(), []
+    # The update must take long enough to be worth hiding.
+    world, has_started, seen = training(mlp(6, 1024, 1024, 3), regression), threading.Event(), []
     execute = fxplace.runtime.executor.Executor.execute
 
     def watched(self, bound):
@@ -275,12 +276,15 @@ class TestStopping:
     def test_a_bad_batch_fails_in_its_own_turn(self, settings):
         def build():
             torch.manual_seed(0)
-            return training(nn.Sequential(nn.Embedding(5, 6), nn.Tanh(), nn.Linear(6, 3)), classification)
+            return training(mlp(6, 10, 3), lambda model, x, y: regression(model, whitened(x), y))
 
-        batches = random_batches((5, (8,)), (3, (8,)), count=5)
-        batches[3][0][0] = 77
+        def whitened(x):  # On a GPU, a bad index would end the process's use of it.
+            return torch.linalg.cholesky(x.unsqueeze(2) * torch.eye(6)).sum(2)
+
+        batches = [(x.abs(), y) for x, y in BATCHES]
+        batches[3][0][0] = -1
         placed, seen = build(), []
-        with pytest.raises(IndexError):
+        with pytest.raises(torch.linalg.LinAlgError):
             seen.extend(compiled(placed.step, **settings).stream(batches, staleness=1))
         assert len(seen) == 3
         assert_as_after(placed, build(), batches[:3])
@@ -348,7 +352,7 @@ def test_a_budget_with_no_room_for_the_second_version_is_refused():
     world = training(mlp(256, 256, 256), regression)
     batches = random_batches((4, 256), (4, 256))
     needed = compiled(world.step, devices=[A]).plan(*batches[0]).peak_memory[A]
-    step, before = compiled(world.step, devices=[A], memory=int(1.15 * needed)), state_of(world)
+    step, before = compiled(world.step, devices=[A], memory=budget_for(A, int(1.15 * needed))), state_of(world)
     with pytest.raises(fxplace.MemoryBudgetError):
         next(step.stream(batches, staleness=1))
     assert_same(state_of(world), before)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fxplace
+from fxplace.config.devices import is_present
 from fxplace.config.units import format_bytes, format_seconds
 from tests.support.harness import COSTS, compiled, mlp, random_batches
 from tests.support.sample_plans import GPUS, hostile_plan, joined_plan, pipeline_plan, plan_of
@@ -36,7 +37,7 @@ def test_it_gives_the_plans_own_figures():
             rf"{device} +\d+% +{peak} of 1.0 MiB  forward\+backward\+update: {modules}", line_of(plan, device)
         )
     assert "of the work is split into micro-batches, with no joins" in str(plan)
-    assert "approximate" in str(plan)
+    assert ("approximate" in str(plan)) == (not is_present(A))
 
 
 def test_parted_phases_replicas_and_idle_devices():

@@ -161,7 +161,7 @@ def test_one_device_draws_what_eager_draws(device, reentrant):
         hidden = F.dropout(model[0](x).t()).t()
         return F.mse_loss(checkpoint(model[1:], hidden, use_reentrant=reentrant), y + torch.randn_like(y))
 
-    against_eager(lambda: training(with_dropout(), loss), BATCHES, devices=[device])
+    against_eager(lambda: training(with_dropout(), loss), BATCHES, eager_on=device, devices=[device])
 
 
 def test_a_trace_on_the_accelerator_itself(monkeypatch):
@@ -230,13 +230,13 @@ def test_a_fault_after_a_commit_leaves_that_commit():
     reference.model.load_state_dict(world.model.state_dict())
 
     @compiled
-    def step(x, y, row):
+    def step(x, y):
         world.step(x, y)
         world.model.zero_grad()
-        return world.model(x).detach()[row]
+        return torch.linalg.cholesky(-world.model(x).detach().square().sum() * torch.eye(2))
 
-    with pytest.raises(IndexError, match="out of bounds"):
-        step(*BATCHES[0], torch.tensor([99]))
+    with pytest.raises(torch.linalg.LinAlgError):  # On a GPU, a bad index would end the process's use of it.
+        step(*BATCHES[0])
     reference.step(*BATCHES[0])
     assert_same(on_host(vars(world)), on_host(vars(reference)))
 
@@ -373,6 +373,17 @@ def test_inductor_equals_eager(name):
         else {"devices": ["cpu"]}
     )
     against_eager(build, [zoo.NEVER_JOIN[name]()[2]] * 3, backend="inductor", schedule="1f1b", **settings)
+
+
+@pytest.mark.slow
+def test_inductor_raises_on_an_op_whose_fake_strides_are_false():
+    @torch.library.custom_op("tests::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    doubled.register_fake(lambda x: x.new_empty(x.shape))
+    with pytest.raises(AssertionError, match="stride"):
+        compiled(lambda x: doubled(x.t()).sum(1), devices=["cpu"], backend="inductor")(torch.ones(3, 4))
 
 
 @pytest.mark.parametrize("share", [0.0, 0.1, 0.9, 1.0])

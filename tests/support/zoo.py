@@ -133,19 +133,22 @@ def perceptron():
     return model, classification, (torch.randn(ROWS, 6), labels(3))
 
 
+def normalised(channels, norm):
+    """BatchNorm cancels a bias, whose gradient would be nothing but rounding."""
+    return nn.Conv2d(channels, 4, 3, padding=1, bias=type(norm) is not nn.BatchNorm2d), norm
+
+
 class Residual(nn.Module):
     def __init__(self, norm):
         super().__init__()
-        self.body = nn.Sequential(
-            nn.Conv2d(4, 4, 3, padding=1), norm(), nn.ReLU(inplace=True), nn.Conv2d(4, 4, 3, padding=1), norm()
-        )
+        self.body = nn.Sequential(*normalised(4, norm()), nn.ReLU(inplace=True), *normalised(4, norm()))
 
     def forward(self, x):
         return F.relu(x + self.body(x))
 
 
 def resnet(norm):
-    stem = [nn.Conv2d(3, 4, 3, padding=1), norm(), nn.ReLU(), nn.MaxPool2d(2)]
+    stem = [*normalised(3, norm()), nn.ReLU(), nn.MaxPool2d(2)]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.1), nn.Linear(4, 3)]
     model = nn.Sequential(*stem, Residual(norm), Residual(norm), *head)
     return model, classification, (torch.randn(ROWS, 3, 6, 6), labels(3))

@@ -10,21 +10,16 @@ from torch import Tensor, fx
 from torch.utils.flop_counter import flop_registry
 
 from fxplace.core import ir
-from fxplace.core.ops import counted_ops, rnn_ops
+from fxplace.core.ops import counted_ops, rnn_ops, traits
+from fxplace.core.ops.traits import Trait
 from fxplace.core.sizes import Values, strides_of, value_of, varies
 from fxplace.passes.support.context import Context
 from fxplace.planning.costs import KINDS, Work, no_work
 from fxplace.planning.schedule.tasks import Size
 
 _COLUMN = {kind: column for column, kind in enumerate(KINDS)}
-_TRANSCENDENTAL = ("gelu", "silu", "mish", "elu", "exp", "log", "tanh", "sigmoid", "softmax", "sin", "cos", "erf")
-_PLAIN = ("relu", "logical", "sigmoid_backward", "tanh_backward", "vector_norm")
-"""Plain arithmetic, whatever else their names hold."""
-_FUSED_TOO = ("_to_copy", "sum", "mean", "softmax", "layer_norm", "rms_norm", "nll_loss", "cat", "slice_backward")
-"""Besides pointwise ops."""
 _NORM_SHARE = 0.25
 """Of a transcendental, for each element: a norm makes two passes over a row that is in cache."""
-_MATMULS = ("mm", "addmm", "bmm", "baddbmm")
 _CACHED = 2**23
 """Bytes."""
 _FREE = (operator.getitem, ir.store, ir.update, ir.total, ir.transfer, ir.offload, ir.refetch)
@@ -72,7 +67,7 @@ def _is_fusible(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return _is_fusible(ir.operand(node))
     is_pointwise = ir.is_aten(node) and torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
-    return is_pointwise or (ir.is_aten(node) and any(word in ir.op_name(node) for word in _FUSED_TOO))
+    return is_pointwise or traits.has(node.target, Trait.FUSIBLE)
 
 
 def _are_fused(value: fx.Node, reader: fx.Node, fusible: Collection[fx.Node]) -> bool:
@@ -89,7 +84,7 @@ def _work(node: fx.Node, sizes: Values, fusible: Collection[fx.Node], halves: Co
     if ir.is_view(node) or name == "empty":
         return work
     # A lookup touches only the rows that it returns.
-    read = [node] if name in ("embedding", "index", "index_select", "gather") else node.all_input_nodes
+    read = [node] if traits.has(node.target, Trait.LOOKUP) else node.all_input_nodes
     written = [node] * (1 + (node.target is ir.accumulate))
     if node in fusible:
         read = [value for value in read if not _are_fused(ir.base_of(value), node, fusible)]
@@ -99,9 +94,10 @@ def _work(node: fx.Node, sizes: Values, fusible: Collection[fx.Node], halves: Co
         ):
             work[0, _COLUMN["ops"]], written = 0, []
     touched = [sum(value.meta["size"][row] for value in (*written, *read)) for row in range(2)]
-    traffic = "matmul_bytes" if name in _MATMULS else "bytes" if sum(touched) > _CACHED else "cached_bytes"
+    is_matmul = traits.has(node.target, Trait.MATMUL)
+    traffic = "matmul_bytes" if is_matmul else "bytes" if sum(touched) > _CACHED else "cached_bytes"
     work[:, _COLUMN[traffic]] = touched
-    for kind, amount in (_matmul_work(node, name, sizes, halves) or _elementwise_work(node, name, sizes)).items():
+    for kind, amount in (_matmul_work(node, name, sizes, halves) or _elementwise_work(node, sizes)).items():
         work[int(ir.runs_per_microbatch(node)), _COLUMN[kind]] += amount
     return work
 
@@ -130,10 +126,12 @@ def _matmul_work(node: fx.Node, name: str, sizes: Values, halves: Collection[tor
         passes = sum(arguments.get("output_mask", [True])[:2])
         flops = 2 * passes * math.prod(_shape(image, sizes)) * math.prod(_shape(arguments["weight"], sizes)[1:])
         return {"half_matmul" if is_half else "convolution": flops}
-    if name.startswith("_scaled_dot_product"):
+    if traits.has(node.target, Trait.ATTENTION) and "is_causal" in ir.arguments(node):
         arguments = ir.arguments(node)
         keys, width = _shape(arguments["key"], sizes)[-2:]
-        rows = (2.5 if "backward" in name else 1) * math.prod(_shape(arguments["query"], sizes)[:-1])
+        rows = (2.5 if traits.has(node.target, Trait.BACKWARD) else 1) * math.prod(
+            _shape(arguments["query"], sizes)[:-1]
+        )
         seen = keys / 2 if arguments.get("is_causal") else keys  # The kernel skips the blocks above the diagonal.
         if is_half:  # The products run on tensor cores, and the softmax between them does not.
             return {"half_matmul": 4 * rows * seen * width, "transcendentals": rows * seen / 2, "attention_rows": rows}
@@ -154,10 +152,8 @@ def _at(argument: Any, sizes: Values) -> Any:
     return value_of(argument, sizes) if varies(argument) else argument
 
 
-def _elementwise_work(node: fx.Node, name: str, sizes: Values) -> dict[str, float]:
+def _elementwise_work(node: fx.Node, sizes: Values) -> dict[str, float]:
     if ir.is_random(node):
         return {"draws": math.prod(_shape(node, sizes))}
-    if any(word in name for word in _PLAIN):
-        return {}
-    share = _NORM_SHARE if "norm" in name else any(word in name for word in _TRANSCENDENTAL)
+    share = _NORM_SHARE if traits.has(node.target, Trait.NORM) else traits.has(node.target, Trait.TRANSCENDENTAL)
     return {"transcendentals": share * math.prod(_shape(node, sizes))} if share else {}

@@ -4,6 +4,8 @@ from torch import fx
 
 from fxplace.config.devices import Devices, device_of
 from fxplace.core import ir
+from fxplace.core.ops import traits
+from fxplace.core.ops.traits import Trait
 from fxplace.passes.support.context import Context
 from fxplace.planning.schedule.unroll import nearest
 
@@ -56,7 +58,7 @@ def localize(graph: fx.Graph, context: Context) -> None:
 
 def _narrowing_length(base: fx.Node, chain: list[fx.Node]) -> int:
     """How many of the views to make before the transfer."""
-    if any("as_strided" in ir.op_name(view) or ir.is_data_dependent(view) for view in chain):
+    if any(traits.has(view.target, Trait.READS_STORAGE) or ir.is_data_dependent(view) for view in chain):
         return 0
     length, smallest = 0, ir.nbytes(base)
     for position, view in enumerate(chain):

@@ -68,7 +68,7 @@ def _label(graph: fx.Graph, heavy: set[fx.Node], context: Context) -> tuple[Labe
         if ir.is_random(node) and not node.all_input_nodes and shape_of(node.meta["val"])[:1] == (context.batch_size,):
             seeds[node] = Split(0)
     ends = Ends(inputs, _own_rows(graph, context), context.script.ragged) if dealt else Ends({}, {}, frozenset())
-    kept_whole = set(ir.values(graph)) if _reads_storage(graph) else set()
+    kept_whole = set(ir.values(graph)) if ir.reads_storage(graph) else set()
     return Labels(graph, seeds, context.batch_size, heavy, ends, kept_whole), ends
 
 
@@ -94,14 +94,9 @@ def batch_size(graph: fx.Graph, context: Context) -> Dim:
     """The rows to deal out; 1 if the step cannot be split."""
     if context.options.shards > 1:
         return next(slot.shape[slot.batch_dim] for slot in context.script.slots if slot.batch_dim is not None)
-    if _reads_storage(graph):
+    if ir.reads_storage(graph):
         return 1
     return next((shape_of(node.meta["val"])[split.dim] for node, split in batch_inputs(graph, context).items()), 1)
-
-
-def _reads_storage(graph: fx.Graph) -> bool:
-    """`as_strided` does, and a cut does not keep the storage's layout."""
-    return any("as_strided" in ir.op_name(node) for node in ir.values(graph))
 
 
 def _own_rows(graph: fx.Graph, context: Context) -> dict[fx.Node, Split | None]:

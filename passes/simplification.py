@@ -8,6 +8,8 @@ import torch
 from torch import fx
 
 from fxplace.core import ir, torch_compat
+from fxplace.core.ops import traits
+from fxplace.core.ops.traits import Trait
 from fxplace.core.sizes import depends_on_data, expression, is_contiguous, memory_order, shape_of, strides_of
 from fxplace.passes.support.context import Context
 
@@ -33,7 +35,7 @@ def simplify(graph: fx.Graph, context: Context) -> None:
             name = ir.op_name(node)
             if name in _FILLS or name in _GIVEN_FILLS or name in _EMPTY:
                 node.replace_all_uses_with(_constant(node, context))
-            elif name.startswith("_foreach_"):
+            elif traits.has(node.target, Trait.FOREACH):
                 _take_apart(node, context)
             elif name in _WITHOUT_SAVED_STATE:
                 _WITHOUT_SAVED_STATE[name](node, context)

@@ -112,14 +112,15 @@ class DeviceProbes:
         return Probe(work, {kind: count * amount for kind, amount in each.items()})
 
     def _convolution(self, batch: int) -> Probe:
-        images, filters = self._filled(batch, 64, 32, 32), self._filled(64, 64, 3, 3)
+        channels, side = (64, 32) if self._is_host else (256, 16)  # With fewer, a GPU would wait for its memory.
+        images, filters = self._filled(batch, channels, side, side), self._filled(channels, channels, 3, 3)
         ones, zeros = [1, 1], [0, 0]
 
         def work() -> None:
             made = F.conv2d(images, filters, padding=1)
-            aten.convolution_backward(made, images, filters, [64], ones, ones, ones, False, zeros, 1, [True] * 3)
+            aten.convolution_backward(made, images, filters, [channels], ones, ones, ones, False, zeros, 1, [True] * 3)
 
-        return Probe(work, {"convolution": 3 * 2 * images.numel() * 64 * 9, "bytes": 5 * images.nbytes})
+        return Probe(work, {"convolution": 3 * 2 * images.numel() * channels * 9, "bytes": 5 * images.nbytes})
 
     def _attention(self, batch: int, length: int, width: int) -> Probe:
         heads = self._filled(batch, 4, length, width)

@@ -171,7 +171,7 @@ class _Trace:
         # What is asked about sizes from here on only lays out results, which the runtime does not rely on.
         with torch.inference_mode(False), self.sizes.environment.suppress_guards():
             joint = JointGraph(raw, recorder, self._fake_mode)
-        if self.sizes.variables and any("as_strided" in ir.op_name(node) for node in ir.values(joint.graph)):
+        if self.sizes.variables and ir.reads_storage(joint.graph):
             raise CaptureError(f"{recorder.definition}: `as_strided` depends on strides, which cannot vary.")
         self._inventory.bindings.sizes = tuple(self.sizes.values)
         phases.number_draws(joint.graph)

@@ -15,6 +15,8 @@ from torch import Tensor, fx
 
 from fxplace.codegen.specialize import Specialization, local_shape
 from fxplace.core import ir, torch_compat
+from fxplace.core.ops import traits
+from fxplace.core.ops.traits import Trait
 from fxplace.core.sizes import Dim, Values, dense_strides, evaluator, expression, shape_of, strides_of, without_repeats
 from fxplace.errors import FxplaceError
 
@@ -41,10 +43,7 @@ class InductorFuser:
     def accepts(self, node: fx.Node) -> bool:
         if not isinstance(node.target, torch_compat.OpOverload) or node.meta["is_data_dependent"] or not node.users:
             return False
-        # What these save for backward has no shape or device that can be told beforehand.
-        is_opaque = node.target.namespace == "fxplace" or (
-            "attention" in ir.op_name(node) and "cpu" not in ir.op_name(node)
-        )
+        is_opaque = node.target.namespace == "fxplace" or traits.has(node.target, Trait.KEEPS_SEED)
         return not is_opaque and all(
             "formula" in each.meta or (isinstance(each.meta["val"], Tensor) and each.meta["layout"] is not ir.OPAQUE)
             for each in node.all_input_nodes

@@ -7,19 +7,20 @@ import torch
 from torch import Tensor, fx
 
 from fxplace.core import ir
+from fxplace.core.ops import traits
+from fxplace.core.ops.traits import Trait
 
 _ALIGNMENT = 16
 """Bytes. Attention kernels load whole vectors, so each row of each input must start on such a boundary."""
-_ATTENTION = tuple(f"_scaled_dot_product_{kind}_attention" for kind in ("efficient", "cudnn"))
 
 
 def adapters(node: fx.Node, device: torch.device) -> dict[str, Callable[[Tensor], Tensor]]:
     """By argument name, the function that each input of `node` must go through on `device`."""
-    name = ir.op_name(node).removesuffix("_backward")
-    if device.type != "cuda" or name not in _ATTENTION:
+    if device.type != "cuda" or not traits.has(node.target, Trait.KEEPS_SEED):
         return {}
     found: dict[str, Callable[[Tensor], Tensor]] = {"attn_bias": with_aligned_rows}
-    if "efficient" in name:  # Its backward reads the seed on the host, although the trace puts that on the GPU.
+    # It reads the seed on the host, although the trace puts that on the GPU.
+    if node.target is torch.ops.aten._scaled_dot_product_efficient_attention_backward.default:
         found |= dict.fromkeys(("philox_seed", "philox_offset"), Tensor.cpu)
     return found
 
@@ -40,7 +41,7 @@ def needs_single_precision(node: fx.Node, device: torch.device) -> bool:
 
     The types disagree on which mixes of dtypes they take, and on the dtype of the statistics that backward reads.
     """
-    if not ir.is_aten(node) or "native_" not in ir.op_name(node) or "_norm" not in ir.op_name(node):
+    if not traits.has(node.target, Trait.NATIVE_NORM):
         return False
     traced: Any = ir.operand(node).meta["val"]
     return traced.dtype in (torch.float16, torch.bfloat16) and (traced.device.type == "cuda") != (device.type == "cuda")

@@ -13,6 +13,8 @@ from torch import Tensor, fx
 
 from fxplace.config.devices import Devices
 from fxplace.core import torch_compat
+from fxplace.core.ops import traits
+from fxplace.core.ops.traits import Trait
 from fxplace.core.script import Slot
 from fxplace.core.sizes import Dim, depends_on_data, shape_of
 from fxplace.core.torch_compat import OpOverload, schema_of, tree_leaves
@@ -154,10 +156,17 @@ def last_node(graph: fx.Graph) -> fx.Node | None:
 
 
 def op_name(node: fx.Node) -> str:
+    """Only ATen's ops go without their namespace, so no other op can pass for one of them."""
     target = node.target
     if isinstance(target, OpOverload):
-        return str(target.overloadpacket.__name__)
+        name = str(target.overloadpacket.__name__)
+        return name if target.namespace == "aten" else f"{target.namespace}::{name}"
     return target if isinstance(target, str) else target.__name__
+
+
+def reads_storage(graph: fx.Graph) -> bool:
+    """`as_strided` does, and neither a cut nor a change of size keeps the storage's layout."""
+    return any(traits.has(node.target, Trait.READS_STORAGE) for node in graph.nodes)
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
@@ -200,10 +209,8 @@ def is_aten(node: fx.Node) -> bool:
 
 
 def is_random(node: fx.Node) -> bool:
-    if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
-        return False
-    # Attention is tagged as random even without dropout, and its backward replays the forward's seed.
-    return "backward" not in op_name(node) and arguments(node).get("dropout_p") != 0
+    is_tagged = isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
+    return is_tagged and traits.draws(node.target, arguments(node))
 
 
 def repeated_draws(graph: fx.Graph) -> dict[fx.Node, fx.Node]:

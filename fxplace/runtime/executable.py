@@ -59,7 +59,7 @@ class Executable:
         self._is_seeded = self._is_random and not plan.keeps_eager_draws
         self._drawing_device = device_of((plan.busy_devices or ["cpu"])[0]).torch
         self._depends_on_scale = script.loss is not None and not script.loss.is_linear
-        self._reads_storage = any("as_strided" in ir.op_name(node) for node in ir.values(plan.graph))
+        self._reads_storage = ir.reads_storage(plan.graph)
         self._last_check = max((number for number, each in enumerate(script.segments) if each.conditions), default=-1)
         host_workers = [name for name in plan.busy_devices if name in local and device_of(name).is_host]
         updating = sum(span.end - span.start for span in plan.simulation.spans if span.instance is None)

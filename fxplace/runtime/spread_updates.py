@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from fxplace.core import torch_compat
+from fxplace.core.ops import traits
+from fxplace.core.ops.traits import Trait
 from fxplace.runtime.downloads import WaitingForDownloads
 
 
@@ -17,9 +19,9 @@ class AcrossDevices(torch_compat.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = [each for each in torch_compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        if len({each.device for each in tensors}) <= 1 or op.__name__.startswith(("_amp", "copy_")):
+        if len({each.device for each in tensors}) <= 1 or op is torch.ops.aten.copy_.default:
             return op(*args, **kwargs)
-        if op.__name__.startswith(("_foreach", "_fused")):  # Their lists are in step. Only a scalar has to follow.
+        if traits.has(op, Trait.TAKES_LISTS_IN_STEP):  # Only a scalar has to follow.
             follow = functools.partial(_scalar_on, tensors[0].device)
             return op(*map(follow, args), **{name: follow(each) for name, each in kwargs.items()})
         is_mutable = torch_compat.schema_of(op).is_mutable

@@ -16,7 +16,8 @@ from torch import fx
 
 from fxplace.core import ir, torch_compat
 from fxplace.core.ir import OPAQUE, PARTIAL, Split, Unsplit
-from fxplace.core.ops import counted_ops, rnn_ops
+from fxplace.core.ops import counted_ops, rnn_ops, traits
+from fxplace.core.ops.traits import Trait
 from fxplace.core.sizes import Dim, exact_quotient, expression, shape_of
 from fxplace.passes.reductions import ELEMENTWISE_LOSSES, MEAN, NONE
 
@@ -236,7 +237,7 @@ def ctc(node: fx.Node) -> Iterator[Option]:
 
 def elementwise_loss(node: fx.Node) -> Iterator[Option]:
     reduction = ir.arguments(node)["reduction"]
-    if reduction == NONE or (reduction != MEAN and "backward" in ir.op_name(node)):
+    if reduction == NONE or (reduction != MEAN and traits.has(node.target, Trait.BACKWARD)):
         yield from pointwise(node)
 
 

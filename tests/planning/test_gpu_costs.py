@@ -1,5 +1,6 @@
 """What the cost model and the planner know of GPUs, MPS and NCCL."""
 
+import functools
 import itertools
 
 import pytest
@@ -25,7 +26,7 @@ def test_a_gpus_launches_do_not_skew_its_measured_rates(monkeypatch):
     amounts = {kind: made[kind].amounts for kind in H100}
     seconds = {kind: max(LAUNCH, *(work[each] / H100[each] for each in work)) for kind, work in amounts.items()}
     for kind, rate in solve_rates(seconds, amounts).items():
-        assert 0.8 < rate / H100[kind] < 2, kind
+        assert 0.99 < rate / H100[kind] < 1.25, kind
     assert not {"cached_bytes", "attention_rows"} & made.keys()
 
 
@@ -36,9 +37,11 @@ def step_time(preset, dtype):
     return compiled(world.step, devices=["cuda:0"], cost_model=costs).plan(x, x).step_time
 
 
-def test_a_preset_knows_whether_matmuls_may_use_tf32(monkeypatch):
+def test_a_preset_knows_whether_matmuls_may_use_tf32(request):
     exact = {name: step_time(name, torch.float32) for name in ("h100-nvlink", "v100-nvlink")}
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
     assert step_time("h100-nvlink", torch.float32) < exact["h100-nvlink"] / 4
     assert step_time("v100-nvlink", torch.float32) == exact["v100-nvlink"]
 

@@ -30,19 +30,20 @@ def trained(is_checkpointed=False, **settings):
     world = training(nn.Sequential(*(Noisy(6, 6) for _ in range(4))), loss)
     step = compiled(world.step, **{"devices": [A, B], "microbatches": 2, **settings})
     outcome = on_host([[step(*batch) for batch in BATCHES], world.model])
-    return outcome, len(ir.repeated_draws(step.plans[0].graph_module.graph))
+    repeats = ir.repeated_draws(step.plans[0].graph_module.graph)
+    return outcome, {device for node in repeats if ir.runs_per_microbatch(node) for device in ir.devices_of(node)}
 
 
 @pytest.mark.parametrize("way", [{"is_checkpointed": True}, {"recompute": True}], ids=["checkpoint", "recompute"])
 @pytest.mark.parametrize(
-    ("placement", "draws_again"),
-    [({"*": A}, True), ({"*": [A, B]}, True), ({"*:forward": A, "*:backward": B}, False)],
+    ("placement", "drawing_again"),
+    [({"*": A}, {A}), ({"*": [A, B]}, {A, B}), ({"*:forward": A, "*:backward": B}, set())],
     ids=["one device", "replicas", "backward apart"],
 )
-def test_recomputing_changes_no_result(placement, draws_again, way):
+def test_recomputing_changes_no_result(placement, drawing_again, way):
     (outcome, repeats), (expected, none) = trained(placement=placement, **way), trained(placement={"*": A})
     assert_same(outcome, expected)
-    assert (bool(repeats), none) == (draws_again, 0)
+    assert (repeats, none) == (drawing_again, set())
 
 
 def test_a_draw_that_is_whole_in_forward_and_split_in_backward_is_shared():

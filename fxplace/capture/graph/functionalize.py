@@ -15,6 +15,8 @@ from fxplace.capture.graph.split_at_commits import Subtrace, split_at_commits
 from fxplace.capture.recorder import Piece, Recorder
 from fxplace.capture.tensors.dispatch_mode import Tag
 from fxplace.core import ir, torch_compat
+from fxplace.core.ops import traits
+from fxplace.core.ops.traits import Trait
 from fxplace.core.script import Read
 from fxplace.core.sizes import is_contiguous, memory_order, varies
 from fxplace.errors import CaptureError
@@ -181,7 +183,8 @@ class JointGraph:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         op: Any = node.target
         # AOTAutograd would take upsampling apart into far slower gathers.
-        with torch_compat.without_decompositions() if "upsample" in ir.op_name(node) else contextlib.nullcontext():
+        is_kept = traits.has(op, Trait.SLOW_IF_DECOMPOSED)
+        with torch_compat.without_decompositions() if is_kept else contextlib.nullcontext():
             return op(*args, **kwargs)
 
 

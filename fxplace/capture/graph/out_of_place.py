@@ -13,6 +13,8 @@ from torch import Tensor, fx
 
 from fxplace.capture.graph.split_at_commits import Subtrace, shares_storage
 from fxplace.core import ir, torch_compat
+from fxplace.core.ops import traits
+from fxplace.core.ops.traits import Trait
 from fxplace.core.sizes import is_contiguous, shape_of, strides_of
 
 aten = torch.ops.aten
@@ -76,14 +78,13 @@ class _Rewriter:
         op = node.target
         if node.op == "call_function" and not isinstance(op, torch_compat.OpOverload):
             is_plain = getattr(op, "__module__", None) in ("_operator", "math", "torch") and "val" in node.meta
-        else:  # Batch norm writes to its statistics without saying so.
-            name = ir.op_name(node)
-            is_plain = node.op == "get_attr" or not (
-                "batch_norm" in name or ("linalg" in name and "norm" not in name) or torch_compat.has_effect(op)
-            )
+        else:
+            is_plain = node.op == "get_attr" or not (traits.has(op, Trait.HIDDEN_EFFECT) or torch_compat.has_effect(op))
         if not is_plain:
             raise _NotSimple
         if shares_storage(node):
+            if not isinstance(node.args[0], fx.Node):  # Backward takes the conjugate of a complex Python number.
+                raise _NotSimple
             self._base[node] = _unaliased(ir.operand(node), self._inputs)
             self._views[self._base[node]].append(node)
         self._present[node] = self._copy(node)
@@ -145,7 +146,8 @@ def _out_of_place(op: Any) -> Any:
     name, arguments = op.overloadpacket.__name__, torch_compat.schema_of(op).arguments
     other = getattr(getattr(aten, name[:-1], None), torch_compat.overload_name(op) or "default", None)
     writes_first_alone = not any(each.alias_info and each.alias_info.is_write for each in arguments[1:])
-    if op.namespace != "aten" or not name.endswith("_") or other is None or not writes_first_alone or "resize" in name:
+    is_in_place_form = op.namespace == "aten" and name.endswith("_") and other is not None
+    if not is_in_place_form or not writes_first_alone or traits.has(op, Trait.HIDDEN_EFFECT):
         raise _NotSimple
     if [(each.name, each.type) for each in torch_compat.schema_of(other).arguments] != [
         (each.name, each.type) for each in arguments

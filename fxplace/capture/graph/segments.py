@@ -11,12 +11,13 @@ from torch import fx
 
 from fxplace.capture.recorder import Piece, last_commit
 from fxplace.core import ir
+from fxplace.core.ops import traits
+from fxplace.core.ops.traits import Trait
 from fxplace.core.script import UNKNOWN, Condition, Segment, stored_keys
 from fxplace.core.torch_compat import OpOverload
 
 Position = tuple[int, int]
 """The number of commits made, and of checks passed since the last one."""
-_FAIL_ON_VALUES = ("multinomial", "bernoulli", "poisson", "normal", "binary_cross_entropy", "_assert_async")
 
 
 def assign_segments(graph: fx.Graph, pieces: Sequence[Piece]) -> list[Segment]:
@@ -70,16 +71,13 @@ def _may_fail(node: fx.Node) -> bool:
     """Whether values that the step's own branches rule out could make this op raise, or assert on a device."""
     if node.meta["phase"] != "forward" or not isinstance(node.target, OpOverload) or ir.is_view(node):
         return False
-    name = ir.op_name(node)
-    if ("linalg" in name and "norm" not in name) or any(map(ir.is_data_dependent, node.all_input_nodes)):
+    if any(map(ir.is_data_dependent, node.all_input_nodes)):
         return True
-    if name in _FAIL_ON_VALUES:
-        return "p" not in ir.arguments(node)
+    if traits.has(node.target, Trait.MAY_FAIL):
+        return not (ir.is_aten(node) and "p" in ir.arguments(node))  # A constant probability is checked by the trace.
     has_integers = any(
         tensor.dtype in (torch.int64, torch.int32)
         for source in node.all_input_nodes
         for tensor in ir.tensors_of(source)
     )
-    return has_integers and any(
-        word in name for word in ("index", "gather", "scatter", "embedding", "nll", "take", "div", "remainder")
-    )
+    return has_integers and traits.has(node.target, Trait.MAY_FAIL_ON_INTEGERS)

@@ -14,12 +14,13 @@ from torch import fx
 
 from fxplace.capture.recorder import Piece, Recorder
 from fxplace.core import ir, torch_compat
+from fxplace.core.ops import traits
+from fxplace.core.ops.traits import Trait
 from fxplace.core.script import Read
 from fxplace.core.sizes import varies
 from fxplace.errors import CaptureError
 
 aten = torch.ops.aten
-_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
 @dataclass
@@ -102,7 +103,7 @@ def shares_storage(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return shares_storage(ir.operand(node))
     op = node.target
-    return isinstance(op, torch_compat.OpOverload) and (op.is_view or ir.op_name(node) in _UNDECLARED_VIEWS)
+    return isinstance(op, torch_compat.OpOverload) and (op.is_view or traits.has(op, Trait.UNDECLARED_VIEW))
 
 
 def _name_tensors_once(graph: fx.Graph) -> dict[fx.Node, fx.Node]:

@@ -14,6 +14,8 @@ from torch import Tensor, fx
 from fxplace.capture.python.authorship import current_line
 from fxplace.capture.recorder import Recorder
 from fxplace.core import ir, torch_compat
+from fxplace.core.ops import traits
+from fxplace.core.ops.traits import Trait
 from fxplace.core.sizes import Values, shape_of, value_of, varies
 
 _LARGEST_MASK = 2**29
@@ -55,7 +57,7 @@ def _steps_from_sizes(mask: fx.Node) -> list[fx.Node] | None:
             continue
         found.add(node)
         if not varies(node.meta.get("val")):
-            if node.op != "call_function" or ir.is_random(node) or "empty" in ir.op_name(node):
+            if node.op != "call_function" or ir.is_random(node) or traits.has(node.target, Trait.UNINITIALISED):
                 return None
             pending += node.all_input_nodes
     for alias in (aliases := list(found)):

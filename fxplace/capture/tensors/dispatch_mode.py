@@ -18,7 +18,8 @@ from fxplace.config import limits
 from fxplace.config.devices import Devices
 from fxplace.config.rules import listed_devices
 from fxplace.core import torch_compat
-from fxplace.core.ops import counted_ops
+from fxplace.core.ops import counted_ops, traits
+from fxplace.core.ops.traits import Trait
 from fxplace.core.sizes import varies
 from fxplace.errors import PlacementError
 
@@ -145,7 +146,7 @@ class DispatchMode(torch_compat.TorchDispatchMode):
                 "the step calls torch.distributed itself", "Drop DDP and the collectives, and list ranks in `devices`."
             )
         is_sparse_table = op is aten.embedding.default and args[4:] == (True,) and args[0].requires_grad
-        if "sparse" in op.__name__ or (is_sparse_table and torch.is_grad_enabled()):
+        if traits.has(op, Trait.SPARSE) or (is_sparse_table and torch.is_grad_enabled()):
             self._refuse_sparse()
         is_written = self._from_numpy and torch_compat.schema_of(op).is_mutable and isinstance(args[0], Tensor)
         if is_written and (name := self._from_numpy.get(args[0].untyped_storage())):
@@ -217,10 +218,9 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         )
 
     def _next_draw(self, op: Any, args: Any, kwargs: Any, tag: Tag) -> int | None:
-        if torch.Tag.nondeterministic_seeded not in op.tags or "backward" in op.__name__:
-            return None
-        names = [argument.name for argument in torch_compat.schema_of(op).arguments]
-        if "dropout_p" in names and not (dict(zip(names, args, strict=False)) | kwargs).get("dropout_p"):
+        names = (argument.name for argument in torch_compat.schema_of(op).arguments)
+        is_tagged = torch.Tag.nondeterministic_seeded in op.tags
+        if not is_tagged or not traits.draws(op, dict(zip(names, args, strict=False)) | kwargs):
             return None
         if self._draw < self._recorder.draws and not tag.is_backward:
             self._recorder.refuse(

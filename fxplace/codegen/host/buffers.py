@@ -10,6 +10,8 @@ import torch
 from torch import fx
 
 from fxplace.core import ir, torch_compat
+from fxplace.core.ops import traits
+from fxplace.core.ops.traits import Trait
 from fxplace.core.sizes import is_contiguous, shape_of
 
 aten = torch.ops.aten
@@ -64,7 +66,7 @@ def _is_view(node: fx.Node) -> bool:
 def _has_own_storage(node: fx.Node) -> bool:
     """The `unsafe` ops return views without saying so, and a custom op may return a tensor that it keeps."""
     is_ours = getattr(node.target, "namespace", "") == "mkldnn"
-    return is_ours or (ir.is_aten(node) and not _is_view(node) and "unsafe" not in ir.op_name(node))
+    return is_ours or (ir.is_aten(node) and not _is_view(node) and not traits.has(node.target, Trait.UNDECLARED_VIEW))
 
 
 def _form(node: fx.Node) -> object:

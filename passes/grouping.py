@@ -139,10 +139,12 @@ def _quick_forward(backward: _Key, open_groups: dict[_Key, _Group]) -> _Group | 
 
 
 def _computes(node: fx.Node) -> bool:
-    is_exchange = node.target is ir.transfer or is_reduction(node)
-    return node.op == "call_function" and not (
-        ir.is_inlined(node) or is_exchange or node.target in (ir.update, ir.offload, ir.refetch)
-    )
+    return node.op == "call_function" and not (ir.is_inlined(node) or _moves(node) or node.target is ir.update)
+
+
+def _moves(node: fx.Node) -> bool:
+    """Whether it takes a value to other devices, in a task of its own."""
+    return node.target in (ir.transfer, ir.offload, ir.refetch) or is_reduction(node)
 
 
 def is_reduction(node: fx.Node) -> bool:
@@ -153,7 +155,7 @@ def is_reduction(node: fx.Node) -> bool:
 def _origin(value: fx.Node) -> fx.Node:
     """The node that computed a value, behind its views and copies."""
     value = ir.base_of(value)
-    while value.target in (ir.transfer, ir.offload, ir.refetch) or is_reduction(value):
+    while _moves(value):
         value = ir.base_of(ir.operand(value))
     return value
 
@@ -245,7 +247,7 @@ def _number(groups: list[_Group]) -> None:
         readers = {merged.get(reader, reader) for reader in group.readers}
         if len(readers) == 1 and not group.is_full:
             (reader,) = readers
-            is_local = not any(user.target is ir.transfer for node in group.nodes for user in ir.readers_of(node))
+            is_local = not any(_moves(user) for node in group.nodes for user in ir.readers_of(node))
             if is_local and reader.key._replace(barriers=0) == group.key._replace(barriers=0):
                 merged[group] = reader
     for number, group in enumerate(groups):

@@ -211,3 +211,16 @@ def test_the_graph_and_its_tasks_do_not_grow_with_the_count():
         return len(compiled_plan.graph.nodes), len(compiled_plan.tasks.tasks)
 
     assert sizes(4) == sizes(64)
+
+
+@pytest.mark.filterwarnings("ignore:fxplace")
+@pytest.mark.parametrize("settings", [{}, {"placement": {"*": ["cpu:0", "cpu:1"]}, "microbatches": 2, "offload": True}])
+def test_replicas_that_add_up_a_gradient_in_the_middle_of_backward(settings):
+    def pairwise(model, x):
+        codes = F.normalize(model(x), dim=1)
+        squares = codes.square().sum(1, keepdim=True)
+        return (squares + squares.T - 2 * codes @ codes.T).neg().exp().mean().log()
+
+    against_eager(
+        lambda: training(mlp(8, 8, 8), pairwise), random_batches((8, 8)), devices=["cpu:0", "cpu:1"], **settings
+    )

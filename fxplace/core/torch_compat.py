@@ -409,6 +409,11 @@ FETCHING_UPDATES = tuple((importlib.import_module(f"torch.optim.{name}"), name) 
 UNSCALING = (_SCALERS.GradScaler, "_unscale_grads_")
 
 
+def checkpoint_fetch() -> tuple[Any, str]:
+    """torch.distributed.checkpoint fetches from every GPU here, and then waits for the current one alone."""
+    return importlib.import_module("torch.distributed.checkpoint.filesystem")._OverlappingCpuLoader, "_refill"
+
+
 def has_step_hooks(optimizer: Any) -> bool:
     module = importlib.import_module("torch.optim.optimizer")
     own = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)

@@ -1,4 +1,4 @@
-"""Makes torch's optimizers and scaler give one device's result on parameters that lie on several, or on the host."""
+"""Makes torch's optimizers, scaler and checkpoints right for parameters that lie on several devices, or on the host."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -39,6 +39,7 @@ def mend_torch() -> None:
     """From now on in this process, since a trainer calls its scaler and its optimizer where no step sees them."""
     wrappers: list[tuple[Sequence[tuple[Any, str]], Callable[..., Any]]] = [
         (torch_compat.SCALER_FETCHES, _fetch),
+        ([torch_compat.checkpoint_fetch()] if torch.distributed.is_available() else [], _fetch),
         ([torch_compat.UNSCALING], _unscale),
         (torch_compat.FETCHING_UPDATES, _update),
     ]

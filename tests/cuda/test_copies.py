@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from tests.cuda.steps import GPU, OTHER, compiled, trained
 from tests.support.delayed import against_delayed
-from tests.support.harness import assert_same, mlp, random_batches, regression, training
+from tests.support.harness import assert_same, mlp, on_host, random_batches, regression, training
 
 pytestmark = [pytest.mark.copies, pytest.mark.filterwarnings("ignore:fxplace")]
 WITH_HOST = [GPU, "cpu"]
@@ -90,3 +91,13 @@ def test_images_on_the_callers_own_streams(plan):
     with torch.cuda.Stream(OTHER if OTHER != "cpu" else GPU), torch.cuda.Stream(GPU):
         placed = trained(convolutional(), batches, **PLANS[plan], microbatches=2)
     assert_same(placed, trained(convolutional(), batches))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_waits_for_every_gpu(tmp_path):
+    world = training(mlp(8, 8, 8), regression)
+    step = compiled(world.step, devices=[GPU, OTHER], placement={"0": GPU, "2": OTHER})
+    step(*random_batches((8, 8), (8, 8))[0])
+    dcp.save(world.model.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(loaded := mlp(8, 8, 8).state_dict(), checkpoint_id=tmp_path)
+    assert_same(dict(loaded), on_host(dict(world.model.state_dict())))

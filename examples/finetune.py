@@ -25,8 +25,9 @@ tokenizer.pad_token = tokenizer.eos_token
 collate = DataCollatorForLanguageModeling(tokenizer, mlm=False)
 paragraphs = [" ".join(part.split()) for text in topics.values() for part in text.split("\n\n") if len(part) > 80]
 random.Random(0).shuffle(paragraphs)
-# With dropout on, the two runs would draw different masks.
-model = AutoModelForCausalLM.from_pretrained(NAME, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0).train()
+# With dropout on, the two runs would draw different masks. On a GPU, transformers would download kernels too.
+without_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+model = AutoModelForCausalLM.from_pretrained(NAME, use_kernels=False, **without_dropout).train()
 eager_model = copy.deepcopy(model).to(FIRST)
 
 

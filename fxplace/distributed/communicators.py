@@ -13,6 +13,7 @@ from fxplace.errors import PlacementError
 
 _SETTINGS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # By default the watchdog ends the process, leaving nobody to raise.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # Its thread polls the store, and would hold it for ever once its host freezes.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "50",  # It sleeps four times this long, by default a minute, to abort.
     "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",  # That messages keep their order, as they must.
 }

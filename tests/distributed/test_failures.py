@@ -66,6 +66,7 @@ def assert_blamed(outcomes, culprit, pattern):
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @pytest.mark.parametrize(
     ("size", "culprit", "how", "replicates", "pattern"),
     [

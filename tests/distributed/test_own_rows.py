@@ -85,6 +85,7 @@ def test_replicas_weigh_every_label_alike_and_no_row_travels():
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @pytest.mark.parametrize(
     "placement", [{"*": [R2, R3], "0-1": [R0, R1]}, {"*": R3, "0-1": R1}, None], ids=["two-by-two", "pipeline", "free"]
 )
@@ -94,6 +95,7 @@ def test_own_rows_mix_with_pipelines(placement):
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @on_ranks(2)
 def test_batch_norm_and_a_contrastive_loss_see_every_ranks_rows():
     def contrastive(output, y):

@@ -63,6 +63,7 @@ def test_a_rank_with_nothing_to_do_still_gets_the_results():
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @on_ranks(4)
 def test_uneven_microbatches_through_four_stages(schedule):
@@ -81,6 +82,7 @@ def test_ranks_with_several_workers():
 
 
 @pytest.mark.slow
+@pytest.mark.simulated
 @on_ranks(2)
 def test_ranks_with_several_accelerators_that_offload():
     strict.install()
@@ -145,6 +147,7 @@ def test_input_gradients_and_awkward_tensors_reach_every_rank():
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @on_ranks(2)
 def test_dropout_follows_the_seed_of_rank_0_whatever_the_placement():
     def losses(placement, seed):
@@ -212,6 +215,7 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all(clips):
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @on_ranks(2)
 def test_accumulation_with_a_scheduler():
     def build():

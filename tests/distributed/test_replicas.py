@@ -37,10 +37,12 @@ def modest_hosts(**changed_rates):
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @pytest.mark.parametrize("size", [2, 4])
 def test_replicas_sum_gradients_in_buckets_while_backward_runs(size):
     for verbs in launch(size, _train_replicated):
-        assert verbs == {"send", "recv"}
+        has_collectives = size > 2 and "cuda" in R0
+        assert verbs == {"send", "recv", *(("reduce", "broadcast") if has_collectives else ())}
 
 
 def _train_replicated():

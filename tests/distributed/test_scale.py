@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from tests.support import harness
 from tests.support.harness import compiled_plan_of, mlp, random_batches, regression, training
 from tests.support.ranks.launch import launch, on_ranks
-from tests.support.ranks.parity import RANKS, against_eager, compiled
+from tests.support.ranks.parity import HOSTS, against_eager, compiled
 from tests.support.ranks.taps import tap_groups
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxplace")
@@ -32,12 +32,12 @@ def test_the_busiest_of_four_replicas_sends_what_ddp_does():
 def _model_sizes_sent():
     sizes, world = [], training(mlp(*[256] * 9), regression)
     tap_groups(lambda verb, tensors, *_: sizes.extend(each.nbytes for each in tensors if verb == "send"))
-    step = compiled(world.step, placement={"*": RANKS}, microbatches=4, batch="per_rank")
+    step = compiled(world.step, devices=HOSTS, placement={"*": HOSTS}, microbatches=4, batch="per_rank")
     whole = sum(each.nbytes for each in world.model.parameters())
     for batch in random_batches((64, 256), (64, 256), count=3):
         sizes.clear()
         step(*batch)
-    planned = sum(each.nbytes for each in step.plans[-1].transfers if each.source == RANKS[dist.get_rank()])
+    planned = sum(each.nbytes for each in step.plans[-1].transfers if each.source == HOSTS[dist.get_rank()])
     return sum(sizes) / whole, planned / whole
 
 
@@ -52,7 +52,8 @@ def _train_sharded():
     placed = against_eager(
         lambda: training(mlp(*[128] * 25), regression, lambda each: torch.optim.AdamW(each, lr=1e-4), clip=0.1),
         random_batches((12, 128), (12, 128), count=2),
-        placement={"*": RANKS[:size]},
+        devices=HOSTS[:size],
+        placement={"*": HOSTS[:size]},
         microbatches=size,
         memory=int(whole * (5 / size + 0.5)),
     )
@@ -72,7 +73,9 @@ def test_a_sharded_ranks_peak_is_near_that_of_fsdp():
         return _step_of(model)
 
     def with_fxplace(model, memory=None):
-        return compiled(_step_of(model), placement={"*": RANKS}, microbatches=4, batch="per_rank", memory=memory)
+        return compiled(
+            _step_of(model), devices=HOSTS, placement={"*": HOSTS}, microbatches=4, batch="per_rank", memory=memory
+        )
 
     for wrap in (with_fsdp, with_fxplace):
         _peak(wrap, width=8)  # Loads the code.

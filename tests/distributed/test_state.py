@@ -206,6 +206,7 @@ def restore(world, folder, style):
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_save_on_two_ranks_and_resume_on_three_or_in_plain_pytorch(tmp_path):
     styles = ("plain", "named")

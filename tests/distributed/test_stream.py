@@ -47,6 +47,7 @@ def against_delayed(batches=BATCHES, own=lambda batch: batch, count=None, **sett
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @on_ranks(2)
 def test_two_stages_to_the_end_and_to_a_break():
     assert against_delayed(placement=HALVES) == 1
@@ -54,6 +55,7 @@ def test_two_stages_to_the_end_and_to_a_break():
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @on_ranks(3)
 def test_three_stages_and_a_replicated_one():
     assert against_delayed(placement=THIRDS, microbatches=3) == 1

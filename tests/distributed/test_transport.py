@@ -43,6 +43,7 @@ def test_a_slow_link_is_measured_and_cut_where_tensors_are_small():
     # The model is too large for one rank, and the narrow layer is off its middle.
     eager, placed = twins(
         lambda: harness.training(mlp(4, 256, 256, 256, 2, 256, 256, 256, 256, 4), regression),
+        devices=HOSTS[:2],
         cost_model=None,
         microbatches=1,
         recompute=False,
@@ -50,8 +51,8 @@ def test_a_slow_link_is_measured_and_cut_where_tensors_are_small():
     )
     train_both(eager, placed, random_batches((64, 4), (64, 4), count=1))
     compiled_plan = compiled_plan_of(placed.step)
-    assert bandwidth / 3 < compiled_plan.costs.link(R0, R1).bandwidth < bandwidth * 1.5
-    assert compiled_plan.busy_devices == [R0, R1]
+    assert bandwidth / 3 < compiled_plan.costs.link(*HOSTS[:2]).bandwidth < bandwidth * 1.5
+    assert compiled_plan.busy_devices == HOSTS[:2]
     assert max(transfer.nbytes for transfer in compiled_plan.transfers) <= 64 * 4 * 4
 
 

@@ -41,6 +41,7 @@ def test_no_example_is_left_out():
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @pytest.mark.parametrize("name", EQUALS_EAGER)
 def test_a_small_example_uses_two_devices_and_equals_eager(run, name):
     scope, text = run(name)
@@ -49,6 +50,7 @@ def test_a_small_example_uses_two_devices_and_equals_eager(run, name):
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @pytest.mark.parametrize("name", FRAMEWORKS)
 def test_a_frameworks_loss_falls(run, name, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)  # The simulated devices have no cache.
@@ -77,6 +79,7 @@ def test_stream(run, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 def test_finetune(run):
     from huggingface_hub import snapshot_download
 
@@ -84,7 +87,10 @@ def test_finetune(run):
         snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"])
     except OSError:
         pytest.skip("distilgpt2 cannot be downloaded")
-    assert "The losses follow eager's." in run("finetune", "--steps=2")[1]
+    scope, text = run("finetune", "--steps=2")
+    assert "The losses follow eager's." in text
+    if torch.cuda.device_count() > 1:
+        assert {str(each.device) for each in scope["model"].parameters()} == {"cuda:0", "cuda:1"}
 
 
 @pytest.mark.slow

@@ -33,6 +33,7 @@ def labelled(batch_size=4):
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @pytest.mark.parametrize("has_lora", [False, True])
 def test_trainer_accumulates_evaluates_saves_and_resumes(has_lora, tmp_path, monkeypatch):
     import peft

@@ -77,6 +77,7 @@ def decoder(kind, **settings):
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @pytest.mark.parametrize("experts", ["grouped_mm", "eager"])
 def test_mixtral_in_fp32_with_its_router_loss(experts, captures):
     def loss(model, tokens):

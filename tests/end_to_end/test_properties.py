@@ -55,6 +55,7 @@ def random_world(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @pytest.mark.parametrize(
     ("devices", "seed"), [*((DEVICES, seed) for seed in range(24)), *((HOST_WORKERS, seed) for seed in range(6, 12))]
 )

@@ -115,6 +115,7 @@ def test_under_inductor():
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 @pytest.mark.parametrize("seed", range(6))
 def test_random_placements_and_shapes(seed):
     chance = random.Random(seed)

@@ -123,13 +123,15 @@ def outcome(interpreted=False, **settings):
 
 
 @pytest.mark.slow
+@pytest.mark.cuda_too
 def test_one_seed_and_count_give_one_result_whatever_runs_where():
-    expected = outcome(devices=["cpu"])
+    on_the_host = outcome(devices=["cpu"])
+    expected = outcome(devices=[A]) if A.startswith("cuda") else on_the_host  # A GPU has another kind of generator.
     placed = {"0-1": A, "2-3": B, "4": C}
     assert_same(outcome(placement=placed), outcome(interpreted=True, placement=placed), rtol=0, atol=0)
     for schedule in SCHEDULES:
         assert_same(outcome(placement=placed, schedule=schedule), expected)
-    assert_same(outcome(devices=HOST, placement={"*": HOST}), expected)
+    assert_same(outcome(devices=HOST, placement={"*": HOST}), on_the_host)
     assert_same(outcome(placement={"*:forward": A, "*:backward": B}, recompute=True, offload=True), expected)
 
 

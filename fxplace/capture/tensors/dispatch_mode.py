@@ -128,10 +128,20 @@ class DispatchMode(torch_compat.TorchDispatchMode):
                     < max(array.nbytes, array.strides[0] * len(array) if array.ndim else 0)
                 ):
                     self._from_numpy[result.untyped_storage()] = name
+            result = self._beside_the_others(result)
         for tensor in torch_compat.tree_leaves(result):
             if isinstance(tensor, Tensor) and tensor.layout is not torch.strided:
                 self._refuse_sparse()
         return result
+
+    def _beside_the_others(self, constant: Tensor) -> Tensor:
+        """`torch.from_numpy` takes no device, and all else is traced on one."""
+        if constant.device == self._recorder.fakes.device or constant.dim() == 0:
+            return constant
+        moved: Tensor = aten._to_copy.default(constant, device=self._recorder.fakes.device)
+        if name := self._from_numpy.get(constant.untyped_storage()):
+            self._from_numpy[moved.untyped_storage()] = name
+        return moved
 
     def _refuse_sparse(self) -> None:
         way_out = "Use dense tensors: build embeddings with `sparse=False`, and use Adam for SparseAdam."

@@ -223,7 +223,10 @@ ncclResult_t ncclBroadcast(const void *data, void *result, size_t count, ncclDat
                            cudaStream_t stream) {
     null_collectives++;
     Exchange exchange{comm, data, result, count * width_of(type), concatenate};
-    return start(exchange, stream, all_if(comm->rank == root, comm), {root});
+    auto targets = all_if(comm->rank == root, comm);
+    bool only_reads = comm->rank == root && data == result;
+    if (only_reads) std::erase(targets, root);
+    return start(exchange, stream, targets, only_reads ? std::vector<int>{} : std::vector{root});
 }
 
 ncclResult_t ncclBcast(void *data, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {

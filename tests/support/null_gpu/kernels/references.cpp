@@ -118,6 +118,12 @@ void embedding_bag(Call &call) {
     call.put({output, bags, at::constant_pad_nd(sizes, {0, call.results[2].numel() - sizes.numel()}), largest});
 }
 
+// Only CUDA's takes integers.
+void histogram(Call &call) {
+    auto scalar = [&](const char *name) { return call.find(name)->toScalar(); };
+    call.put({call["self"].to(at::kDouble).histc(call.find("bins")->toInt(), scalar("min"), scalar("max"))});
+}
+
 // Half-precision factors with a result in float.
 void matmul_to_float(Call &call) {
     Tensor product = call["self"].matmul(call["mat2"]);
@@ -186,6 +192,7 @@ const std::map<std::string, Reference> REFERENCES = {
     {"aten::log_sigmoid_backward", log_sigmoid_backward},
     {"aten::_embedding_bag", embedding_bag},
     {"aten::_embedding_bag_forward_only", embedding_bag},
+    {"aten::histc", histogram},
     {"aten::mm.dtype", matmul_to_float},
     {"aten::mm.dtype_out", matmul_to_float},
     {"aten::bmm.dtype", matmul_to_float},

@@ -20,7 +20,7 @@ from decoders import Shape, training_step
 import fxplace
 from fxplace.driver import strategy_cache
 from fxplace.driver.search import Search
-from fxplace.planning.placement.workload import Strategy
+from fxplace.planning.placement.strategy import Strategy, Weights
 from fxplace.planning.presets import GPUS_A_SERVER, PRESETS
 
 _FUSED = ("compile", "megatron", "hand-written")
@@ -85,7 +85,7 @@ def the_rows_strategy(search, row, replicas):
         batch // rows,
         schedule="zero-bubble" if "zb" in how else "1f1b",
         evicted=dict.fromkeys(devices_for(row), share) if share else {},
-        streams_weights=any(word in how for word in ("fsdp", "zero-3", "roundpipe")),
+        weights=Weights.FETCHED if re.search("fsdp|zero-3|roundpipe", how) else Weights.WITH_FORWARD,
     )
     return search._try(search.planner.with_owners(strategy))
 

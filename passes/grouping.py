@@ -11,6 +11,7 @@ from fxplace.config.devices import Devices, device_of, shares_memory
 from fxplace.config.rules import BACKWARD
 from fxplace.core import ir
 from fxplace.passes.support.context import Context
+from fxplace.planning.placement.strategy import Overlap
 
 _PIECES = 8
 """A device's traffic is spread over about this many tasks, so that copies overlap with compute."""
@@ -67,7 +68,7 @@ class _Grouping:
         self._keys = keys
         self._context = context
         self._traffic = {node: _traffic(node, context) for node in keys}
-        self._quanta = _quanta(self._traffic, context.strategy.streams_weights)
+        self._quanta = _quanta(self._traffic, context.strategy.weights.are_streamed)
         self._seconds = {
             node: context.costs.seconds(node.meta["work"], key.devices[0], context.share) for node, key in keys.items()
         }
@@ -75,7 +76,7 @@ class _Grouping:
         for node, key in keys.items():
             self._longest_delays[key.devices] += self._seconds[node] / _PIECES
         self._is_tight = bool(context.strategy.evicted or context.options.memory) or context.options.offload is True
-        self._is_tight |= context.strategy.streams_weights
+        self._is_tight |= context.strategy.weights.are_streamed
         self._group_of: dict[fx.Node, _Group] = {}
         self._open: dict[_Key, _Group] = {}
 
@@ -122,7 +123,9 @@ class _Grouping:
         group.seconds += seconds
         group.delay = group.delay + seconds if group.delay is not None else 0.0 if _is_awaited(node) else None
         if group.traffic > self._quanta[devices]:
-            repays = self._context.strategy.overlaps_comm and group.seconds > _shortest_piece(devices)
+            repays = self._context.strategy.overlap is not Overlap.WHOLE_TASKS and group.seconds > _shortest_piece(
+                devices
+            )
             group.is_full |= self._is_tight or repays
 
 
@@ -205,9 +208,9 @@ def _is_awaited(node: fx.Node) -> bool:
 def _traffic(node: fx.Node, context: Context) -> float:
     """The bytes that must arrive before a node can run, and that leave after it."""
     # Weights arrive once, so they are not worth cutting a task for that runs many times.
-    awaits_weights = _runs_once_a_device(node, context) or context.strategy.streams_weights
+    awaits_weights = _runs_once_a_device(node, context) or context.strategy.weights.are_streamed
     leaving = [reader for reader in ir.readers_of(node) if reader.target is ir.transfer or is_reduction(reader)]
-    if node.target is ir.accumulate and context.strategy.streams_weights:  # It leaves once it is complete.
+    if node.target is ir.accumulate and context.strategy.weights.are_streamed:  # It leaves once it is complete.
         leaving = [node]
     arriving = [
         base

@@ -39,21 +39,21 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
             forward[ir.devices_of(node)].append(node)
     joins = {node for node in heavy if node.target in (ir.join, ir.total)}
     stages = sum(any(map(ir.runs_per_microbatch, nodes)) for nodes in forward.values())
-    in_flight = _in_flight(graph, joins, max(stages, 1), context)
+    if any(map(ir.runs_per_microbatch, ir.descendants(graph, joins.__contains__))):
+        stages = context.strategy.microbatches  # They all wait at the join.
     recomputed: set[fx.Node] = set()
 
     def weight_bytes(node: fx.Node) -> float:
         """What a stretch holds for its streamed weights and their gradients, on the scale of the whole batch."""
         read = (base for base in map(ir.base_of, node.all_input_nodes) if base not in on_data and node in on_data)
-        return 3 * sum(map(ir.nbytes, read)) / context.share if context.strategy.streams_weights else 0.0
+        return 3 * sum(map(ir.nbytes, read)) / context.share if context.strategy.weights.are_streamed else 0.0
 
     evicting: dict[Devices, float] = {}
     for devices, nodes in forward.items():
         share = max(context.strategy.evicted.get(device, 0.0) for device in devices)
         may_offload = options.offload is not False and not device_of(devices[0]).is_host
-        held = in_flight
-        if context.strategy.is_layerwise:
-            held = 1 if may_offload and share > 1 else -(-context.strategy.microbatches // len(devices))
+        waits_on_host = context.strategy.is_layerwise and may_offload and share > 1
+        held = 1 if waits_on_host else context.strategy.held_microbatches(max(stages, 1), len(devices))
         if held == 1:  # Backward starts with the last stretch, so there is no gain in making that again.
             stretches = _stretches(nodes, held, weight_bytes)[:-1]
         else:
@@ -133,14 +133,6 @@ def _between(joins: set[fx.Node], nodes: list[fx.Node]) -> list[list[fx.Node]]:
     """What was made again on one side of a join would be held, for every micro-batch, until the other."""
     cuts = [index for index, node in enumerate(nodes) if index and node in joins]
     return [nodes[start:end] for start, end in itertools.pairwise([0, *cuts, len(nodes)])]
-
-
-def _in_flight(graph: fx.Graph, joins: set[fx.Node], stages: int, context: Context) -> int:
-    """How many micro-batches a device holds between their forward and their backward."""
-    strategy = context.strategy
-    after_join = ir.descendants(graph, joins.__contains__)
-    holds_all = strategy.schedule == "gpipe" or any(map(ir.runs_per_microbatch, after_join))
-    return strategy.microbatches if holds_all else min(strategy.microbatches, stages)
 
 
 def _stretches(nodes: list[fx.Node], in_flight: int, weight_bytes: Callable[[fx.Node], float]) -> list[list[fx.Node]]:

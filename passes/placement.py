@@ -12,6 +12,7 @@ from fxplace.errors import MissingKernelError
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.workload import is_planned, lacks_kernel, layer_phase_of
 from fxplace.planning.placement.owners import owner_among
+from fxplace.planning.placement.strategy import Weights
 from fxplace.planning.schedule.unroll import nearest
 
 _WITH_THEIR_INPUT = (operator.getitem, ir.accumulate)
@@ -99,7 +100,7 @@ def _choose_homes(planned: Mapping[fx.Node, Devices], context: Context) -> dict[
                 side = context.strategy.home_side(layer_phase_of(node))
                 beside = devices if side == layer_phase_of(node) else context.strategy.assignment[side]
                 owner = owner_among(beside, layer, context.strategy.owners)
-                is_on_host = context.strategy.homes_on_host and slot.kind == "parameter"
+                is_on_host = context.strategy.weights.are_on_host and slot.kind == "parameter"
                 home = context.homes.setdefault(
                     source.meta["read"].index, device_of(owner).host if is_on_host else owner
                 )
@@ -132,7 +133,7 @@ def _following(node: fx.Node, homes: Mapping[str, str], context: Context) -> Dev
         return _due_on(node, context)
     bases = [base for base in map(ir.base_of, node.all_input_nodes) if "device" in base.meta]
     is_gradient_sum = node.target is ir.accumulate and _is_weight_grad(node) and node.meta["module"] in homes
-    if is_gradient_sum and context.strategy.streams_by_microbatch:
+    if is_gradient_sum and context.strategy.weights is Weights.FROM_HOST_BY_MICROBATCH:
         devices: Devices = (homes[node.meta["module"]],)
     elif node.target in _WITH_THEIR_INPUT:
         devices = ir.devices_of(bases[0]) if bases else context.options.devices[:1]

@@ -7,6 +7,7 @@ from fxplace.core import ir
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.rerouting import recompute, reroute
 from fxplace.planning.costs import no_work
+from fxplace.planning.placement.strategy import Weights
 
 
 def stream_weights(graph: fx.Graph, context: Context) -> None:
@@ -15,7 +16,7 @@ def stream_weights(graph: fx.Graph, context: Context) -> None:
     Needs a device on every node. Each `refetch` then gets a transfer of its own. What is computed from weights alone,
     such as autocast's copy, is made again in backward.
     """
-    if not context.strategy.streams_weights:
+    if not context.strategy.weights.are_streamed:
         return
     slots = context.script.slots
     weights = {node for node in graph.find_nodes(op="placeholder") if (slot := context.slot_of(node)) and slot.has_home}
@@ -39,7 +40,7 @@ def stream_weights(graph: fx.Graph, context: Context) -> None:
         graph, weights, refetched, lambda reader: reader.meta["phase"] != "update" and reader.target is not ir.store
     )
     ir.remove_unused(graph)
-    if context.strategy.streams_by_microbatch:
+    if context.strategy.weights is Weights.FROM_HOST_BY_MICROBATCH:
         _repeat_for_each_microbatch(graph, context)
 
 

@@ -26,7 +26,7 @@ from fxplace.distributed.peers import Peers
 from fxplace.errors import PeerError, PlacementError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.costs import Costs
-from fxplace.planning.placement.workload import Strategy
+from fxplace.planning.placement.strategy import Strategy
 from fxplace.planning.schedule.connections import ends_of
 from fxplace.planning.schedule.instructions import COMMUNICATION, Instruction
 from fxplace.runtime import state

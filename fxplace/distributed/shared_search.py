@@ -1,11 +1,10 @@
 """One rank searches for a strategy, and the others take its answer. Alone, each might break a tie its own way."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 from fxplace.distributed.peers import Peers
 from fxplace.errors import MemoryBudgetError, MissingKernelError
-from fxplace.planning.placement.workload import Strategy
+from fxplace.planning.placement.strategy import Strategy
 
 _PLANNING = 1
 """What a rank says, in place of its plan's fingerprint, when it has no plan for the call."""
@@ -22,20 +21,20 @@ def find(peers: Peers, search: Callable[[Callable[[], None]], Strategy]) -> Stra
         except (MemoryBudgetError, MissingKernelError) as error:
             peers.share([type(error).__name__, str(error)], source)
             raise
-        peers.share(dataclasses.asdict(strategy), source)
+        peers.share(strategy.to_json(), source)
         return strategy
     while (answer := peers.share(None, source, planning)) is None:
         pass
     if isinstance(answer, list):
         raise _REFUSALS[answer[0]](answer[1])
-    return Strategy(**answer)
+    return Strategy.from_json(answer)
 
 
 def meet(peers: Peers, numbers: Sequence[int], strategy: Strategy) -> list[list[int]]:
     """Every rank's `numbers`. A rank that has had to capture alone first gets `strategy`, and builds its plan."""
     while planning := _planning(table := peers.all_gather_ints(numbers)):
         if peers.rank == _first_with_a_plan(peers, planning):
-            peers.share(dataclasses.asdict(strategy), peers.rank, planning)
+            peers.share(strategy.to_json(), peers.rank, planning)
     return table
 
 

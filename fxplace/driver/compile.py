@@ -30,7 +30,7 @@ from fxplace.passes.support.context import Context
 from fxplace.passes.support.verifier import verify
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.footprint import Footprint, footprints
-from fxplace.planning.placement.workload import Strategy
+from fxplace.planning.placement.strategy import Strategy
 from fxplace.planning.schedule.verify import verify_schedule
 from fxplace.runtime.session import Session
 

@@ -21,7 +21,7 @@ from fxplace.passes.support.workload import is_planned, layer_phase_of, summaris
 from fxplace.planning.footprint import Footprint
 from fxplace.planning.headroom import usable
 from fxplace.planning.placement.planner import Planner, Proposal
-from fxplace.planning.placement.workload import Strategy
+from fxplace.planning.placement.strategy import Overlap, Strategy, Weights
 
 _NODES_TO_TRY = 30_000
 """The search is bounded by work: it builds about this many nodes' worth of strategies, and at least three."""
@@ -127,7 +127,7 @@ class Search:
         """A schedule's cap counts stages alone, so a pipeline over a slow link needs more micro-batches in flight."""
         options, strategy = self._context.options, trial.context.strategy
         is_fixed = options.schedule != "auto" or options.staleness
-        is_short_of_memory = strategy.evicted or strategy.streams_weights
+        is_short_of_memory = strategy.evicted or strategy.weights.are_streamed
         if is_fixed or is_short_of_memory or len(trial.stages) < 2:
             return trial
         if (in_flight := trial.in_flight_to_hide_copies()) is None:
@@ -138,13 +138,13 @@ class Search:
     def _variations(self, trial: Trial) -> Iterator[Strategy]:
         """Other ways to run the same placement, between which only the simulator can choose."""
         strategy, stages = trial.context.strategy, trial.stages
-        if strategy.streams_weights:
+        if strategy.weights.are_streamed:
             return
         if self._context.options.schedule == "auto" and len(stages) > 1:
             yield replace(strategy, schedule="zero-bubble")
         # A host pays for each message with its own time, which can be more than hiding the message saves.
         if any(len({each.rank for each in map(device_of, stage) if each.is_host}) > 1 for stage in stages):
-            yield replace(strategy, overlaps_comm=False)
+            yield replace(strategy, overlap=Overlap.WHOLE_TASKS)
 
     def _finalists(self, proposals: list[Proposal]) -> list[Proposal]:
         """The best of each family first, since the estimate errs alike within a family."""
@@ -189,7 +189,11 @@ class Search:
     def _fit_smaller(self, strategy: Strategy, excess: float) -> Trial | None:
         """With a fetch for each micro-batch, the estimate favours fewer than can fit."""
         count = strategy.microbatches << max(1, math.ceil(math.log2(excess)))
-        may_grow = strategy.streams_by_microbatch and not self._count and count <= self.planner.most_microbatches
+        may_grow = (
+            strategy.weights is Weights.FROM_HOST_BY_MICROBATCH
+            and not self._count
+            and count <= self.planner.most_microbatches
+        )
         return self._fit(replace(strategy, microbatches=count)) if may_grow else None
 
     def _eviction_steps(self) -> tuple[float, ...]:
@@ -204,7 +208,7 @@ class Search:
                 yield replace(
                     strategy,
                     evicted=dict.fromkeys(self._context.options.devices, share) if share else {},
-                    prefetches=False,
+                    overlap=Overlap.NO_PREFETCH,
                 )
 
     def _leanest(self) -> Trial:

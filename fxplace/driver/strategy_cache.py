@@ -19,9 +19,9 @@ from fxplace.core.machine import disk_cache
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.workload import is_planned, layer_phase_of
 from fxplace.planning.footprint import Footprint
-from fxplace.planning.placement.workload import Strategy
+from fxplace.planning.placement.strategy import Strategy
 
-_FORMAT = 2
+_FORMAT = 3
 _MORE_ROOM = 1.25
 """A budget that has grown by more than this may allow a faster plan. Default budgets differ a little on each run."""
 
@@ -46,8 +46,7 @@ def key_for(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprin
 
 
 def save(key: str, strategy: Strategy, budgets: Mapping[str, int]) -> None:
-    fields = vars(strategy) | {"assignment": list(strategy.assignment.items()), "owners": list(strategy.owners.items())}
-    text = json.dumps({"budgets": dict(budgets), "strategy": fields})
+    text = json.dumps({"budgets": dict(budgets), "strategy": strategy.to_json()})
     disk_cache.write(key, {"text": text, "checksum": _checksum(key, text)})
 
 
@@ -59,9 +58,7 @@ def load(key: str, budgets: Mapping[str, int]) -> Strategy | None:
         is_current = all(budgets[name] <= _MORE_ROOM * before for name, before in saved["budgets"].items())
         if not is_current or entry["checksum"] != _checksum(key, entry["text"]):
             return None
-        fields = saved["strategy"]
-        assignment = {tuple(layer_phase): tuple(devices) for layer_phase, devices in fields["assignment"]}
-        return dataclasses.replace(Strategy(**fields), assignment=assignment, owners=dict(fields["owners"]))
+        return Strategy.from_json(saved["strategy"])
 
     return disk_cache.read(key, parse)
 

@@ -81,7 +81,7 @@ def price(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprint]
         _commits(graph, context, footprints),
         _resident(context, footprints),
         budgeted=list(filter(context.is_budgeted, devices)),
-        priced_as={name: device_of(name).host for name in devices if strategy.has_all_cores},
+        priced_as={strategy.sole_worker: device_of(strategy.sole_worker).host} if strategy.sole_worker else {},
         prefetches=strategy.prefetches,
         processes=list({device_of(name).rank: name for name in devices}.values()),
         slots=len(context.script.slots),
@@ -102,7 +102,7 @@ def _stream_setting(graph: fx.Graph, context: Context, tasks: TaskGraph) -> Stre
     is_free = not script.conditions and all(task.kind == "load" or not task.segment for task in tasks.tasks)
     is_free &= not any(read.kind == "grad" or (read.kind == "tensor" and read.index in written) for read in reads)
     # A plan that is short of memory has no room for the activations, or the streamed weights, of two batches.
-    has_room = strategy.prefetches and not strategy.streams_weights
+    has_room = strategy.prefetches and not strategy.weights.are_streamed
     is_aside = bool(homes) and homes.isdisjoint(trainers)
     return StreamSetting(len(context.options.devices) > 1 and has_room, is_aside and is_free)
 

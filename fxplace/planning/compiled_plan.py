@@ -14,7 +14,7 @@ from fxplace.core import ir
 from fxplace.core.script import Script
 from fxplace.core.sizes import Dim, Values, value_of, varies
 from fxplace.planning.costs import Costs
-from fxplace.planning.placement.workload import Strategy
+from fxplace.planning.placement.strategy import Strategy
 from fxplace.planning.schedule.connections import nccl_groups
 from fxplace.planning.schedule.simulator import Simulation
 from fxplace.planning.schedule.tasks import TaskGraph

@@ -8,6 +8,7 @@ from fxplace.config.units import format_bytes, format_seconds
 from fxplace.core import ir
 from fxplace.core.sizes import shape_of
 from fxplace.planning.compiled_plan import CompiledPlan
+from fxplace.planning.placement.strategy import Weights
 from fxplace.report.bottleneck import bottleneck
 from fxplace.report.outline import Row, outline
 from fxplace.report.usage import Lane, device_lanes
@@ -59,8 +60,7 @@ def notes(plan: CompiledPlan) -> list[str]:
         )
     if plan.is_approximate:
         found.append("This plan is approximate: it was traced on the host, for devices that this machine lacks.")
-    if plan.strategy.has_all_cores:
-        worker = next(iter(plan.busy_devices), plan.options.devices[0])
+    if worker := plan.strategy.sole_worker:
         found.append(f"{worker} has all the cores: one host worker is predicted to beat several that divide them.")
     recomputed = sum(1 for node in plan.graph.nodes if node.meta.get("is_recomputed") and not ir.is_inlined(node))
     if recomputed:
@@ -68,8 +68,12 @@ def notes(plan: CompiledPlan) -> list[str]:
         found.append(f"{reason}, backward recomputes {counted(recomputed, 'op')}.")
     if offloaded := plan.graph.find_nodes(op="call_function", target=ir.offload):
         found.append(f"To save memory, {format_bytes(sum(map(ir.nbytes, offloaded)))} of activations wait on the host.")
-    if plan.strategy.streams_weights:
-        whose = "each micro-batch's forward and" if plan.strategy.streams_by_microbatch else "its forward and its"
+    if plan.strategy.weights.are_streamed:
+        whose = (
+            "each micro-batch's forward and"
+            if plan.strategy.weights is Weights.FROM_HOST_BY_MICROBATCH
+            else "its forward and its"
+        )
         found.append(f"To save memory, each layer's weights are fetched for {whose} backward, and freed after each.")
     if plan.strategy.microbatches > 1:
         joins = counted(len(join_sites(plan)), "join") if plan.joins else "no joins"

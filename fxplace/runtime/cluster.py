@@ -15,7 +15,7 @@ from fxplace.core.sizes import Extent
 from fxplace.errors import PlacementError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.costs import Costs
-from fxplace.planning.placement.workload import Strategy
+from fxplace.planning.placement.strategy import Strategy
 from fxplace.planning.schedule.instructions import Instruction
 from fxplace.runtime import state
 from fxplace.runtime.state_placement import Move, StatePlacement

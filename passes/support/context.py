@@ -15,7 +15,7 @@ from fxplace.core.script import Script, Slot
 from fxplace.core.sizes import Dim, Values, value_of
 from fxplace.core.torch_compat import FakeTensorMode
 from fxplace.planning.costs import Costs
-from fxplace.planning.placement.workload import Strategy
+from fxplace.planning.placement.strategy import Strategy
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Context:
 
     def is_budgeted(self, device: str) -> bool:
         """Whether it must hold no more than the simulator counts. A host with no budget trades memory for speed."""
-        return not device_of(device).is_host or device in self.options.memory or self.strategy.streams_weights
+        return not device_of(device).is_host or device in self.options.memory or self.strategy.weights.are_streamed
 
     def slot_of(self, node: fx.Node) -> Slot | None:
         index = ir.slot_index(node)

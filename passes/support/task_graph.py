@@ -43,7 +43,7 @@ def build_tasks(graph: fx.Graph, context: Context) -> TaskGraph:
             _follow_memory(task, bundle_of, context.share)
     _spread_setup(tasks, bundles)
     rows = ir.micro_rows(context.batch, context.strategy.microbatches)
-    if context.strategy.streams_weights:
+    if context.strategy.weights.are_streamed:
         pace_weights(tasks, bundles, ir.depending_on_data(graph, context.script.slots), context.strategy.prefetches)
     ranks, shards = context.ranks, context.options.shards
     by_row = sorted(range(len(rows)), key=lambda microbatch: ranks[microbatch % shards] or 0)

@@ -53,7 +53,7 @@ def test_streamed_weights_equal_eager():
         world.step, WITH_HOST, memory={GPU: "2MiB"}, placement={"*:forward": GPU, "*:backward": GPU}
     )
     assert_same(trained(world, batches), trained(wide(), batches), atol=1e-4, rtol=1e-4)
-    assert step.plans[0]._compiled_plan.strategy.streams_weights
+    assert step.plans[0]._compiled_plan.strategy.weights.are_streamed
 
 
 def test_gradients_on_the_host_accumulate_and_may_be_kept():

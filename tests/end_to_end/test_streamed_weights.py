@@ -6,7 +6,7 @@ from torch import nn
 
 import fxplace
 from fxplace.planning.placement.planner import Planner, Proposal
-from fxplace.planning.placement.workload import Strategy
+from fxplace.planning.placement.strategy import Strategy, Weights
 from tests.support import harness, strict, zoo
 from tests.support.harness import A, B, against_eager, compiled_plan_of, mlp, random_batches, regression, training
 
@@ -47,7 +47,7 @@ def test_one_device_trains_weights_four_times_its_budget(rows, settings):
 def test_weights_stay_where_there_is_room():
     world = deep()
     step = harness.compiled(world.step, devices=[A, "cpu"], placement={"*": A, "*:update": "cpu"})
-    assert not step.plan(*random_batches((4, WIDTH), (4, WIDTH))[0])._compiled_plan.strategy.streams_weights
+    assert not step.plan(*random_batches((4, WIDTH), (4, WIDTH))[0])._compiled_plan.strategy.weights.are_streamed
 
 
 class Tied(nn.Module):
@@ -69,7 +69,7 @@ def test_two_replicas_stream_tied_weights():
     placed = against_eager(
         build, random_batches((32, (8,)), count=2), placement={"*": [A, B], "*:update": "cpu"}, **settings
     )
-    assert compiled_plan_of(placed.step).strategy.streams_weights
+    assert compiled_plan_of(placed.step).strategy.weights.are_streamed
     assert max(map(strict.peak, (A, B))) <= BUDGET * 2
 
 
@@ -118,9 +118,7 @@ def test_the_batch_may_be_too_large_to_pass_one_layer_at_a_time():
 )
 def test_a_fetch_for_each_microbatch_equals_eager(monkeypatch, empty_cache, name, settings):
     def only_that(planner):
-        strategy = Strategy(
-            planner._following(), 3, streams_weights=True, streams_by_microbatch=True, homes_on_host=True
-        )
+        strategy = Strategy(planner._following(), 3, Weights.FROM_HOST_BY_MICROBATCH)
         return [Proposal(1.0, "the test's", strategy)]
 
     def build():
@@ -130,7 +128,7 @@ def test_a_fetch_for_each_microbatch_equals_eager(monkeypatch, empty_cache, name
     monkeypatch.setattr(Planner, "proposals", only_that)
     builder = (zoo.NEVER_JOIN | zoo.OTHERS)[name]
     placed = against_eager(build, [builder()[2]] * 2, **{"devices": [A, B, "cpu"], "placement": ON_A} | settings)
-    assert compiled_plan_of(placed.step).strategy.streams_by_microbatch
+    assert compiled_plan_of(placed.step).strategy.weights is Weights.FROM_HOST_BY_MICROBATCH
 
 
 class Gated(nn.Module):

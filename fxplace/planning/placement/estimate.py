@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from fxplace.config.devices import Devices, device_of, shares_memory
 from fxplace.planning.costs import Costs
 from fxplace.planning.placement.owners import deal_owners, owner_among
-from fxplace.planning.placement.workload import Assignment, Block, LayerPhase, Strategy, Workload
+from fxplace.planning.placement.strategy import Strategy, Weights
+from fxplace.planning.placement.workload import Assignment, Block, LayerPhase, Workload
 
 _EVICTION_SLOWDOWN = 4 / 3
 DOES_NOT_FIT = 1e6
@@ -56,7 +58,7 @@ class Estimate:
         fetched: dict[str, int] = defaultdict(int)
         for slot, weight in workload.weights.items():
             home = owner.get(self._strategy.home_side(weight.first_use)) or owner[weight.first_use]
-            home = weight.home or (device_of(home).host if self._strategy.homes_on_host else home)
+            home = weight.home or (device_of(home).host if self._strategy.weights.are_on_host else home)
             self._resident[home] += weight.resident
             busy[home] += self._costs.seconds(weight.update, home)
             trips = 1 + weight.is_trained
@@ -64,13 +66,14 @@ class Estimate:
             for device in others:
                 nbytes = trips * weight.nbytes
                 fetched[device] = (
-                    max(fetched[device], nbytes) if self._strategy.streams_weights else fetched[device] + nbytes
+                    max(fetched[device], nbytes) if self._strategy.weights.are_streamed else fetched[device] + nbytes
                 )
             if others:  # Weights travel in bundles, so the latency is not paid for each.
                 bandwidth = self._costs.link(home, max(others)).bandwidth
-                trips += self._strategy.streams_weights
+                trips += self._strategy.weights.are_streamed
                 busy[home] += trips * len(others).bit_length() * weight.nbytes / bandwidth
-                self._streaming += self._strategy.streams_by_microbatch * trips * weight.nbytes / bandwidth
+                if self._strategy.weights is Weights.FROM_HOST_BY_MICROBATCH:
+                    self._streaming += trips * weight.nbytes / bandwidth
         for device, nbytes in fetched.items():
             self._resident[device] += nbytes
         return max(busy.values(), default=0.0)
@@ -113,8 +116,9 @@ class Estimate:
         """1 if it fits as it is."""
         share = -(-self._batch // count) / self._batch
         held: dict[str, float] = defaultdict(float)
+        counted = replace(self._strategy, microbatches=count)
         for block, devices, kept in zip(self._blocks, self._devices, self._kept, strict=True):
-            in_flight = min(-(-count // len(devices)), count if self._strategy.is_layerwise else len(self._stages))
+            in_flight = counted.held_microbatches(len(self._stages), len(devices))
             held[devices[0]] += kept * block.saved * (share * in_flight if block.is_split else 1)
         penalty = 1.0
         for device, budget in self._budgets.items():

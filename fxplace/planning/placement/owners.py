@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from fxplace.config.devices import Devices, shares_memory, spans_ranks
-from fxplace.planning.placement.workload import Strategy, Workload
+from fxplace.planning.placement.strategy import Strategy
+from fxplace.planning.placement.workload import Workload
 
 
 def owner_among(devices: Devices, layer: int, owners: Mapping[int, int]) -> str:
@@ -21,7 +22,7 @@ def deal_owners(workload: Workload, strategy: Strategy) -> dict[int, int]:
         return {}
     pins = {block.layer_phase: block.pin for block in reversed(workload.blocks) if block.pin}
     stages: dict[Devices, dict[int, int]] = defaultdict(lambda: defaultdict(int))
-    for weight in workload.weights.values() if strategy.streams_weights else updated:
+    for weight in workload.weights.values() if strategy.weights.are_streamed else updated:
         devices = pins.get(weight.first_use) or strategy.assignment[strategy.home_side(weight.first_use)]
         if not pins or spans_ranks(devices):
             stages[devices][weight.first_use[0]] += weight.resident

@@ -16,7 +16,8 @@ from fxplace.planning.partition.solver import Infeasible, Machine, balance
 from fxplace.planning.placement.estimate import DOES_NOT_FIT, Estimate, parted_forwards
 from fxplace.planning.placement.owners import deal_owners
 from fxplace.planning.placement.sides import moved_aside
-from fxplace.planning.placement.workload import Assignment, LayerPhase, Strategy, Workload
+from fxplace.planning.placement.strategy import Strategy, Weights
+from fxplace.planning.placement.workload import Assignment, LayerPhase, Workload
 
 _MOST_AUTOMATIC_MICROBATCHES = 256
 _MOST_A_DEVICE = 16
@@ -81,9 +82,9 @@ class Planner:
             seen.append(assignment)
             is_data_parallel = len(self._accelerators) > 1 and set(assignment.values()) == {self._accelerators}
             for strategy in (Strategy(assignment), *self._streaming(assignment)):
-                kept = 1 if strategy.streams_by_microbatch else 2
+                kept = 1 if strategy.weights is Weights.FROM_HOST_BY_MICROBATCH else 2
                 best = sorted(self._price(strategy), key=lambda priced: priced[0])[:kept]
-                name = f"{family} {strategy.streams_weights} {strategy.homes_on_host} {strategy.streams_by_microbatch}"
+                name = f"{family} {strategy.weights}"
                 found += [
                     Proposal(seconds, name, each, is_data_parallel and penalty < DOES_NOT_FIT)
                     for seconds, penalty, each in best
@@ -101,7 +102,9 @@ class Planner:
                 1, False
             )
             found.append(
-                Proposal(seconds, "all cores", Strategy(assignment, self.microbatches or 1, has_all_cores=True))
+                Proposal(
+                    seconds, "all cores", Strategy(assignment, self.microbatches or 1, sole_worker=self._ranked[0])
+                )
             )
         return sorted(found, key=lambda proposal: proposal.seconds)
 
@@ -128,7 +131,8 @@ class Planner:
                 for assignment in moved_aside(self.split, together, side, phase, self.costs, self.budgets):
                     if assignment not in seen and not self._is_barred(assignment):
                         seen.append(assignment)
-                        yield f"{phase} aside", Strategy(assignment, homes_with_backward=phase == "forward")
+                        weights = Weights.WITH_BACKWARD if phase == "forward" else Weights.WITH_FORWARD
+                        yield f"{phase} aside", Strategy(assignment, weights=weights)
 
     def _together_on(self, devices: Devices) -> Iterator[Assignment]:
         """As replicas, and as stages."""
@@ -152,7 +156,7 @@ class Planner:
         for strategy in self._streaming(dict.fromkeys(self._layer_phases, replicas) if replicas else assignments[0]):
             width = math.lcm(self.shards, max(map(len, strategy.assignment.values()), default=1))
             for count in dict.fromkeys((self.microbatches or min(width, self.most_microbatches), max(counts))):
-                if count > 1 or not strategy.streams_by_microbatch:
+                if count > 1 or strategy.weights is not Weights.FROM_HOST_BY_MICROBATCH:
                     yield self.with_owners(replace(strategy, microbatches=count))
 
     def with_owners(self, strategy: Strategy) -> Strategy:
@@ -168,14 +172,14 @@ class Planner:
         homes = {weight.home for weight in self.whole.weights.values()}
         has_replicas = any(not shares_memory(stage[0], name) for stage in stages for name in stage[1:])
         if has_replicas or any(home and not any(shares_memory(home, name) for name in readers) for home in homes):
-            yield Strategy(assignment, streams_weights=True)
+            yield Strategy(assignment, weights=Weights.FETCHED)
         hosts = {device_of(name).host for name in readers}
         if not hosts <= set(self.devices) or any(device_of(name).is_host for name in readers):
             return
         if None in homes:
-            yield Strategy(assignment, streams_weights=True, homes_on_host=True)
+            yield Strategy(assignment, weights=Weights.FROM_HOST)
         if self.split is not None and len(hosts) == 1 and homes <= {None, *hosts}:
-            yield Strategy(assignment, streams_weights=True, streams_by_microbatch=True, homes_on_host=True)
+            yield Strategy(assignment, weights=Weights.FROM_HOST_BY_MICROBATCH)
 
     def _could_use_all_cores(self) -> bool:
         first = self.devices[0]
@@ -190,7 +194,7 @@ class Planner:
         is_replicated = self.split is not None and any(
             len(block.pin or strategy.assignment[block.layer_phase]) > 1 for block in self.split.blocks
         )
-        needs_split = is_replicated or self.shards > 1 or strategy.streams_by_microbatch
+        needs_split = is_replicated or self.shards > 1 or strategy.weights is Weights.FROM_HOST_BY_MICROBATCH
         if self.split is None or (self.microbatches is None and not needs_split):
             whole = Estimate(self.whole, strategy, self.costs, self.budgets)
             yield whole.seconds(1, self.may_evict), whole.memory_penalty(1, self.may_evict), strategy

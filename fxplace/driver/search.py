@@ -1,8 +1,8 @@
 """Finds the fastest strategy that fits: the planner proposes, the passes build, the simulator prices."""
 
 import functools
+import heapq
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
@@ -18,22 +18,15 @@ from fxplace.errors import MemoryBudgetError, MissingKernelError
 from fxplace.passes.costing import cost_nodes
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.workload import is_planned, layer_phase_of, summarise
+from fxplace.planning.costs import MARGIN
 from fxplace.planning.footprint import Footprint
 from fxplace.planning.headroom import usable
-from fxplace.planning.placement.planner import Planner, Proposal
-from fxplace.planning.placement.strategy import Overlap, Strategy, Weights
+from fxplace.planning.placement.planner import Planner
+from fxplace.planning.placement.strategy import Overlap, Strategy
 
 _NODES_TO_TRY = 30_000
-"""The search is bounded by work: it builds about this many nodes' worth of strategies, and at least three."""
-_HOPELESS = 1.3
-"""A proposal is skipped if its estimate is this many times that of one that fits."""
-_WORTH_MEMORY = 0.95
-"""More micro-batches in flight must bring the step down to this share of its time."""
+"""The search is bounded by work: it starts from about this many nodes' worth of proposals, and from at least three."""
 _EVICTION_STEPS = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
-
-
-def _is_serial(strategy: Strategy) -> bool:
-    return strategy.microbatches == 1 and len(set(strategy.assignment.values())) == 1
 
 
 class Search:
@@ -99,102 +92,78 @@ class Search:
         return None if self._overfull(trial) else trial
 
     def best(self) -> Trial:
-        fitting: list[Trial] = []
-        bar = math.inf
-        proposals = self.planner.proposals()
-        # The estimate is too rough on memory to rule out plain data parallelism, with weights kept or streamed.
-        certain = list({each.family: each for each in reversed(proposals) if each.is_data_parallel}.values())
-        finalists = self._finalists(proposals)
-        for proposal in (*finalists, *(each for each in certain if each not in finalists)):
-            # The estimate leaves out what hand-overs cost, so it must not rule out a plan that has none.
-            may_win = proposal.seconds <= bar or (_is_serial(proposal.strategy) and proposal.seconds < fitting[0].cost)
-            if (may_win or proposal in certain) and (trial := self._fit(proposal.strategy)):
-                fitting.append(self._deepened(trial))
-                # A proposal that had to evict is slower than its estimate, so the others are still worth a try.
-                bar = min(
-                    bar,
-                    _HOPELESS
-                    * max(proposal.seconds, trial.simulation.step_time if trial.context.strategy.evicted else 0),
-                )
-                fitting = sorted(fitting, key=lambda trial: trial.cost)[:2]
-        if not fitting:
-            return self._leanest()
-        for trial in fitting[: 1 if len(self._whole.nodes) > _NODES_TO_TRY / 8 else 2]:
-            fitting += [other for other in map(self._try, self._variations(trial)) if not self._overfull(other)]
-        return min(fitting, key=lambda trial: trial.cost)
+        """Start from each promising proposal, and make single changes for as long as the simulator finds a gain."""
+        best, bar = None, math.inf
+        for proposal in self.planner.finalists(min(8, max(3, _NODES_TO_TRY // len(self._whole.nodes)))):
+            if proposal.seconds > MARGIN * bar and not proposal.is_baseline:
+                continue
+            pending = [self._try(self._with_schedule(proposal.strategy))]
+            while pending:
+                if self._overfull(trial := pending.pop()):
+                    pending += self._nearer_to_fitting(trial) if trial.cost < MARGIN * bar else []
+                    continue
+                if trial.cost < bar:
+                    best, bar = trial, trial.cost
+                changed = map(self._try, self._quicker(trial, bar))
+                gains = [each for each in changed if each.cost < trial.cost and not self._overfull(each)]
+                pending += heapq.nsmallest(1, gains, key=lambda each: each.cost)
+        return best or self._leanest()
 
-    def _deepened(self, trial: Trial) -> Trial:
-        """A schedule's cap counts stages alone, so a pipeline over a slow link needs more micro-batches in flight."""
-        options, strategy = self._context.options, trial.context.strategy
-        is_fixed = options.schedule != "auto" or options.staleness
-        is_short_of_memory = strategy.evicted or strategy.weights.are_streamed
-        if is_fixed or is_short_of_memory or len(trial.stages) < 2:
-            return trial
-        if (in_flight := trial.in_flight_to_hide_copies()) is None:
-            return trial
-        deeper = self._try(replace(strategy, in_flight=in_flight))
-        return deeper if deeper.cost < _WORTH_MEMORY * trial.cost and not self._overfull(deeper) else trial
+    def _nearer_to_fitting(self, trial: Trial) -> list[Trial]:
+        """The change that comes nearest without fitting, and the quickest that fits. The first may yet overtake it."""
+        changed = list(map(self._try, self._leaner(trial)))
+        fitting = [each for each in changed if not self._overfull(each)]
+        # Eviction may gain nothing at one step, and much at the next.
+        excess, evicted = self._excess(trial), trial.context.strategy.evicted
+        nearer = [
+            each
+            for each in changed
+            if self._overfull(each) and (self._excess(each) < excess or each.context.strategy.evicted != evicted)
+        ]
+        return heapq.nsmallest(1, nearer, self._excess) + heapq.nsmallest(1, fitting, key=lambda each: each.cost)
 
-    def _variations(self, trial: Trial) -> Iterator[Strategy]:
+    def _quicker(self, trial: Trial, bar: float) -> Iterator[Strategy]:
         """Other ways to run the same placement, between which only the simulator can choose."""
-        strategy, stages = trial.context.strategy, trial.stages
+        strategy, stages, options = trial.context.strategy, trial.stages, self._context.options
         if strategy.weights.are_streamed:
             return
-        if self._context.options.schedule == "auto" and len(stages) > 1:
+        may_reorder = options.schedule == "auto" and len(stages) > 1
+        # A schedule's cap counts stages alone, so a pipeline over a slow link needs more micro-batches in flight.
+        may_deepen = may_reorder and not (options.staleness or strategy.evicted or strategy.in_flight)
+        if may_deepen and (in_flight := trial.in_flight_to_hide_copies()):
+            yield replace(strategy, in_flight=in_flight)
+        if trial.cost > MARGIN**2 * bar:  # What follows gains less than that.
+            return
+        if may_reorder and strategy.schedule != "zero-bubble":
             yield replace(strategy, schedule="zero-bubble")
         # A host pays for each message with its own time, which can be more than hiding the message saves.
-        if any(len({each.rank for each in map(device_of, stage) if each.is_host}) > 1 for stage in stages):
+        has_host_replicas = any(len({each.rank for each in map(device_of, own) if each.is_host}) > 1 for own in stages)
+        if has_host_replicas and strategy.overlap is Overlap.FULL:
             yield replace(strategy, overlap=Overlap.WHOLE_TASKS)
 
-    def _finalists(self, proposals: list[Proposal]) -> list[Proposal]:
-        """The best of each family first, since the estimate errs alike within a family."""
-        with_sides = [each for each in proposals if each.has_sides]
-        proposals = [each for each in proposals if not each.has_sides]
-        leaders = {proposal.family: proposal for proposal in reversed(proposals)}
-        ranked = sorted(
-            proposals, key=lambda proposal: proposal.seconds * (1 if leaders[proposal.family] is proposal else 1.1)
-        )
-        count = min(8, max(3, _NODES_TO_TRY // len(self._whole.nodes)))
-        # Those with sides come last, and so are tried only if they look near the best of the others.
-        return ranked[:count] + list({each.family: each for each in reversed(with_sides)}.values())
+    def _leaner(self, trial: Trial) -> Iterator[Strategy]:
+        """Each way to hold less, taken about as far as it would have to go alone."""
+        strategy = trial.context.strategy
+        shares = {name: trial.share_that_fits(name, self._given_budgets) for name in self._overfull(trial)}
+        if (least := min(shares.values())) <= 0:
+            return
+        steps = {
+            name: next(
+                (step for step in self._eviction_steps() if step > strategy.evicted.get(name, 0) and step >= 1 - share),
+                None,
+            )
+            for name, share in shares.items()
+        }
+        if None not in steps.values():
+            yield replace(strategy, evicted={**strategy.evicted, **steps})  # type: ignore[dict-item]
+        factor = 2 ** math.ceil(-math.log2(least))
+        count = min(strategy.microbatches * factor, self.planner.most_microbatches)
+        if count > strategy.microbatches and not (self._count or strategy.sole_worker):
+            yield self.planner.with_owners(replace(strategy, microbatches=count))
 
     def _with_schedule(self, strategy: Strategy) -> Strategy:
         schedule = self._context.options.schedule
         return strategy if schedule == "auto" else replace(strategy, schedule=schedule)
-
-    def _fit(self, strategy: Strategy) -> Trial | None:
-        """Evict more and more on the devices that run over, until none does."""
-        trial = self._try(self._with_schedule(strategy))
-        while overfull := self._overfull(trial):
-            evicted = dict(trial.context.strategy.evicted)
-            resident = defaultdict(float, trial.simulation.setting.resident)
-            for device in overfull:
-                room, held = (
-                    trial.room(device, self._given_budgets) - resident[device],
-                    trial.simulation.peak_memory[device] - resident[device],
-                )
-                steps = [
-                    step
-                    for step in self._eviction_steps()
-                    if step > evicted.get(device, 0) and (step >= 1 - room / held or step >= 1)
-                ]
-                if room <= 0:
-                    return None
-                if not steps:
-                    return self._fit_smaller(strategy, held / room)
-                evicted[device] = steps[0]
-            trial = self._try(replace(trial.context.strategy, evicted=evicted))
-        return trial
-
-    def _fit_smaller(self, strategy: Strategy, excess: float) -> Trial | None:
-        """With a fetch for each micro-batch, the estimate favours fewer than can fit."""
-        count = strategy.microbatches << max(1, math.ceil(math.log2(excess)))
-        may_grow = (
-            strategy.weights is Weights.FROM_HOST_BY_MICROBATCH
-            and not self._count
-            and count <= self.planner.most_microbatches
-        )
-        return self._fit(replace(strategy, microbatches=count)) if may_grow else None
 
     def _eviction_steps(self) -> tuple[float, ...]:
         options = self._context.options
@@ -223,7 +192,7 @@ class Search:
 
     def _excess(self, trial: Trial) -> float:
         peaks = trial.simulation.peak_memory
-        return max(peaks[device] / trial.room(device, self._given_budgets) for device in self._overfull(trial))
+        return max(peaks[name] / trial.room(name, self._given_budgets) for name in self._overfull(trial))
 
     def _overfull(self, trial: Trial) -> list[str]:
         return trial.overfull(self._given_budgets)

@@ -14,19 +14,13 @@ from fxplace.config.rules import BACKWARD
 from fxplace.core import ir
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.task_graph import build_tasks
-from fxplace.planning.costs import no_work
+from fxplace.planning.costs import MARGIN, no_work
 from fxplace.planning.footprint import Footprint
 from fxplace.planning.headroom import usable
 from fxplace.planning.schedule.connections import communicators_on, nccl_groups
 from fxplace.planning.schedule.ledger import CommitCost
 from fxplace.planning.schedule.simulator import Setting, Simulation, StreamSetting, simulate
 from fxplace.planning.schedule.tasks import TaskGraph
-
-_MODEL_ERROR = 0.9
-"""Predictions are off by about a tenth. A plan on several devices must gain more than that over a plan on one."""
-_WORTH_A_DOUBLING = 0.97
-_SLOW_COPIES = 0.1
-"""Of a micro-batch's time on devices. A schedule's own cap is enough for copies that take less."""
 
 
 @dataclass
@@ -38,12 +32,17 @@ class Trial:
 
     @property
     def cost(self) -> float:
-        """Its time, with a handicap for more devices, so that a close call goes to the simpler plan."""
+        """Its time with a handicap, so that a close call goes to the simpler plan.
+
+        Each doubling of the devices, and each departure from the usual way to run them, is one more thing that the
+        cost model may have wrong. Independent errors grow with the root of their number.
+        """
         used = {
             device for task in self.tasks.tasks if task.kind == "compute" and task.work.any() for device in task.devices
         }
-        worth = _MODEL_ERROR * _WORTH_A_DOUBLING ** (math.log2(len(used)) - 1) if len(used) > 1 else 1.0
-        return float(self.simulation.step_time / worth)
+        strategy = self.context.strategy
+        risks = math.log2(len(used) or 1) + bool(strategy.in_flight) + bool(strategy.remade)
+        return float(self.simulation.step_time * MARGIN ** math.sqrt(risks))
 
     @property
     def stages(self) -> set[tuple[str, ...]]:
@@ -57,7 +56,7 @@ class Trial:
             if span.instance and span.instance.microbatch == 0:
                 seconds[span.resource] += span.end - span.start
         round_trip = sum(seconds.values())
-        if round_trip <= (1 + _SLOW_COPIES) * sum(seconds[name] for name in self.context.options.devices):
+        if round_trip <= MARGIN * sum(seconds[name] for name in self.context.options.devices):
             return None
         return min(math.ceil(round_trip / max(seconds.values())) + 1, self.context.strategy.microbatches)
 
@@ -68,6 +67,11 @@ class Trial:
     def room(self, device: str, budgets: Mapping[str, int]) -> int:
         """The bytes of tensors that fit beside this plan's communicators."""
         return usable(device, budgets[device], self.communicators[device])
+
+    def share_that_fits(self, device: str, budgets: Mapping[str, int]) -> float:
+        """Of what comes and goes on a device that is overfull. Not above 0 if what stays there is too much already."""
+        resident = self.simulation.setting.resident.get(device, 0.0)
+        return (self.room(device, budgets) - resident) / max(self.simulation.peak_memory[device] - resident, 1)
 
     def overfull(self, budgets: Mapping[str, int]) -> list[str]:
         peaks = self.simulation.peak_memory

@@ -17,6 +17,8 @@ from fxplace.config.files import read_document, replace_text
 from fxplace.errors import FxplaceError, suggestion
 
 VERSION = 2
+MARGIN = 1.1
+"""Predictions are off by about a tenth. This is the search's one allowance for that."""
 NO_LIMIT = 1e18
 """The rate of work that takes no time of its own."""
 _HOP_SHARE = 0.25

@@ -8,7 +8,6 @@ from fxplace.config.units import format_bytes, format_seconds
 from fxplace.core import ir
 from fxplace.core.sizes import shape_of
 from fxplace.planning.compiled_plan import CompiledPlan
-from fxplace.planning.placement.strategy import Weights
 from fxplace.report.bottleneck import bottleneck
 from fxplace.report.outline import Row, outline
 from fxplace.report.usage import Lane, device_lanes
@@ -69,11 +68,7 @@ def notes(plan: CompiledPlan) -> list[str]:
     if offloaded := plan.graph.find_nodes(op="call_function", target=ir.offload):
         found.append(f"To save memory, {format_bytes(sum(map(ir.nbytes, offloaded)))} of activations wait on the host.")
     if plan.strategy.weights.are_streamed:
-        whose = (
-            "each micro-batch's forward and"
-            if plan.strategy.weights is Weights.FROM_HOST_BY_MICROBATCH
-            else "its forward and its"
-        )
+        whose = "its forward and its" if plan.strategy.is_layerwise else "each micro-batch's forward and"
         found.append(f"To save memory, each layer's weights are fetched for {whose} backward, and freed after each.")
     if plan.strategy.microbatches > 1:
         joins = counted(len(join_sites(plan)), "join") if plan.joins else "no joins"

@@ -11,7 +11,7 @@ import networkx as nx
 import numpy as np
 
 from fxplace.config.devices import Devices, device_of, shares_memory
-from fxplace.planning.costs import Costs, Work
+from fxplace.planning.costs import MARGIN, Costs, Work
 from fxplace.planning.partition.solver import Infeasible, Machine, balance
 from fxplace.planning.placement.estimate import DOES_NOT_FIT, Estimate, parted_forwards
 from fxplace.planning.placement.owners import deal_owners
@@ -24,7 +24,6 @@ _MOST_A_DEVICE = 16
 """With many devices, the automatic count goes up to this many for each."""
 _SEARCH_EFFORT = 0.25
 _MOST_STAGES_WITH_SIDES = 8
-_WORTH_REMAKING = 0.95
 _EXPOSED_COPIES = 0.1
 """The share of a copy that the solver counts where compute is to hide it: enough to prefer the narrower cut."""
 _REMADE_SHARES = (0.25, 0.5, 0.75, 1.0)
@@ -34,8 +33,8 @@ class Proposal(NamedTuple):
     seconds: float
     family: str
     strategy: Strategy
-    is_data_parallel: bool = False
-    """Whether all accelerators are replicas, with room for their weights."""
+    is_baseline: bool = False
+    """Whether it is plain data parallelism, which the estimate is too rough to rule out."""
     has_sides: bool = False
     """Whether some devices take only forward work, or only weight gradients."""
 
@@ -74,6 +73,16 @@ class Planner:
     def _place_in_its_rank(self, name: str) -> int:
         return [each for each in self.devices if device_of(each).rank == device_of(name).rank].index(name)
 
+    def finalists(self, count: int) -> list[Proposal]:
+        """The `count` most promising, then the baselines, and the best of each family with sides."""
+        proposals = self.proposals()
+        leaders = {each.family: each for each in reversed(proposals)}
+        # The estimate errs alike within a family, so the best of another one tells the search more.
+        ranked = sorted(proposals, key=lambda each: each.seconds * (1 if leaders[each.family] is each else MARGIN))
+        chosen = [each for each in ranked if not each.has_sides][:count]
+        extra = (each for each in ranked if (each.is_baseline or each.has_sides) and leaders[each.family] is each)
+        return chosen + [each for each in extra if each not in chosen]
+
     def proposals(self) -> list[Proposal]:
         found, seen = [], []
         for family, assignment in self._assignments():
@@ -82,11 +91,9 @@ class Planner:
             seen.append(assignment)
             is_data_parallel = len(self._accelerators) > 1 and set(assignment.values()) == {self._accelerators}
             for strategy in (Strategy(assignment), *self._streaming(assignment)):
-                kept = 1 if strategy.weights is Weights.FROM_HOST_BY_MICROBATCH else 2
-                best = sorted(self._price(strategy), key=lambda priced: priced[0])[:kept]
-                name = f"{family} {strategy.weights}"
+                best = sorted(self._price(strategy), key=lambda priced: priced[0])[:2]
                 found += [
-                    Proposal(seconds, name, each, is_data_parallel and penalty < DOES_NOT_FIT)
+                    Proposal(seconds, f"{family} {strategy.weights}", each, is_data_parallel and penalty < DOES_NOT_FIT)
                     for seconds, penalty, each in best
                 ]
                 if best and best[0][1] == 1:  # It fits, so there is no need for weights to move more.
@@ -98,14 +105,9 @@ class Planner:
             found += [each._replace(has_sides=True) for each in proposals + self._with_recomputation(family, strategy)]
         if self._could_use_all_cores():
             assignment = self._following()
-            seconds = Estimate(self.whole, Strategy(dict.fromkeys(assignment, ("cpu",))), self.costs, {}).seconds(
-                1, False
-            )
-            found.append(
-                Proposal(
-                    seconds, "all cores", Strategy(assignment, self.microbatches or 1, sole_worker=self._ranked[0])
-                )
-            )
+            alone = Estimate(self.whole, Strategy(dict.fromkeys(assignment, ("cpu",))), self.costs, {})
+            strategy = Strategy(assignment, sole_worker=self._ranked[0])
+            found.append(Proposal(alone.seconds(1, False), "all cores", strategy))
         return sorted(found, key=lambda proposal: proposal.seconds)
 
     def _with_recomputation(self, family: str, strategy: Strategy) -> list[Proposal]:
@@ -115,7 +117,7 @@ class Planner:
         sent = min(seconds for seconds, _, _ in self._price(strategy))
         priced = (each for share in _REMADE_SHARES for each in self._price(replace(strategy, remade=share)))
         seconds, _, best = min(priced, key=lambda each: each[0])
-        return [Proposal(seconds, f"{family} remade", best)] if seconds < _WORTH_REMAKING * sent else []
+        return [Proposal(seconds, f"{family} remade", best)] if seconds < sent else []
 
     def _with_sides(self) -> Iterator[tuple[str, Strategy]]:
         """The slowest or smallest devices work for the others. Among equal ones, a quarter or a third do."""

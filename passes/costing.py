@@ -30,10 +30,14 @@ def cost_nodes(graph: fx.Graph, context: Context) -> None:
 
     Later passes and the planner read only these numbers, so running this again prices a graph for other sizes.
     """
-    fusible = set(filter(_is_fusible, ir.values(graph))) if context.options.backend == "inductor" else set()
+    cost_some(list(ir.values(graph)), context)
+
+
+def cost_some(nodes: list[fx.Node], context: Context) -> None:
+    fusible = set(filter(_is_fusible, nodes)) if context.options.backend == "inductor" else set()
     halves = [torch.float16, *[torch.bfloat16] * context.costs.has_bfloat16]
-    for node in ir.values(graph):
-        node.meta["size"] = _size(node, context.sizes)
+    for node in nodes:
+        node.meta["size"] = _size(node, context)
         node.meta["work"] = _work(node, context.sizes, fusible, halves)
 
 
@@ -43,7 +47,7 @@ def tensor_bytes(tensor: Tensor, sizes: Values) -> int:
     return int(math.prod(value_of(size, sizes) for size in kept)) * tensor.element_size()
 
 
-def _size(node: fx.Node, sizes: Values) -> Size:
+def _size(node: fx.Node, context: Context) -> Size:
     value, layout = node.meta["val"], node.meta.get("layout")
     parts = list(value) if isinstance(value, tuple | list) else [value]
     layouts = list(layout) if type(layout) is tuple else [layout] * len(parts)
@@ -52,11 +56,20 @@ def _size(node: fx.Node, sizes: Values) -> Size:
         output, output_layout = _rnn_output(node if node.target is rnn_ops.forward else ir.operand(node))
         parts += [output] * rnn_ops.TAPE_OUTPUTS
         layouts += [output_layout] * rnn_ops.TAPE_OUTPUTS
-    amounts = [0, 0]
-    for part, label in zip(parts, layouts, strict=False):  # A rule may serve ops with more results.
+    tiles = tile if type(tile := node.meta.get("tile")) is tuple else [tile] * len(parts)
+    amounts = [0.0, 0.0]
+    for part, label, tile in zip(parts, layouts, tiles, strict=False):  # A rule may serve ops with more results.
         if isinstance(part, Tensor):
-            amounts[isinstance(label, ir.Split)] += tensor_bytes(part, sizes)
+            share = _share_of_tokens(node.meta["loop"], tile, context) if isinstance(tile, ir.Tile) else 1
+            amounts[isinstance(label, ir.Split)] += share * tensor_bytes(part, context.sizes)
     return Size(*amounts)
+
+
+def _share_of_tokens(loop: ir.Loop, tile: ir.Tile, context: Context) -> float:
+    """That of the largest tile. Where the tokens vary it has one to spare, so that it grows no faster than they do."""
+    tokens, margins = context.typical(loop.tokens), tile.before + tile.after
+    own = -(-tokens // loop.tiles) if type(loop.tokens) is int else tokens / loop.tiles + 1
+    return min(1.0, (own + margins) / max(tokens + margins, 1))
 
 
 def _rnn_output(node: fx.Node) -> tuple[Tensor, ir.Layout]:
@@ -79,13 +92,14 @@ def _work(node: fx.Node, sizes: Values, fusible: Collection[fx.Node], halves: Co
     work = no_work()
     if node.op != "call_function" or node.target in _FREE:
         return work
-    work[0, _COLUMN["ops"]] = 0.5 if ir.is_view(node) else 1
+    runs = node.meta["loop"].tiles if "loop" in node.meta else 1
+    work[0, _COLUMN["ops"]] = runs * (0.5 if ir.is_view(node) else 1)
     name = ir.op_name(node)
     if ir.is_view(node) or name == "empty":
         return work
     # A lookup touches only the rows that it returns.
-    read = [node] if traits.has(node.target, Trait.LOOKUP) else node.all_input_nodes
-    written = [node] * (1 + (node.target is ir.accumulate))
+    read = [node] if traits.has(node.target, Trait.LOOKUP) or node.target is ir.cut_tile else node.all_input_nodes
+    written = read if node.target is ir.join_tiles else [node] * (1 + (node.target in (ir.accumulate, ir.sum_tiles)))
     if node in fusible:
         read = [value for value in read if not _are_fused(ir.base_of(value), node, fusible)]
         if all(
@@ -96,7 +110,7 @@ def _work(node: fx.Node, sizes: Values, fusible: Collection[fx.Node], halves: Co
     touched = [sum(value.meta["size"][row] for value in (*written, *read)) for row in range(2)]
     is_matmul = traits.has(node.target, Trait.MATMUL)
     traffic = "matmul_bytes" if is_matmul else "bytes" if sum(touched) > _CACHED else "cached_bytes"
-    work[:, _COLUMN[traffic]] = touched
+    work[:, _COLUMN[traffic]] = [runs * each for each in touched]
     for kind, amount in (_matmul_work(node, name, sizes, halves) or _elementwise_work(node, sizes)).items():
         work[int(ir.runs_per_microbatch(node)), _COLUMN[kind]] += amount
     return work

@@ -1,5 +1,6 @@
 """Groups nodes into tasks."""
 
+import itertools
 import operator
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -57,8 +58,8 @@ def group_tasks(graph: fx.Graph, context: Context) -> None:
     """
     work = [node for node in ir.values(graph) if _computes(node)]
     grouping = _Grouping(_keys(graph, work, context), context)
-    for node in work:
-        grouping.add(node)
+    for _, nodes in itertools.groupby(work, ir.loop_or_self):
+        grouping.add(list(nodes))
     _number(grouping.groups)
 
 
@@ -80,8 +81,10 @@ class _Grouping:
         self._group_of: dict[fx.Node, _Group] = {}
         self._open: dict[_Key, _Group] = {}
 
-    def add(self, node: fx.Node) -> None:
-        origins = map(_origin, (*node.all_input_nodes, *node.meta.get("after", ())))
+    def add(self, nodes: list[fx.Node]) -> None:
+        """One node, or those of a loop."""
+        node = nodes[0]
+        origins = (_origin(value) for each in nodes for value in (*each.all_input_nodes, *each.meta.get("after", ())))
         sources = {self._group_of[origin] for origin in origins if origin in self._group_of}
         key, previous = self._keys[node], self._candidate(node)
         if node.target in (operator.getitem, ir.accumulate) and ir.operand(node) in self._group_of:
@@ -98,7 +101,8 @@ class _Grouping:
             self.groups.append(group)
         for source in sources - {group}:
             source.readers.add(group)
-        self._put(node, group)
+        for each in nodes:
+            self._put(each, group)
 
     def _candidate(self, node: fx.Node) -> _Group | None:
         """The group that a node would join. It is full if the node would keep another device waiting too long."""
@@ -193,6 +197,11 @@ def _keys(graph: fx.Graph, work: list[fx.Node], context: Context) -> dict[fx.Nod
         is_setup = node in setup or (not is_split and node not in heavy and strategy.microbatches > 1)
         details = ("forward", 0, False) if is_serial else (role, barriers[node], is_setup)
         keys[node] = _Key(node.meta["segment"], ir.devices_of(node), is_split, *details)
+    for _, loop in itertools.groupby((node for node in work if "loop" in node.meta), ir.loop_or_self):
+        own = {node: keys[node] for node in loop}
+        role = max((key.role for key in own.values()), key=("forward", "update", "weight_grad", "input_grad").index)
+        shared = max(own.values(), key=lambda key: key.barriers)._replace(role=role, is_setup=False)
+        keys |= dict.fromkeys(own, shared)
     return keys
 
 

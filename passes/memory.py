@@ -35,7 +35,8 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
     on_data = ir.depending_on_data(graph, context.script.slots)
     forward: dict[Devices, list[fx.Node]] = defaultdict(list)
     for node in ir.values(graph):
-        if node.op == "call_function" and node.meta["phase"] == "forward" and not ir.is_inlined(node):
+        is_kernel = node.op == "call_function" and not ir.is_inlined(node)
+        if is_kernel and node.meta["phase"] == "forward" and "is_fused" not in node.meta:
             forward[ir.devices_of(node)].append(node)
     joins = {node for node in heavy if node.target in (ir.join, ir.total)}
     stages = sum(any(map(ir.runs_per_microbatch, nodes)) for nodes in forward.values())

@@ -53,9 +53,9 @@ def split_batch(graph: fx.Graph, context: Context) -> None:
                 else rewriter.as_layout(value, layout, node)
                 for position, (value, layout) in enumerate(wanted)
             ]
-        _replace_arguments(node, arguments)
+        replace_arguments(node, arguments)
         if node in labels.choices and node.target is not ir.store:
-            _note_size_argument(node)
+            note_size_argument(node, is_cut=node.meta["layout"] is not PARTIAL)
             if labels.choices[node].moves_blocks:
                 node.meta["row_arguments"] = [at for at, name in enumerate(ir.arguments(node)) if name in POSITIONS]
     ir.remove_unused(graph)
@@ -180,12 +180,7 @@ class _Rewriter:
                     graph, aten.alias.default, (value,), value, val=example, layout=layout, stays_in_task=True
                 )
             return ir.add_node(graph, ir.join, (value,), reader, val=example, needed_by=ir.op_name(reader))
-        with self._context.fake_mode:
-            wide = (
-                example.to(torch.promote_types(example.dtype, torch.float32))
-                if example.is_floating_point()
-                else example
-            )
+        wide = self._context.for_summing(example)
         with graph.inserting_after(value):
             running = ir.add_node(graph, ir.accumulate, (value,), value, val=wide, layout=PARTIAL)
         with graph.inserting_after(running):
@@ -202,17 +197,17 @@ class _Rewriter:
         return shaped
 
 
-def _replace_arguments(node: fx.Node, arguments: list[fx.Node]) -> None:
+def replace_arguments(node: fx.Node, arguments: list[fx.Node]) -> None:
     if arguments != split_rules.tensor_arguments(node):
         remaining = iter(arguments)
         node.args, node.kwargs = fx.node.map_arg((node.args, node.kwargs), lambda _: next(remaining))
 
 
-def _note_size_argument(node: fx.Node) -> None:
+def note_size_argument(node: fx.Node, is_cut: bool) -> None:
     if split_rules.RULES.get(ir.op_name(node)) is split_rules.reshape:
         # `squeeze` would eat a micro-batch of one row.
         node.target, node.args = aten.view.default, (node.args[0], list(node.meta["val"].shape))
-    if node.meta["layout"] is not PARTIAL:
+    if is_cut:
         names = list(ir.arguments(node))
         node.meta["size_argument"] = next(
             (names.index(name) for name in split_rules.SIZE_ARGUMENTS if name in names), None

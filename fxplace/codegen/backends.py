@@ -26,6 +26,8 @@ class Backend:
         variant, device = specialized.variant, specialized.variant.device
         if is_copy:
             return lower(specialized, joined, None)
+        for loop, bodies in specialized.loops:
+            loop.bodies = {ends: self.compile(body, [0], is_copy=False) for ends, body in bodies.items()}
         has_compiler = self._name == "inductor" and device.type in inductor.DEVICE_TYPES
         if device.type == "cpu":
             tune_for_host(specialized, has_compiler)

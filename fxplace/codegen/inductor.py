@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fxplace.codegen.specialize import Specialization, local_shape
+from fxplace.codegen.specialize import Specialization
 from fxplace.core import ir, torch_compat
 from fxplace.core.ops import traits
 from fxplace.core.ops.traits import Trait
@@ -77,7 +77,7 @@ class _Layout(NamedTuple):
 
 
 def _layout(node: fx.Node, task: Specialization) -> _Layout:
-    value, shape = node.meta["val"], tuple(local_shape(node, task.variant.rows, task.variant.batch))
+    value, shape = node.meta["val"], tuple(task.local_shape(node))
     is_as_traced = shape == shape_of(value) and all(type(size) is int for size in (*shape, *strides_of(value)))
     return _Layout(shape, strides_of(value) if is_as_traced else tuple(dense_strides(shape, value)), value.dtype)
 

@@ -2,34 +2,41 @@
 
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, fx
 
-from fxplace.codegen import kernel_inputs
+from fxplace.codegen import kernel_inputs, tile_loop
 from fxplace.codegen.host import buffers as buffers
 from fxplace.codegen.rng import RandomOp
+from fxplace.codegen.tile_loop import Ends, TileLoop, in_order
 from fxplace.core import ir
 from fxplace.core.sizes import (
+    ROWS,
     START,
     SYMBOLIC,
     Dim,
     Extent,
     Values,
     evaluator,
+    exact_quotient,
     expression,
     memory_order,
-    shape_of,
     share_of,
     value_of,
 )
-from fxplace.planning.schedule.tasks import Bundle, Task
+from fxplace.planning.schedule.tasks import Bundle, Size, Task
 
 aten = torch.ops.aten
+_TILE_START = sympy.Symbol("tile_start", integer=True, nonnegative=True)
+_TILE = sympy.Symbol("tile", integer=True, positive=True)
+"""Without margins. The body of a loop has these two at the end of its extent."""
+_RUNNING = (ir.accumulate, ir.sum_tiles, ir.join_tiles)
 
 
 @dataclass(frozen=True)
@@ -44,15 +51,8 @@ class Variant:
     repeated_draws: frozenset[int]
     threads: int
     is_budgeted: bool
-
-
-def local_shape(node: fx.Node, rows: Dim, batch: Dim) -> list[Dim]:
-    shape = list(shape_of(ir.tensors_of(node)[0]))
-    layout = node.meta.get("layout")
-    layout = layout[0] if type(layout) is tuple else layout
-    if isinstance(layout, ir.Split):
-        shape[layout.dim] = share_of(shape[layout.dim], rows, batch)
-    return shape
+    ends: Ends | None = None
+    """For the body of a loop over tiles."""
 
 
 class Specialization:
@@ -78,9 +78,14 @@ class Specialization:
         self.extent, self.draws = self.graph.placeholder("extent"), self.graph.placeholder("draws")
         self.extent.meta["bytes"] = self.draws.meta["bytes"] = 0
         self._own = set(task.nodes)
-        for node in task.nodes:
-            if node not in self._made or node.target is ir.accumulate:
-                self._add(node)
+        self.loops: list[tuple[TileLoop, dict[Ends, Specialization]]] = []
+        for key, nodes in itertools.groupby(task.nodes, ir.loop_or_self):
+            if isinstance(key, ir.Loop) and variant.ends is None:
+                self._add_loop(key, replace(task, nodes=list(nodes), inputs=[0], outputs=[1]))
+                continue
+            for node in nodes:
+                if node not in self._made or node.target in _RUNNING:
+                    self._add(node)
         self._bundle_sizes = [len(bundles[bundle].values) for bundle in task.outputs]
         stores = [node for node in task.nodes if node.target is ir.store]
         self._keys = [node.args[1] for node in stores]
@@ -105,7 +110,45 @@ class Specialization:
         self.graph.erase_node(old)
 
     def typical_shape(self, node: fx.Node) -> list[int]:
-        return [value_of(size, self.sizes) for size in local_shape(node, self.variant.rows, self.variant.batch)]
+        return [value_of(size, self.sizes) for size in self.local_shape(node)]
+
+    def local_shape(self, node: fx.Node) -> list[Dim]:
+        shape, tile = ir.local_shape(node, self.variant.rows, self.variant.batch), node.meta.get("tile")
+        if isinstance(tile := tile[0] if type(tile) is tuple else tile, ir.Tile):
+            _, outer, _, size = self._window(node, tile)
+            shape[tile.dim] = outer * size
+        return shape
+
+    def _window(self, node: fx.Node, tile: ir.Tile) -> tuple[int, Dim, Dim, Dim]:
+        """The dimension that a tile is cut from, its count of blocks, and the tile's start and size in each block."""
+        assert self.variant.ends is not None
+        is_first, is_last = self.variant.ends
+        whole = ir.local_shape(node, ROWS, self.variant.batch)[tile.dim]
+        inner = self._with_rows(
+            exact_quotient(whole, tile.outer * (node.meta["loop"].tokens + tile.before + tile.after))
+        )
+        start, size = (
+            0 if is_first else _TILE_START + tile.before,
+            _TILE + is_first * tile.before + is_last * tile.after,
+        )
+        return tile.dim, self._with_rows(tile.outer), start * inner, size * inner
+
+    def _with_rows(self, size: Dim) -> Dim:
+        return size if type(size) is int else expression(size.xreplace({ROWS: sympy.sympify(self.variant.rows)}))
+
+    def _add_loop(self, loop: ir.Loop, body: Task) -> None:
+        members = set(body.nodes)
+        reads = list({value: None for node in body.nodes for value in node.all_input_nodes if value not in members})
+        results = [node for node in body.nodes if node.target in _RUNNING]
+        bundles = [Bundle(0, reads, Size(), "each"), Bundle(0, results, Size(), "running")]
+        tokens = self._with_rows(loop.tokens)
+        sizes = {**self.sizes, _TILE_START: 0, _TILE: max(1, value_of(tokens, self.sizes) // loop.tiles)}
+        runner = TileLoop(loop.tiles, any(getattr(node.meta.get("tile"), "after", 0) for node in body.nodes))
+        variants = {ends: replace(self.variant, is_first=ends.is_first, ends=ends) for ends in runner.forms()}
+        forms = {ends: Specialization(body, bundles, self._constants, each, sizes) for ends, each in variants.items()}
+        self.loops.append((runner, forms))
+        made = self.call(results[0], runner, self.extent, tokens, *map(self._made.__getitem__, reads))
+        self._made |= {node: self.call(node, operator.getitem, made, at) for at, node in enumerate(results)}
 
     def _with_size_worked_out(self, argument: Any) -> Any:
         if not isinstance(argument, (*SYMBOLIC, sympy.Basic)):
@@ -131,6 +174,8 @@ class Specialization:
         return {
             "val": like.meta["val"],
             "layout": like.meta.get("layout"),
+            "tile": like.meta.get("tile"),
+            "loop": like.meta.get("loop"),
             "phase": like.meta["phase"],
             "bytes": ir.local_bytes(like, self._share),
             "is_data_dependent": any(map(ir.is_data_dependent, (like, *like.all_input_nodes))),
@@ -153,7 +198,7 @@ class Specialization:
         variant, op = self.variant, node.target
         if node.op == "get_attr":
             return self.call(node, _DeviceConstant(self._constants[str(op)], variant.device))
-        if op is ir.accumulate:
+        if op in (ir.accumulate, ir.sum_tiles):
             return self._accumulate(node)
         args: Any
         kwargs: Any
@@ -172,8 +217,15 @@ class Specialization:
             return self.call(node, _cut, args[0], START, variant.rows, variant.batch, *node.meta["layout"], order)
         if op is ir.join:
             return self.call(node, join_rows, args[0], *ir.operand(node).meta["layout"], memory_order(node.meta["val"]))
+        if op is ir.cut_tile:
+            window = self._window(node, node.meta["tile"])
+            return self.call(node, tile_loop.cut_tile, args[0], *window, memory_order(node.meta["val"]))
+        if op is ir.join_tiles:
+            return self._join_tiles(node, args[0])
+        if isinstance(tile := node.meta.get("tile"), ir.Tile) and ir.slices_along(node, tile.dim):
+            args = (*args[: 1 if op is aten.slice.Tensor else 2], tile.dim, *self._without_margins(node), 1)
         if (position := node.meta.get("size_argument")) is not None:
-            shape = local_shape(node, variant.rows, variant.batch)
+            shape = self.local_shape(node)
             args = (
                 *args[:position],
                 shape if isinstance(args[position], list | tuple) else shape[0],
@@ -200,6 +252,18 @@ class Specialization:
         # A cut, a copy or a compiler may have changed the strides on which the traced view relied.
         return self.call(node, aten.reshape.default if op is aten.view.default else op, *args, **kwargs)  # type: ignore[arg-type]
 
+    def _join_tiles(self, node: fx.Node, part: fx.Node) -> fx.Node:
+        if self.variant.is_first:
+            order = memory_order(node.meta["val"])
+            self._made[node] = self.call(node, tile_loop.new_whole, part, self.local_shape(node), order)
+        return self.call(node, tile_loop.paste_tile, self._made[node], part, *self._window(part, part.meta["tile"]))
+
+    def _without_margins(self, node: fx.Node) -> tuple[int, int]:
+        """The start and end, within this tile, of a slice along the tokens."""
+        assert self.variant.ends is not None
+        (is_first, is_last), own, other = self.variant.ends, node.meta["tile"], ir.operand(node).meta["tile"]
+        return is_first * abs(own.before - other.before), -is_last * abs(own.after - other.after) or sys.maxsize
+
     def _in_own_rows(self, count: Any) -> Any:
         if isinstance(count, list | tuple):
             return list(map(self._in_own_rows, count))
@@ -212,7 +276,7 @@ class Specialization:
         if self.variant.is_first or len(node.users) != 1:
             return False
         (user,) = node.users
-        return user.target is ir.accumulate and user.meta["val"].dtype == node.meta["val"].dtype
+        return user.target in (ir.accumulate, ir.sum_tiles) and user.meta["val"].dtype == node.meta["val"].dtype
 
     def _accumulate(self, node: fx.Node) -> fx.Node:
         term, dtype = ir.operand(node), node.meta["val"].dtype
@@ -245,19 +309,14 @@ class _DeviceConstant:
         return self._value.to(self._device) if isinstance(self._value, Tensor) else self._value
 
 
-def _in_order(tensor: Tensor, order: list[int]) -> Tensor:
-    """Some kernels silently rely on the memory order that was traced."""
-    return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
-
-
 def _cut(whole: Tensor, start: int, rows: int, batch: int, dim: int, outer: int, order: list[int] | None) -> Tensor:
     inner = whole.shape[dim] // (batch * outer)
     if order is None:
         return whole.narrow(dim, start * inner, rows * inner)
     part = whole.unflatten(dim, (outer, batch * inner)).narrow(dim + 1, start * inner, rows * inner)
-    return _in_order(part.flatten(dim, dim + 1), order)
+    return in_order(part.flatten(dim, dim + 1), order)
 
 
 def join_rows(parts: Sequence[Tensor], dim: int, outer: int, order: list[int]) -> Tensor:
     joined = torch.cat([part.unflatten(dim, (outer, part.shape[dim] // outer)) for part in parts], dim + 1)
-    return _in_order(joined.flatten(dim, dim + 1), order)
+    return in_order(joined.flatten(dim, dim + 1), order)

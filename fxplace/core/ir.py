@@ -16,7 +16,7 @@ from fxplace.core import torch_compat
 from fxplace.core.ops import traits
 from fxplace.core.ops.traits import Trait
 from fxplace.core.script import Slot
-from fxplace.core.sizes import Dim, depends_on_data, shape_of
+from fxplace.core.sizes import Dim, depends_on_data, shape_of, share_of
 from fxplace.core.torch_compat import OpOverload, schema_of, tree_leaves
 
 aten = torch.ops.aten
@@ -39,6 +39,24 @@ PARTIAL = Unsplit.PARTIAL
 OPAQUE = Unsplit.OPAQUE
 """Each micro-batch holds something of its own that cannot be joined, such as attention's random seed."""
 Layout = Split | Unsplit | None
+
+
+class Tile(NamedTuple):
+    """Dimension `dim` reads as `outer` x tokens x inner, and each turn of a loop holds some of the tokens."""
+
+    dim: int
+    outer: Dim = 1
+    before: int = 0
+    """A margin of tokens that a slice takes from other values of the loop. The first tile has it."""
+    after: int = 0
+    """The same for the last tile."""
+
+
+class Loop(NamedTuple):
+    number: int
+    tiles: int
+    tokens: Dim
+    """Within a micro-batch, without any margin."""
 
 
 class Rows(NamedTuple):
@@ -94,6 +112,21 @@ def total(value: Tensor) -> Tensor:
     return value
 
 
+def cut_tile(value: Tensor) -> Tensor:
+    """Take one tile of a value that is made outside the loop."""
+    return value
+
+
+def join_tiles(value: Tensor) -> Tensor:
+    """Put each tile of a value into its place in the whole."""
+    return value
+
+
+def sum_tiles(value: Tensor) -> Tensor:
+    """Add up the tiles' terms."""
+    return value
+
+
 def store(value: Tensor, key: int) -> Tensor:
     """Hand `value` to the caller's thread, for the script to return, check or write back."""
     return value
@@ -104,7 +137,9 @@ def update(parameter: Tensor, grad: Tensor) -> Tensor:
     return parameter
 
 
-OWN_OPS = frozenset({transfer, offload, refetch, cut, join, accumulate, total, store, update})
+OWN_OPS = frozenset(
+    {transfer, offload, refetch, cut, join, accumulate, total, cut_tile, join_tiles, sum_tiles, store, update}
+)
 _LOSSES_IN_PLACE = ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
 _INHERITED = ("phase", "module", "source", "unit", "layer", "on", "pin", "segment")
 
@@ -202,6 +237,17 @@ def runs_per_microbatch(node: fx.Node) -> bool:
 def differs_per_microbatch(node: fx.Node) -> bool:
     """Whether readers see one value a micro-batch. A running sum is read only once it is complete."""
     return node.meta.get("layout") is not None and node.target is not accumulate
+
+
+def loop_or_self(node: fx.Node) -> object:
+    """A key that groups a loop's nodes, and no others."""
+    return node.meta.get("loop", node)
+
+
+def slices_along(node: fx.Node, dim: int) -> bool:
+    """Whether it is a slice of that dimension, or the backward of one."""
+    is_slice = node.target in (aten.slice.Tensor, aten.slice_backward.default)
+    return is_slice and arguments(node)["dim"] % node.meta["val"].dim() == dim
 
 
 def is_aten(node: fx.Node) -> bool:
@@ -323,6 +369,16 @@ def descendants(graph: fx.Graph, is_root: Callable[[fx.Node], bool]) -> set[fx.N
 def tensors_of(node: fx.Node) -> list[Tensor]:
     value = node.meta.get("val")
     return [value] if isinstance(value, Tensor) else [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def local_shape(node: fx.Node, rows: Dim, batch: Dim) -> list[Dim]:
+    """Of its first tensor, in a micro-batch of `rows`."""
+    shape = list(shape_of(tensors_of(node)[0]))
+    layout = node.meta.get("layout")
+    layout = layout[0] if type(layout) is tuple else layout
+    if isinstance(layout, Split):
+        shape[layout.dim] = share_of(shape[layout.dim], rows, batch)
+    return shape
 
 
 def symbols_of(node: fx.Node) -> set[Any]:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, fx
 
-from fxplace.codegen.specialize import local_shape
 from fxplace.core import torch_compat
+from fxplace.core.ir import local_shape
 from fxplace.core.sizes import ROWS, START, Dim, Extent, dense_strides, evaluator, memory_order, without_repeats
 from fxplace.planning.schedule.pricing import SENT_ALONE
 from fxplace.runtime.copies import Bundles

@@ -17,7 +17,7 @@ from fxplace.core.script import Bindings
 from fxplace.driver import strategy_cache
 from fxplace.driver.diagnostics import find_joins, split_share, warn_if_defeated
 from fxplace.driver.joined_batch import JoinedBatch
-from fxplace.driver.pass_list import PASSES, PREPARING, SPLITTING, run_passes
+from fxplace.driver.pass_list import PASSES, PREPARING, SPLITTING, run_passes, splitting_for
 from fxplace.driver.runnable import Runnable
 from fxplace.driver.search import Search
 from fxplace.driver.strategy_cache import Precedent
@@ -139,7 +139,7 @@ def _finalize(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> Co
 
     def replay_passes() -> list[tuple[str, fx.Graph]]:
         snapshots = [("capture", captured.graph)]
-        passes = [each for each in PASSES if each not in SPLITTING or context.strategy.microbatches > 1]
+        passes = [each for each in PASSES if each not in SPLITTING or each in splitting_for(context.strategy)]
         run_passes(captured.graph, passes, replace(context), snapshots)
         return snapshots
 

@@ -23,7 +23,9 @@ from fxplace.passes.simplification import simplify
 from fxplace.passes.streaming import stream_weights
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.verifier import verify
+from fxplace.passes.tiles import prepare_tiles, tile_stretches
 from fxplace.passes.transfers import insert_transfers
+from fxplace.planning.placement.strategy import Strategy
 
 Pass = Callable[[fx.Graph, Context], None]
 log = logging.getLogger("fxplace")
@@ -33,15 +35,17 @@ PASSES: list[Pass] = [
     pin_nodes,
     part_backward_ops,
     find_layers,
-    # A plan with one micro-batch skips these three.
+    # A plan with one micro-batch skips these three. Tiles need the first.
     expose_sums,
     split_batch,
     keep_sizes_apart,
     cost_nodes,
     # The search runs these for each strategy that it tries.
     place_nodes,
+    prepare_tiles,
     fit_memory,
     stream_weights,
+    tile_stretches,
     localize,
     insert_transfers,
     group_tasks,
@@ -49,6 +53,10 @@ PASSES: list[Pass] = [
 PREPARING = PASSES[: PASSES.index(expose_sums)]
 SPLITTING = PASSES[PASSES.index(expose_sums) : PASSES.index(cost_nodes)]
 PLACING = PASSES[PASSES.index(place_nodes) :]
+
+
+def splitting_for(strategy: Strategy) -> list[Pass]:
+    return SPLITTING if strategy.microbatches > 1 else [expose_sums] if strategy.tile_bytes else []
 
 
 def run_passes(

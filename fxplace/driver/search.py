@@ -2,8 +2,9 @@
 
 import functools
 import heapq
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from torch import fx
@@ -12,11 +13,12 @@ from fxplace.config.devices import device_of
 from fxplace.core import ir
 from fxplace.core.machine import gc_pause
 from fxplace.driver.diagnostics import explain_shortfall
-from fxplace.driver.pass_list import PLACING, SPLITTING, run_passes
+from fxplace.driver.pass_list import PLACING, SPLITTING, Pass, run_passes, splitting_for
 from fxplace.driver.trial import Trial, price
 from fxplace.errors import MemoryBudgetError, MissingKernelError
 from fxplace.passes.costing import cost_nodes
 from fxplace.passes.support.context import Context
+from fxplace.passes.support.tile_labels import widening_matmuls
 from fxplace.passes.support.workload import is_planned, layer_phase_of, summarise
 from fxplace.planning.costs import MARGIN
 from fxplace.planning.footprint import Footprint
@@ -26,6 +28,9 @@ from fxplace.planning.placement.strategy import Overlap, Strategy
 
 _NODES_TO_TRY = 30_000
 """The search is bounded by work: it starts from about this many nodes' worth of proposals, and from at least three."""
+_TILE_COPIES = 8
+"""A loop holds about this many times its matmul's tile: casts to single precision, activations and gradients."""
+_MOST_TILES = 256
 _EVICTION_STEPS = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
 
 
@@ -45,17 +50,19 @@ class Search:
         self._budgets = {name: usable(name, budget) for name, budget in budgets.items()}
         self._progress = progress
         self._prepared = graph
+        self._graphs: dict[tuple[Pass, ...], fx.Graph] = {}
         self._most = context.batch // context.options.shards * context.options.shards
         self._count = microbatches and min(microbatches, self._most)
         self.on_trial: Callable[[], None] = lambda: None
 
-    @functools.cached_property
-    def _whole(self) -> fx.Graph:
-        return run_passes(self._prepared, [cost_nodes], self._context)
+    def _costed(self, splitting: Sequence[Pass]) -> fx.Graph:
+        if (key := tuple(splitting)) not in self._graphs:
+            self._graphs[key] = run_passes(self._prepared, [*splitting, cost_nodes], self._context)
+        return self._graphs[key]
 
-    @functools.cached_property
-    def _split(self) -> fx.Graph:
-        return run_passes(self._prepared, [*SPLITTING, cost_nodes], self._context)
+    @property
+    def _whole(self) -> fx.Graph:
+        return self._costed([])
 
     @functools.cached_property
     def planner(self) -> Planner:
@@ -63,7 +70,7 @@ class Search:
         may_split = count != 1 and context.batch > 1 and (count or len(options.devices) > 1 or self._may_run_short())
         return Planner(
             summarise(self._whole, context, self._footprints),
-            summarise(self._split, context, self._footprints) if may_split else None,
+            summarise(self._costed(SPLITTING), context, self._footprints) if may_split else None,
             options.devices,
             context.costs,
             self._budgets,
@@ -82,7 +89,7 @@ class Search:
         """A strategy that an earlier search chose, if it suits this graph and fits as it is."""
         if strategy.microbatches != (self._count or min(strategy.microbatches, self._most)):
             return None
-        graph = self._split if strategy.microbatches > 1 else self._whole
+        graph = self._costed(splitting_for(strategy))
         if any(layer_phase_of(node) not in strategy.assignment for node in filter(is_planned, ir.values(graph))):
             return None
         try:
@@ -93,13 +100,16 @@ class Search:
 
     def best(self) -> Trial:
         """Start from each promising proposal, and make single changes for as long as the simulator finds a gain."""
-        best, bar = None, math.inf
+        best, bar, visited = None, math.inf, []
         for proposal in self.planner.finalists(min(8, max(3, _NODES_TO_TRY // len(self._whole.nodes)))):
             if proposal.seconds > MARGIN * bar and not proposal.is_baseline:
                 continue
             pending = [self._try(self._with_schedule(proposal.strategy))]
             while pending:
-                if self._overfull(trial := pending.pop()):
+                if (trial := pending.pop()).context.strategy in visited:
+                    continue
+                visited.append(trial.context.strategy)
+                if self._overfull(trial):
                     pending += self._nearer_to_fitting(trial) if trial.cost < MARGIN * bar else []
                     continue
                 if trial.cost < bar:
@@ -111,16 +121,11 @@ class Search:
 
     def _nearer_to_fitting(self, trial: Trial) -> list[Trial]:
         """The change that comes nearest without fitting, and the quickest that fits. The first may yet overtake it."""
-        changed = list(map(self._try, self._leaner(trial)))
-        fitting = [each for each in changed if not self._overfull(each)]
-        # Eviction may gain nothing at one step, and much at the next.
-        excess, evicted = self._excess(trial), trial.context.strategy.evicted
-        nearer = [
-            each
-            for each in changed
-            if self._overfull(each) and (self._excess(each) < excess or each.context.strategy.evicted != evicted)
-        ]
-        return heapq.nsmallest(1, nearer, self._excess) + heapq.nsmallest(1, fitting, key=lambda each: each.cost)
+        excess, changed = self._excess(trial), list[Trial]()
+        for way in self._leaner(trial):
+            changed += itertools.islice((each for each in map(self._try, way) if self._excess(each) < excess), 1)
+        nearer = heapq.nsmallest(1, filter(self._overfull, changed), key=self._excess)
+        return nearer + heapq.nsmallest(1, itertools.filterfalse(self._overfull, changed), key=lambda each: each.cost)
 
     def _quicker(self, trial: Trial, bar: float) -> Iterator[Strategy]:
         """Other ways to run the same placement, between which only the simulator can choose."""
@@ -141,25 +146,36 @@ class Search:
         if has_host_replicas and strategy.overlap is Overlap.FULL:
             yield replace(strategy, overlap=Overlap.WHOLE_TASKS)
 
-    def _leaner(self, trial: Trial) -> Iterator[Strategy]:
-        """Each way to hold less, taken about as far as it would have to go alone."""
-        strategy = trial.context.strategy
-        shares = {name: trial.share_that_fits(name, self._given_budgets) for name in self._overfull(trial)}
-        if (least := min(shares.values())) <= 0:
+    def _leaner(self, trial: Trial) -> Iterator[list[Strategy]]:
+        """Each way to hold less: about as far as it would have to go alone, and further in case that gains nothing."""
+        strategy, budgets = trial.context.strategy, self._given_budgets
+        shares = {name: trial.share_that_fits(name, budgets) for name in self._overfull(trial)}
+        if min(shares.values()) <= 0:
             return
-        steps = {
-            name: next(
-                (step for step in self._eviction_steps() if step > strategy.evicted.get(name, 0) and step >= 1 - share),
-                None,
-            )
-            for name, share in shares.items()
-        }
-        if None not in steps.values():
-            yield replace(strategy, evicted={**strategy.evicted, **steps})  # type: ignore[dict-item]
-        factor = 2 ** math.ceil(-math.log2(least))
+        ladders = [
+            [
+                (name, step)
+                for step in self._eviction_steps()
+                if step > strategy.evicted.get(name, 0) and step >= 1 - fits
+            ]
+            for name, fits in shares.items()
+        ]
+        rungs = [replace(strategy, evicted={**strategy.evicted, **dict(each)}) for each in zip(*ladders, strict=False)]
+        yield rungs[:1] + rungs[1:][-2:]
+        factor = 2 ** math.ceil(-math.log2(min(shares.values())))
+        free = min(trial.room(name, budgets) - trial.resident(name) for name in shares)
+        widest = strategy.tile_bytes or self._widest(strategy)
+        if (tile_bytes := math.ceil(max(min(widest / factor, free / _TILE_COPIES), free / _TILE_COPIES**2))) < widest:
+            yield [replace(strategy, tile_bytes=tile_bytes)]
         count = min(strategy.microbatches * factor, self.planner.most_microbatches)
         if count > strategy.microbatches and not (self._count or strategy.sole_worker):
-            yield self.planner.with_owners(replace(strategy, microbatches=count))
+            yield [self.planner.with_owners(replace(strategy, microbatches=count))]
+
+    def _widest(self, strategy: Strategy) -> int:
+        """The bytes of the largest activation that tiles could divide."""
+        context = replace(self._context, strategy=strategy)
+        matmuls, _ = widening_matmuls(self._costed(splitting_for(strategy)), context)
+        return max((ir.local_bytes(node, context.share) for node in matmuls), default=0)
 
     def _with_schedule(self, strategy: Strategy) -> Strategy:
         schedule = self._context.options.schedule
@@ -173,12 +189,10 @@ class Search:
 
     def _lean_strategies(self) -> Iterator[Strategy]:
         for strategy in map(self._with_schedule, self.planner.last_resorts()):
-            for share in dict.fromkeys((0.0, *self._eviction_steps()[-1:])):
-                yield replace(
-                    strategy,
-                    evicted=dict.fromkeys(self._context.options.devices, share) if share else {},
-                    overlap=Overlap.NO_PREFETCH,
-                )
+            tiles = dict.fromkeys((None, -(-self._widest(strategy) // _MOST_TILES) or None))
+            for tile_bytes, share in itertools.product(tiles, dict.fromkeys((0.0, *self._eviction_steps()[-1:]))):
+                evicted = dict.fromkeys(self._context.options.devices, share) if share else {}
+                yield replace(strategy, evicted=evicted, tile_bytes=tile_bytes, overlap=Overlap.NO_PREFETCH)
 
     def _leanest(self) -> Trial:
         closest: Trial | None = None
@@ -191,8 +205,9 @@ class Search:
         raise MemoryBudgetError(explain_shortfall(closest, self._given_budgets))
 
     def _excess(self, trial: Trial) -> float:
+        """1 if it fits."""
         peaks = trial.simulation.peak_memory
-        return max(peaks[name] / trial.room(name, self._given_budgets) for name in self._overfull(trial))
+        return max((peaks[name] / trial.room(name, self._given_budgets) for name in self._overfull(trial)), default=1.0)
 
     def _overfull(self, trial: Trial) -> list[str]:
         return trial.overfull(self._given_budgets)
@@ -202,5 +217,5 @@ class Search:
         self._progress(f"trying {strategy.microbatches} micro-batch(es), {strategy.policy}")
         self.on_trial()
         context = replace(self._context, strategy=strategy)
-        graph = run_passes(self._split if strategy.microbatches > 1 else self._whole, PLACING, context)
+        graph = run_passes(self._costed(splitting_for(strategy)), PLACING, context)
         return price(graph, context, self._footprints)

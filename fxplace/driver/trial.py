@@ -68,9 +68,12 @@ class Trial:
         """The bytes of tensors that fit beside this plan's communicators."""
         return usable(device, budgets[device], self.communicators[device])
 
+    def resident(self, device: str) -> float:
+        return self.simulation.setting.resident.get(device, 0.0)
+
     def share_that_fits(self, device: str, budgets: Mapping[str, int]) -> float:
         """Of what comes and goes on a device that is overfull. Not above 0 if what stays there is too much already."""
-        resident = self.simulation.setting.resident.get(device, 0.0)
+        resident = self.resident(device)
         return (self.room(device, budgets) - resident) / max(self.simulation.peak_memory[device] - resident, 1)
 
     def overfull(self, budgets: Mapping[str, int]) -> list[str]:

@@ -65,6 +65,12 @@ def notes(plan: CompiledPlan) -> list[str]:
     if recomputed:
         reason = "To send less between devices" if plan.strategy.remade else "To save memory"
         found.append(f"{reason}, backward recomputes {counted(recomputed, 'op')}.")
+    if loops := {node.meta["loop"]: node.meta["module"] for node in reversed(plan.graph.nodes) if "loop" in node.meta}:
+        finest = max(loops, key=lambda loop: loop.tiles)
+        found.append(
+            f"To save memory, {counted(len(loops), 'stretch', 'stretches')} of ops run in tiles of tokens: "
+            f"up to {finest.tiles} tiles, {module_phrase(loops[finest])}."
+        )
     if offloaded := plan.graph.find_nodes(op="call_function", target=ir.offload):
         found.append(f"To save memory, {format_bytes(sum(map(ir.nbytes, offloaded)))} of activations wait on the host.")
     if plan.strategy.weights.are_streamed:

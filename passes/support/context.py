@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from fxplace.config.devices import Devices, device_of, names_for
 from fxplace.config.options import Options
 from fxplace.core import ir
 from fxplace.core.homes import Home
 from fxplace.core.script import Script, Slot
-from fxplace.core.sizes import Dim, Values, value_of
+from fxplace.core.sizes import ROWS, Dim, Values, value_of
 from fxplace.core.torch_compat import FakeTensorMode
 from fxplace.planning.costs import Costs
 from fxplace.planning.placement.strategy import Strategy
@@ -46,6 +46,10 @@ class Context:
         """The largest micro-batch's share of the rows."""
         return -(-self.batch // self.strategy.microbatches) / self.batch
 
+    def typical(self, size: Dim) -> int:
+        """The value of a size in the largest micro-batch."""
+        return int(value_of(size, {ROWS: -(-self.batch // self.strategy.microbatches), **self.sizes}))
+
     @property
     def ranks(self) -> list[int | None]:
         return self.options.ranks
@@ -74,6 +78,15 @@ class Context:
     def slot_of(self, node: fx.Node) -> Slot | None:
         index = ir.slot_index(node)
         return None if index is None else self.script.slots[index]
+
+    def for_summing(self, example: Tensor) -> Tensor:
+        """Terms are added up in at least single precision."""
+        with self.fake_mode:
+            return (
+                example.to(torch.promote_types(example.dtype, torch.float32))
+                if example.is_floating_point()
+                else example
+            )
 
     def call(self, like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         """Insert an ATen call, with its fake value, that belongs where `like` does."""

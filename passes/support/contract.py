@@ -6,10 +6,10 @@ from typing import NamedTuple
 from fxplace.passes.costing import cost_nodes
 from fxplace.passes.grouping import group_tasks
 from fxplace.passes.layers import find_layers
-from fxplace.passes.memory import fit_memory
 from fxplace.passes.microbatches import split_batch
 from fxplace.passes.pins import pin_nodes
 from fxplace.passes.placement import place_nodes
+from fxplace.passes.tiles import prepare_tiles, tile_stretches
 
 CAPTURE = None
 
@@ -36,7 +36,7 @@ META = {
     "pin": Key(pin_nodes, "The devices that the user chose for it, or None.", True),
     "layer": Key(find_layers, "The number of the layer that the planner places it with.", True),
     "layout": Key(split_batch, "A `Split`, `PARTIAL` or `OPAQUE`, if it runs once a micro-batch."),
-    "size_argument": Key(split_batch, "The position of the argument that shrinks with the micro-batch."),
+    "size_argument": Key(split_batch, "The position of the argument that shrinks with the micro-batch or the tile."),
     "row_arguments": Key(split_batch, "The positions of the arguments that count along the batch."),
     "is_view": Key(split_batch, "For a cut, whether it needs no copy."),
     "needed_by": Key(split_batch, "For a join, the op that needs the whole batch."),
@@ -44,8 +44,13 @@ META = {
     "size": Key(cost_nodes, "The bytes of its value, as a `Size`.", True),
     "work": Key(cost_nodes, "Its `Work`.", True),
     "device": Key(place_nodes, "A name, or a tuple of names if it is replicated."),
-    "after": Key(fit_memory, "Nodes that it should follow although it reads nothing of theirs."),
-    "is_recomputed": Key(fit_memory, "Marks a forward op that backward runs again."),
+    "is_fused": Key(
+        prepare_tiles, "Marks a forward op that will share a loop with its backward, and so saves nothing."
+    ),
+    "after": Key(prepare_tiles, "Nodes that it should follow although it reads nothing of theirs."),
+    "is_recomputed": Key(prepare_tiles, "Marks a forward op that backward runs again."),
+    "loop": Key(tile_stretches, "The `Loop` in which it runs once for each tile."),
+    "tile": Key(tile_stretches, "In a loop, a `Tile` or `PARTIAL`. Its `size` is then that of one tile."),
     "task": Key(group_tasks, "The number of its task."),
     "role": Key(group_tasks, "What the scheduler takes its task for."),
     "is_setup": Key(group_tasks, "Whether its task works on the inputs alone, ahead of the pipeline."),

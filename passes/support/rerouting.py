@@ -37,7 +37,7 @@ def reroute(
                     reader.replace_input_with(value, through_views(value, substitute(ir.base_of(value), reader)))
 
 
-def recompute(graph: fx.Graph, chosen: set[fx.Node]) -> None:
+def recompute(graph: fx.Graph, chosen: set[fx.Node], applies: Callable[[fx.Node], bool] = is_backward) -> None:
     copies: dict[tuple[fx.Node, int], fx.Node] = {}
     order = {node: position for position, node in enumerate(graph.nodes)}
 
@@ -67,7 +67,7 @@ def recompute(graph: fx.Graph, chosen: set[fx.Node]) -> None:
             copies[node, segment] = copy
         return copies[value, segment]
 
-    reroute(graph, chosen, again)
+    reroute(graph, chosen, again, applies)
 
 
 def share_draws(graph: fx.Graph, place_of: Callable[[fx.Node], object]) -> bool:

@@ -1,7 +1,7 @@
 """Works out, for each value, whether it is split along the batch, a term of a sum, or whole."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +35,28 @@ class Ends(NamedTuple):
     stores: Mapping[fx.Node, Split | None]
     """None takes its value's own split, if that has one."""
     ragged: frozenset[Any]
+
+
+def choices_for(
+    node: fx.Node, split: Split, position: int | None, length: Dim, shape: Callable[[fx.Node], Sequence[Dim]]
+) -> Iterator[Choice]:
+    """The ways to run `node` with `split` on the argument at `position`, or with None on its result.
+
+    `length` is the size of what is divided: the batch, or the tokens.
+    """
+    rule = split_rules.rule_for(node)
+    if rule is split_rules.reshape:
+        source, target = (node, ir.operand(node)) if position is None else (ir.operand(node), node)
+        if other := split_rules.follow_reshape(shape(source), shape(target), split, length):
+            yield Choice([other], [split]) if position is None else Choice([split], [other])
+    elif rule is not None:
+        for option in rule(node):
+            if (option.outputs[0] if position is None else option.inputs[position]) == split.dim:
+                inputs, outputs = (
+                    [Split(dim, split.outer) if isinstance(dim, int) else dim for dim in dims]
+                    for dims in (option.inputs, option.outputs)
+                )
+                yield Choice(inputs, outputs, option.renumbers_rows)
 
 
 class Labels:
@@ -109,22 +131,10 @@ class Labels:
         return min(usable, key=conflicts, default=None)
 
     def _choices(self, node: fx.Node, split: Split, position: int | None) -> Iterator[Choice]:
-        """The ways to run `node` with `split` on the argument at `position`, or with None on its result."""
-        rule = split_rules.rule_for(node)
-        if rule is split_rules.reshape:
-            shapes = [shape_of(each.meta["val"]) for each in (ir.operand(node), node)][:: -1 if position is None else 1]
-            if other := split_rules.follow_reshape(shapes[0], shapes[1], split, self._batch):
-                yield Choice([other], [split]) if position is None else Choice([split], [other])
-        elif position is not None and (blocks := follow_blocks(node, split, position)):
+        if position is not None and (blocks := follow_blocks(node, split, position)):
             yield Choice([*blocks[0]], [*blocks[1]], moves_blocks=True)
-        elif rule is not None:
-            for option in rule(node):
-                if (option.outputs[0] if position is None else option.inputs[position]) == split.dim:
-                    inputs, outputs = (
-                        [Split(dim, split.outer) if isinstance(dim, int) else dim for dim in dims]
-                        for dims in (option.inputs, option.outputs)
-                    )
-                    yield Choice(inputs, outputs, option.renumbers_rows)
+        else:
+            yield from choices_for(node, split, position, self._batch, lambda each: shape_of(each.meta["val"]))
 
     def _carry_terms(self, node: fx.Node) -> Choice | None:
         """Add a layer's terms within the micro-batch, so that a weight used many times has one running sum."""

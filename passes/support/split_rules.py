@@ -244,9 +244,11 @@ def elementwise_loss(node: fx.Node) -> Iterator[Option]:
 def class_loss(node: fx.Node) -> Iterator[Option]:
     arguments = ir.arguments(node)
     is_per_row = arguments["reduction"] == NONE
-    if len(_shape(arguments["self"])) > 1 and (is_per_row or "grad_output" in arguments):
-        dims = {"self": 0, "target": 0, "grad_output": 0 if is_per_row else None}
-        yield Option(_by_name(node, **dims), (0, OPAQUE)[: len(_all_outputs(node, 0))])
+    rank, is_backward = len(_shape(arguments["self"])), "grad_output" in arguments
+    for dim in (0, *range(2, rank)) if rank > 1 and (is_per_row or is_backward) else ():
+        own = max(dim - 1, 0)  # The labels and the losses lack the classes' dimension.
+        dims = {"self": dim, "target": own, "grad_output": own if is_per_row else None}
+        yield Option(_by_name(node, **dims), [dim] if is_backward else [own, OPAQUE])
 
 
 def index_select(node: fx.Node) -> Iterator[Option]:

@@ -1,5 +1,6 @@
 """Reads the grouped graph as tasks and bundles."""
 
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable
@@ -13,6 +14,8 @@ from fxplace.passes.grouping import is_reduction
 from fxplace.passes.support.context import Context
 from fxplace.planning.schedule.pacing import pace_weights
 from fxplace.planning.schedule.tasks import Bundle, MemoryStep, Size, Task, TaskGraph
+
+_GATHERING = (ir.join_tiles, ir.sum_tiles)
 
 
 def build_tasks(graph: fx.Graph, context: Context) -> TaskGraph:
@@ -98,7 +101,9 @@ def _with_inlined(nodes: list[fx.Node], order: dict[fx.Node, int]) -> list[fx.No
 
     for node in sorted(nodes, key=order.__getitem__):
         add(node)
-    return list(body)
+    ends = {ir.loop_or_self(node): position for position, node in enumerate(body)}
+    # What a loop needs from outside goes ahead of it.
+    return sorted(body, key=lambda node: ends[ir.loop_or_self(node)])
 
 
 def _reads(body: list[fx.Node]) -> list[fx.Node]:
@@ -174,6 +179,12 @@ def _follow_memory(task: Task, bundle_of: dict[fx.Node, int], share: float) -> N
     """Record what the task allocates and releases, in the order in which its code does."""
     own = set(task.nodes)
     last_read = {ir.base_of(source): node for node in task.nodes for source in node.all_input_nodes}
+    # Every turn of a loop has its inputs and its results.
+    loops = {key: list(nodes) for key, nodes in itertools.groupby(task.nodes, ir.loop_or_self) if type(key) is ir.Loop}
+    for value, reader in last_read.items():
+        if "loop" in reader.meta and value.meta.get("loop") != reader.meta["loop"]:
+            last_read[value] = loops[reader.meta["loop"]][-1]
+    started = {nodes[0]: [each for each in nodes if each.target in _GATHERING] for nodes in loops.values()}
     dying: dict[fx.Node, list[fx.Node]] = defaultdict(list)
     for value in [*(node for node in task.nodes if node not in last_read), *last_read]:
         dying[last_read.get(value, value)].append(value)
@@ -183,7 +194,8 @@ def _follow_memory(task: Task, bundle_of: dict[fx.Node, int], share: float) -> N
 
     for node in task.nodes:
         is_renaming = node.target in (operator.getitem, ir.total)
-        if _allocates(node) and not is_renaming:
+        task.memory += [MemoryStep(result.meta["size"]) for result in started.get(node, ())]
+        if _allocates(node) and not is_renaming and node.target not in _GATHERING:
             task.memory.append(MemoryStep(node.meta["size"]))
         starts = [MemoryStep(node.meta["size"], starts_sum=True)] if node.target is ir.accumulate else []
         adopts = bool(starts) and ir.adopts_first_term(node, own)

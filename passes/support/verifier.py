@@ -11,6 +11,7 @@ from fxplace.passes.grouping import group_tasks
 from fxplace.passes.localization import localize
 from fxplace.passes.placement import place_nodes
 from fxplace.passes.support.contract import CAPTURE, META
+from fxplace.passes.tiles import tile_stretches
 from fxplace.passes.transfers import insert_transfers
 
 
@@ -81,7 +82,17 @@ def _stays_with_its_tuple(node: fx.Node, sources: list[fx.Node]) -> str | None:
     return "is parted from the op whose result it picks" if is_parted else None
 
 
+def _keeps_its_loop_closed(node: fx.Node, sources: list[fx.Node]) -> str | None:
+    for source in sources:
+        if "tile" in source.meta and source.meta["loop"] != node.meta.get("loop"):
+            return f"reads a tile of %{source.name} outside its loop"
+        if source.target in (ir.join_tiles, ir.sum_tiles) and source.meta["loop"] == node.meta.get("loop"):
+            return f"reads %{source.name} before its loop has ended"
+    return None
+
+
 _PROMISES = {
+    tile_stretches: _keeps_its_loop_closed,
     place_nodes: _is_placed,
     localize: _is_localized,
     insert_transfers: _reads_locally,

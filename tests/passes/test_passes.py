@@ -15,6 +15,7 @@ from fxplace.driver.pass_list import PASSES
 from fxplace.passes.ragged_sizes import keep_sizes_apart
 from fxplace.passes.support.verifier import VerificationError, verify
 from fxplace.planning.costs import KINDS
+from tests.support.forcing import strategies_with
 from tests.support.harness import A, B, compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxplace")
@@ -130,6 +131,26 @@ def test_stream_weights():
     _, after = around("stream_weights", model, shape=(2, 128), microbatches=1, **settings)
     fetches = Counter(ir.operand(node).meta["module"] for node in named(after, "refetch"))
     assert (fetches["5"], fetches["11"]) == (2, 1), "backward starts with the last layer, which keeps its copy"
+
+
+def widening():
+    return nn.Sequential(nn.Linear(4, 32, bias=False), nn.Tanh(), nn.Linear(32, 4, bias=False), nn.Tanh())
+
+
+def test_prepare_tiles():
+    with strategies_with(tile_bytes=200):
+        before, after = around("prepare_tiles", widening(), placement=None, devices=[A], microbatches=1)
+        _, fused = around("prepare_tiles", widening()[:2], placement=None, devices=[A], microbatches=1)
+    assert (len(named(before, "tanh")), len(named(after, "tanh"))) == (2, 3), "the wide one is computed again"
+    assert [node.meta.get("is_fused") for node in named(fused, "tanh")] == [True]
+
+
+def test_tile_stretches():
+    with strategies_with(tile_bytes=256):
+        _, after = around("tile_stretches", widening()[:2], placement=None, devices=[A], microbatches=1)
+    (loop,) = {node.meta["loop"] for name in ("mm", "tanh", "tanh_backward") for node in named(after, name)}
+    assert (loop.tiles, ir.nbytes(named(after, "tanh")[0])) == (3, 2 * 32 * 4)
+    assert len(named(after, "sum_tiles")) == 2, "the loss and the weight's gradient"
 
 
 def test_localize():

@@ -130,6 +130,7 @@ PROBLEMS = {
     "decoder": Problem(SMALL_DECODER, gpus(2), H100),
     "decoder over PCIe": Problem(decoder(2048, 2, 32000, 4, 1024), gpus(2), RTX),
     "decoder short of memory": Problem(SMALL_DECODER, gpus(1), T4, {"memory": "1200MiB"}),
+    "one long row": Problem(decoder(1024, 2, 131072, 1, 32768), gpus(1), RTX),
     "host workers": Problem(dense([1024] * 5, 1024), ["cpu:0", "cpu:1"], H100),
     "host ranks": Problem(dense([1024] * 5, 4096), ["rank:0/cpu", "rank:1/cpu"], H100),
 }

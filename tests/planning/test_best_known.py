@@ -34,6 +34,7 @@ BEST_KNOWN = {
     "decoder": 0.01282,
     "decoder over PCIe": 0.03274,
     "decoder short of memory": 1.548,
+    "one long row": 0.6231,
     "host workers": 0.01743,
     "host ranks": 0.05767,
     "sharded weights": 0.126,

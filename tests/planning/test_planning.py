@@ -223,5 +223,5 @@ def test_inductor_is_priced_with_its_pointwise_ops_fused():
 @pytest.mark.slow
 def test_many_replicas_may_have_over_256_microbatches():
     settings = {"cost_model": CostModel.preset("h100-nvlink"), "recompute": False, "offload": False}
-    plan = plan_for([1024] * 3, 2**23, devices=SERVERS, placement={"*": SERVERS}, memory="3GiB", **settings)
+    plan = plan_for([1024] * 3, 2**23, devices=SERVERS, placement={"*": SERVERS}, memory="1536MiB", **settings)
     assert plan.microbatches > 256

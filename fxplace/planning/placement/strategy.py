@@ -56,6 +56,8 @@ class Strategy:
     overlap: Overlap = Overlap.FULL
     evicted: Mapping[str, float] = field(default_factory=dict)
     """For each device, the share of its saved activations to recompute or offload. From 1 to 2, it does both."""
+    tile_bytes: int | None = None
+    """A matmul that widens its rows to more than this runs a tile of tokens at a time, with the ops around it."""
     remade: float = 0.0
     """Where backward runs on other devices than forward, the share of the saved bytes that it computes again."""
     sole_worker: str | None = None

@@ -214,9 +214,11 @@ class Specialization:
             )
         if op is ir.cut:
             order = None if node.meta["is_view"] else memory_order(node.meta["val"])
-            return self.call(node, _cut, args[0], START, variant.rows, variant.batch, *node.meta["layout"], order)
+            return self.call(node, _cut, args[0], START, variant.rows, variant.batch, *node.meta["layout"][:2], order)
         if op is ir.join:
-            return self.call(node, join_rows, args[0], *ir.operand(node).meta["layout"], memory_order(node.meta["val"]))
+            return self.call(
+                node, join_rows, args[0], *ir.operand(node).meta["layout"][:2], memory_order(node.meta["val"])
+            )
         if op is ir.cut_tile:
             window = self._window(node, node.meta["tile"])
             return self.call(node, tile_loop.cut_tile, args[0], *window, memory_order(node.meta["val"]))

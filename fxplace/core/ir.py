@@ -6,7 +6,7 @@
 import enum
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -22,11 +22,22 @@ from fxplace.core.torch_compat import OpOverload, schema_of, tree_leaves
 aten = torch.ops.aten
 
 
+class Order(NamedTuple):
+    """That of a sort which each micro-batch does for itself. Such rows cannot be joined or cut."""
+
+    sort: str
+    holds: Literal["rows", "sources"]
+    """What follows from each sorted row, or the number of the row that it came from."""
+    share: int = 1
+    """How many sorted rows come from each of those, as a token has one for each of its experts."""
+
+
 class Split(NamedTuple):
     """Dimension `dim` reads as `outer` x batch x inner, and each micro-batch holds some of the batch."""
 
     dim: int
     outer: Dim = 1
+    order: Order | None = None
 
 
 class Unsplit(enum.Enum):

@@ -10,6 +10,7 @@ from torch import fx
 from fxplace.core import ir
 from fxplace.passes.backward_halves import part_backward_ops
 from fxplace.passes.costing import cost_nodes
+from fxplace.passes.experts import straighten_experts
 from fxplace.passes.grouping import group_tasks
 from fxplace.passes.layers import find_layers
 from fxplace.passes.localization import localize
@@ -35,8 +36,9 @@ PASSES: list[Pass] = [
     pin_nodes,
     part_backward_ops,
     find_layers,
-    # A plan with one micro-batch skips these three. Tiles need the first.
+    # A plan with one micro-batch skips these four. Tiles need the first.
     expose_sums,
+    straighten_experts,
     split_batch,
     keep_sizes_apart,
     cost_nodes,

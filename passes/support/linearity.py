@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import fx
 
 from fxplace.core import ir
-from fxplace.passes.support.split_rules import tensor_arguments
+from fxplace.passes.support.split_rules import is_zeros
 
 _IN_THE_FIRST = {"sum", "neg", "clone", "_to_copy", "slice_backward", "select_backward", "embedding_dense_backward"}
 _IN_ALL_TOGETHER = {"add", "sub", "cat", "stack"}
@@ -21,9 +21,7 @@ def is_linear(node: fx.Node, is_term: Sequence[bool]) -> bool:
     if name in _IN_ALL_TOGETHER:
         return all(is_term) and (len(is_term) > 1 or name in ("cat", "stack"))
     if name in _SCATTERING:
-        target = ir.base_of(tensor_arguments(node)[0])
-        is_zero = ir.op_name(target) == "full" and ir.arguments(target)["fill_value"] == 0
-        return is_zero and is_term[-1] and sum(is_term) == 1
+        return is_zeros(ir.operand(node)) and is_term[-1] and sum(is_term) == 1
     if name == "div":
         return is_only_first and ir.arguments(node).get("rounding_mode") is None
     if name in _IN_EITHER:

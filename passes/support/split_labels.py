@@ -14,6 +14,7 @@ from fxplace.passes.support import split_rules
 from fxplace.passes.support.linearity import is_linear
 from fxplace.passes.support.split_blocks import follow_blocks
 from fxplace.passes.support.split_rules import tensor_arguments
+from fxplace.passes.support.split_sorted import follow_sort, has_indices, order_of
 
 _JOIN_OF_ACTIVATION = 100
 """Joining something that depends on the weights stalls the pipeline. Joining an input is nearly free."""
@@ -47,13 +48,19 @@ def choices_for(
     rule = split_rules.rule_for(node)
     if rule is split_rules.reshape:
         source, target = (node, ir.operand(node)) if position is None else (ir.operand(node), node)
-        if other := split_rules.follow_reshape(shape(source), shape(target), split, length):
+        other = split_rules.follow_reshape(shape(source), shape(target), split, length)
+        # Sorted rows have no structure that a view could take apart.
+        if other and (
+            not split.order or (other.outer, shape(target)[other.dim]) == (split.outer, shape(source)[split.dim])
+        ):
+            other = other._replace(order=split.order)
             yield Choice([other], [split]) if position is None else Choice([split], [other])
     elif rule is not None:
         for option in rule(node):
-            if (option.outputs[0] if position is None else option.inputs[position]) == split.dim:
+            is_given = (option.outputs[0] if position is None else option.inputs[position]) == split.dim
+            if is_given and not (split.order and option.renumbers_rows):
                 inputs, outputs = (
-                    [Split(dim, split.outer) if isinstance(dim, int) else dim for dim in dims]
+                    [split._replace(dim=dim) if isinstance(dim, int) else dim for dim in dims]
                     for dims in (option.inputs, option.outputs)
                 )
                 yield Choice(inputs, outputs, option.renumbers_rows)
@@ -78,12 +85,14 @@ class Labels:
         self._heavy = heavy
         self._ends = ends
         self._kept_whole = kept_whole
-        self._push()
-        while stranded := self._stranded_opaque_values():
-            self._kept_whole |= stranded
+        while True:
             self._push()
-        self._sum_before_views()
-        self._pull()
+            if not (stranded := self._stranded_opaque_values()):
+                self._sum_before_views()
+                self._pull()
+                if not (stranded := self._stranded_sorts()):
+                    break
+            self._kept_whole |= stranded
 
     def wanted(self, user: fx.Node) -> list[tuple[fx.Node, Layout]]:
         arguments = tensor_arguments(user)
@@ -103,13 +112,15 @@ class Labels:
         self.choices, self.layouts = {}, dict(self._ends.inputs)
         for node in self._nodes:
             if node in self._ends.stores:
-                if isinstance(split := self._ends.stores[node] or self._offered(ir.operand(node)), Split):
+                split = self._ends.stores[node] or self._offered(ir.operand(node))
+                if isinstance(split, Split) and not split.order:
                     self._choose(node, Choice([split], [split]))
             elif node.target is operator.getitem:
                 if (parent := ir.operand(node)) in self.layouts:
                     self.layouts[node] = self.layouts[parent][node.args[1]]
             elif node.op == "call_function" and node not in self._kept_whole:
-                choice = self._carry_terms(node) or self._best_choice(node)
+                sorting = follow_sort(node, self._offered, self._batch)
+                choice = Choice(*sorting) if sorting else self._carry_terms(node) or self._best_choice(node)
                 if choice is not None:
                     self._choose(node, choice)
 
@@ -131,7 +142,9 @@ class Labels:
         return min(usable, key=conflicts, default=None)
 
     def _choices(self, node: fx.Node, split: Split, position: int | None) -> Iterator[Choice]:
-        if position is not None and (blocks := follow_blocks(node, split, position)):
+        if has_indices(split):
+            return
+        if position is not None and not split.order and (blocks := follow_blocks(node, split, position)):
             yield Choice([*blocks[0]], [*blocks[1]], moves_blocks=True)
         else:
             yield from choices_for(node, split, position, self._batch, lambda each: shape_of(each.meta["val"]))
@@ -158,7 +171,7 @@ class Labels:
 
     def _sum_before_views(self) -> None:
         for node in reversed(self._nodes):
-            is_carried = node in self.choices and self.choices[node].inputs == [PARTIAL]
+            is_carried = node in self.choices and self.choices[node][:2] == ([PARTIAL], [PARTIAL])
             if not is_carried or self._is_ragged_term(ir.operand(node)):
                 continue
             if not any(user in self.choices and PARTIAL in self.choices[user].inputs for user in node.users):
@@ -173,6 +186,19 @@ class Labels:
             for user in value.users
             if (value, OPAQUE) not in self.wanted(user)
         }
+
+    def _stranded_sorts(self) -> set[fx.Node]:
+        """The sorts whose rows some reader would need joined, or cut from a whole value."""
+        names = {
+            order.sort
+            for user in self._nodes
+            if user.target is not operator.getitem
+            for value, wanted in self.wanted(user)
+            if (has := self.layouts.get(value)) != wanted
+            for order in (order_of(has), order_of(wanted))
+            if order
+        }
+        return {node for node in self._nodes if node.name in names}
 
     def _pull(self) -> None:
         """Make a micro-batch at a time what would only be cut: constants, expansions and what follows from them."""

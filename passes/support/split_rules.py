@@ -136,6 +136,24 @@ def gather(node: fx.Node) -> Iterator[Option]:
         yield Option([None, dim], [dim])
 
 
+def scatter_add(node: fx.Node) -> Iterator[Option]:
+    yield from _along_dim(node)
+    target, index, source = tensor_arguments(node)
+    if is_zeros(target) and node.meta["val"].dtype is not torch.bool and _shape(index) == _shape(source) != ():
+        dim = ir.arguments(node)["dim"] % len(_shape(index))
+        yield Option([None, dim, dim], [PARTIAL])
+
+
+def histogram(node: fx.Node) -> Iterator[Option]:
+    if ir.arguments(node)["min"] != ir.arguments(node)["max"]:  # Else the data sets the bins.
+        yield from (Option([dim], [PARTIAL]) for dim in range(len(_shape(ir.operand(node)))))
+
+
+def is_zeros(node: fx.Node) -> bool:
+    base = ir.base_of(node)
+    return ir.op_name(base) == "full" and type(fill := ir.arguments(base)["fill_value"]) in (int, float) and fill == 0
+
+
 def _last(count: int) -> Callable[[dict[str, Any], int], set[int]]:
     return lambda _, rank: set(range(rank - count, rank))
 
@@ -283,13 +301,15 @@ def index(node: fx.Node) -> Iterator[Option]:
         yield option(own, [None] * len(tensors), own if own < first else own - len(used) + len(picked))
     for dim in range(len(picked)):
         index_dims: list[Axis] = [_broadcast(each, picked, dim) for each in tensors]
-        if index_dims[0] is not None and picked[dim] == shape[first] and _counts_rows(tensors[0], shape[first]):
+        if index_dims[0] is not None and picked[dim] == shape[first] and counts_rows(tensors[0], shape[first]):
             yield option(first, index_dims, first + dim, renumbers=True)
         if values is None:
             yield option(None, index_dims, first + dim)
+        elif arguments["accumulate"] and is_zeros(ir.operand(node)) and node.meta["val"].is_floating_point():
+            yield Option([None, *index_dims, _broadcast(values, selection, first + dim)], [PARTIAL])
 
 
-def _counts_rows(node: fx.Node, rows: Dim) -> bool:
+def counts_rows(node: fx.Node, rows: Dim) -> bool:
     while RULES.get(ir.op_name(node)) is reshape:
         node = ir.operand(node)
     if ir.op_name(node) != "arange" or _shape(node) != (rows,):
@@ -322,10 +342,12 @@ RULES = _table(
     (
         "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data slice slice_backward "
         "slice_scatter split unsafe_split split_with_sizes unsafe_split_with_sizes cat cumsum cumprod scatter "
-        "scatter_add topk sort glu glu_backward",
+        "topk sort glu glu_backward",
         _along_dim,
     ),
     ("gather", gather),
+    ("scatter_add", scatter_add),
+    ("histc", histogram),
     ("flip roll", along(lambda arguments, rank: _dims(arguments["dims"], rank))),
     ("constant_pad_nd", along(lambda arguments, rank: _last(len(arguments["pad"]) // 2)(arguments, rank))),
     (_with_backward("upsample_nearest1d upsample_linear1d reflection_pad1d replication_pad1d"), along(_last(1))),

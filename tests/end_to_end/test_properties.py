@@ -195,6 +195,7 @@ def every_op(x, weight, labels):
     ]
     results += [
         x.float(),
+        x.detach().histc(3, -1, 1),
         x.detach() // 0.3,
         x[torch.arange(4), index],
         x[:, labels],

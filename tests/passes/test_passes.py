@@ -15,6 +15,7 @@ from fxplace.driver.pass_list import PASSES
 from fxplace.passes.ragged_sizes import keep_sizes_apart
 from fxplace.passes.support.verifier import VerificationError, verify
 from fxplace.planning.costs import KINDS
+from tests.support.experts import SortedExperts
 from tests.support.forcing import strategies_with
 from tests.support.harness import A, B, compiled
 
@@ -86,6 +87,13 @@ def test_expose_sums():
     assert not named(before, "sum")
     assert named(after, "sum")
     assert all(ir.arguments(node)["reduction"] != 1 for node in named(after, "mse_loss")), "1 stands for the mean"
+
+
+def test_straighten_experts():
+    model = nn.Sequential(nn.Linear(4, 4), SortedExperts(4, chunk=4, unsort="inverse"))
+    before, after = around("straighten_experts", model, placement=None, devices=[A])
+    assert len(named(before, "cat")) == 3
+    assert (len(named(after, "cat")), len(named(after, "index_copy"))) == (0, 1)
 
 
 def test_split_batch():

@@ -9,6 +9,7 @@ from torch import fx
 from fxplace.config.devices import Devices, device_of
 from fxplace.core import ir
 from fxplace.errors import MissingKernelError
+from fxplace.passes.streaming import late_gradient_sums
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.workload import is_planned, lacks_kernel, layer_phase_of
 from fxplace.planning.placement.owners import owner_among
@@ -36,10 +37,13 @@ def place_nodes(graph: fx.Graph, context: Context) -> None:
     by_module = {slot.name.rpartition(".")[0]: home for slot, home in weights}
     repeated = _known_to_every_process(graph, context) if context.options.is_distributed else set()
     host_draws = set() if context.options.is_distributed else _drawn_for_python(graph)
+    late_sums = late_gradient_sums(graph, context)
     for node in ir.values(graph):
         is_repeated_part = node in repeated and node.target is operator.getitem and not ir.is_inlined(node)
         if node in host_draws:
             ir.set_devices(node, ["cpu"])
+        elif node in late_sums and node.meta["module"] in by_module:
+            ir.set_devices(node, [by_module[node.meta["module"]]])
         elif node in planned or node.target is ir.total or is_repeated_part:
             devices = planned.get(node) or ir.devices_of(ir.operand(node))
             working, owner = devices[: context.strategy.microbatches], owners.get(node.meta["layer"])

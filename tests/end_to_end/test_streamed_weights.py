@@ -1,5 +1,7 @@
 """Weights that are fetched for each layer and freed after it."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -41,6 +43,28 @@ def test_one_device_trains_weights_four_times_its_budget(rows, settings):
     fetched = sum(each.nbytes for each in plan.transfers if each.target == A and each.microbatch is None)
     assert 1.9 * WEIGHT_BYTES < fetched < 2.1 * WEIGHT_BYTES, "once for forward and once for backward"
     assert "weights are fetched" in str(plan)
+
+
+@pytest.mark.parametrize(
+    ("order", "microbatches"), [("in turn", 1), ("forwards first", 1), ("one backward", 1), ("in turn", 2)]
+)
+def test_two_passes_through_the_model_keep_nothing_of_the_first_on_the_device(order, microbatches):
+    def build():
+        world = training(mlp(*[WIDTH] * 13), regression)
+
+        def step(x, y):
+            losses = (world.model(each).square().mean() for each in (x, y))
+            for loss in losses if order == "in turn" else list(losses) if order == "forwards first" else [sum(losses)]:
+                loss.backward()
+            world.optimizer.step()
+            world.optimizer.zero_grad()
+
+        return SimpleNamespace(**vars(world) | {"step": step})
+
+    budget = 7 * WIDTH * WIDTH * 4
+    settings = {"devices": [A, "cpu"], "memory": {A: budget}, "placement": ON_A, "microbatches": microbatches}
+    against_eager(build, random_batches((4, WIDTH), (4, WIDTH), count=2), **settings)
+    assert strict.peak(A) <= budget
 
 
 @pytest.mark.slow

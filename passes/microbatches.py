@@ -10,7 +10,7 @@ from torch import fx
 from fxplace.core import ir
 from fxplace.core.ir import PARTIAL, Layout, Split
 from fxplace.core.script import stored_keys
-from fxplace.core.sizes import Dim, memory_order, shape_of, strides_of
+from fxplace.core.sizes import Dim, exact_quotient, memory_order, shape_of, strides_of
 from fxplace.errors import PlacementError
 from fxplace.passes.costing import tensor_bytes
 from fxplace.passes.support import split_rules
@@ -64,9 +64,11 @@ def split_batch(graph: fx.Graph, context: Context) -> None:
 def _label(graph: fx.Graph, heavy: set[fx.Node], context: Context) -> tuple[Labels, Ends]:
     inputs, dealt = batch_inputs(graph, context), context.options.shards > 1
     seeds = {} if dealt else inputs
+    blocks = next((split.outer for split in inputs.values()), 1)
     for node in ir.values(graph):  # Noise with a row for each sample is as good as an input.
-        if ir.is_random(node) and not node.all_input_nodes and shape_of(node.meta["val"])[:1] == (context.batch_size,):
-            seeds[node] = Split(0)
+        is_noise = ir.is_random(node) and not node.all_input_nodes
+        if is_noise and shape_of(node.meta["val"])[:1] == (blocks * context.batch_size,):
+            seeds[node] = Split(0, blocks)
     ends = Ends(inputs, _own_rows(graph, context), context.script.ragged) if dealt else Ends({}, {}, frozenset())
     kept_whole = set(ir.values(graph)) if ir.reads_storage(graph) else set()
     return Labels(graph, seeds, context.batch_size, heavy, ends, kept_whole), ends
@@ -87,7 +89,25 @@ def batch_inputs(graph: fx.Graph, context: Context) -> dict[fx.Node, Split]:
                 found.append((node.meta["read"].index, node, dim % len(shape)))
     found.sort(key=lambda entry: entry[0])
     sizes = [shape_of(node.meta["val"])[dim] for _, node, dim in found]
-    return {node: Split(dim) for (_, node, dim), size in zip(found, sizes, strict=True) if size == sizes[0]}
+    blocks = 2 if found and _is_parted_in_halves(graph, sizes[0]) else 1
+    return {node: Split(dim, blocks) for (_, node, dim), size in zip(found, sizes, strict=True) if size == sizes[0]}
+
+
+def _is_parted_in_halves(graph: fx.Graph, rows: Dim) -> bool:
+    """As a batch of chosen and then rejected answers is. A micro-batch then takes the same rows of each half."""
+    return (
+        type(rows) is int
+        and rows > 2
+        and any(
+            ir.is_aten(node)
+            and ir.op_name(node) in ("split", "split_with_sizes", "slice")
+            and ir.arguments(node)["dim"] == 0
+            and ir.operand(node).op != "placeholder"
+            and shape_of(ir.operand(node).meta["val"])[0] == rows
+            and {2 * shape_of(each)[0] for each in ir.tensors_of(node)} == {rows}
+            for node in graph.nodes
+        )
+    )
 
 
 def batch_size(graph: fx.Graph, context: Context) -> Dim:
@@ -96,7 +116,8 @@ def batch_size(graph: fx.Graph, context: Context) -> Dim:
         return next(slot.shape[slot.batch_dim] for slot in context.script.slots if slot.batch_dim is not None)
     if ir.reads_storage(graph):
         return 1
-    return next((shape_of(node.meta["val"])[split.dim] for node, split in batch_inputs(graph, context).items()), 1)
+    inputs = batch_inputs(graph, context).items()
+    return next((exact_quotient(shape_of(node.meta["val"])[split.dim], split.outer) for node, split in inputs), 1)
 
 
 def _own_rows(graph: fx.Graph, context: Context) -> dict[fx.Node, Split | None]:

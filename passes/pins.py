@@ -1,6 +1,7 @@
 """Applies the user's rules and `fxplace.on` to the nodes."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Mapping
 
 from torch import fx
@@ -30,6 +31,40 @@ def pin_nodes(graph: fx.Graph, context: Context) -> None:
 
     for node in ir.values(graph):
         node.meta["pin"] = pin(node.meta["module"], node.meta["phase"], node.meta.get("on"))
+    for unit, module in _detours(graph).items():
+        for node in unit:
+            node.meta["pin"] = pin(module, node.meta["phase"], None)
+
+
+def _detours(graph: fx.Graph) -> dict[tuple[fx.Node, ...], str]:
+    """Code outside any module whose activations would leave a device and come straight back, with the module before.
+
+    Only `"*"` can name such code, and it is meant for what other rules leave over.
+    """
+    units: dict[int, list[fx.Node]] = defaultdict(list)
+    for node in ir.values(graph):
+        if node.meta["pin"] and not node.meta["module"] and not node.meta.get("on") and node.op == "call_function":
+            units[node.meta["unit"]] += [node] * (node.meta["phase"] != "update")
+    found = {}
+    for nodes in units.values():
+        before: list[fx.Node] = []
+        reached: set[fx.Node] = set()
+        for node in (each for each in nodes if each.meta["phase"] == "forward" and not ir.is_inlined(each)):
+            sources = [ir.base_of(value) for value in node.all_input_nodes]
+            made = [each for each in sources if each.op == "call_function" and each.meta["module"]]
+            before += made
+            reached |= {node} if made or reached.intersection(sources) else set()
+        after = [each for node in reached for each in ir.readers_of(node) if each.meta["phase"] == "forward"]
+        after = [each for each in after if each not in reached]
+        pins = {each.meta["pin"] for each in (*before, *after)}
+        if (
+            after
+            and all(each.meta["module"] for each in after)
+            and len(pins) == 1
+            and pins != {min(reached).meta["pin"]}
+        ):
+            found[tuple(nodes)] = before[0].meta["module"]
+    return found
 
 
 def required_homes(context: Context, inherited: Mapping[int, Home], is_training: bool) -> dict[int, Home]:

@@ -2,6 +2,7 @@
 
 from statistics import fmean
 
+from fxplace.config.devices import device_of
 from fxplace.core import ir
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.report.usage import Lane, device_lanes, link_lanes
@@ -61,7 +62,8 @@ def _one_device(plan: CompiledPlan, workers: list[Lane]) -> str | None:
     if len(workers) > 1:
         return None
     alone = f"{workers[0].name} does all the work"
-    if len(plan.options.devices) == 1:
+    accelerators = [name for name in plan.options.devices if not device_of(name).is_host]
+    if len(plan.options.devices) == 1 or accelerators == [workers[0].name]:
         return f"{alone}; {_for_less_compute(plan)}."
     if any(node.meta.get("pin") for node in plan.graph.nodes):
         return f"{alone} under this placement; try giving some modules to another device."
@@ -75,9 +77,10 @@ def _no_overlap(plan: CompiledPlan, busiest: Lane) -> str | None:
         advice = "try `microbatches=4` and a larger batch" if plan.batch > 1 else "try a batch of several rows"
         return f"With one micro-batch the devices take turns, and none is busy over {percent(busiest.busy)}; {advice}."
     if join := next((join for join in plan.joins if join.stalls), None):
+        advice = "GroupNorm for BatchNorm" if "batch_norm" in join.op else "an op that treats rows apart there"
         return (
             f"The pipeline drains at `{join.op}` {module_phrase(join.module)} ({printable(join.source)}), "
-            "which needs the whole batch; try an op that treats rows apart, such as GroupNorm for BatchNorm."
+            f"which needs the whole batch; try {advice}."
         )
     if plan.split_share < 0.5:
         return f"Only {percent(plan.split_share)} of the work is split into micro-batches; try another `batch_dim`."

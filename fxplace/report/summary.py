@@ -50,6 +50,10 @@ def headline(plan: CompiledPlan) -> str:
 
 def notes(plan: CompiledPlan) -> list[str]:
     found = []
+    if weights := _weights_by_dtype(plan):
+        found.append(
+            f"Weights: {', '.join(f'{format_bytes(size)} in {name}' for name, size in weights.most_common())}."
+        )
     if varying := [each for each in plan.script.variables if not each.is_stride and each.symbol in _symbols_in(plan)]:
         named = ", ".join(f"{printable(each.name)} = {plan.sizes[each.symbol]}" for each in varying)
         found.append(f"These sizes vary between calls, and the figures are for: {named}.")
@@ -80,6 +84,15 @@ def notes(plan: CompiledPlan) -> list[str]:
         joins = counted(len(join_sites(plan)), "join") if plan.joins else "no joins"
         found.append(f"{percent(plan.split_share)} of the work is split into micro-batches, with {joins}.")
     return found
+
+
+def _weights_by_dtype(plan: CompiledPlan) -> Counter[str]:
+    read = {ir.slot_index(node): node for node in plan.graph.find_nodes(op="placeholder")}
+    totals: Counter[str] = Counter()
+    for slot, node in read.items():
+        if slot is not None and plan.script.slots[slot].kind == "parameter":
+            totals[str(node.meta["val"].dtype).removeprefix("torch.")] += ir.nbytes(node)
+    return totals
 
 
 def _symbols_in(plan: CompiledPlan) -> set[object]:

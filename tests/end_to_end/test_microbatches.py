@@ -224,3 +224,13 @@ def test_replicas_that_add_up_a_gradient_in_the_middle_of_backward(settings):
     against_eager(
         lambda: training(mlp(8, 8, 8), pairwise), random_batches((8, 8)), devices=["cpu:0", "cpu:1"], **settings
     )
+
+
+@pytest.mark.parametrize("halves", [lambda x: x.chunk(2), lambda x: (x[:4], x[4:])], ids=["chunk", "slices"])
+def test_chosen_and_rejected_halves_of_one_argument_are_no_join(halves):
+    def loss(model, x):
+        chosen, rejected = halves(model(x).sum(1))
+        return -F.logsigmoid(chosen - rejected).mean()
+
+    step = against_eager(lambda: training(mlp(4, 8, 2), loss), random_batches((8, 4)), microbatches=3).step
+    assert (step.plans[0].microbatches, step.plans[0]._compiled_plan.joins) == (3, [])

@@ -384,3 +384,19 @@ def test_a_tied_head_has_a_weight_gradient_of_its_own():
     assert devices_used(world.step, "weight_grad", "lm_head") == {C}
     modules = {node.meta["module"] for node in world.step.plans[0].graph_module.graph.nodes if node.op != "output"}
     assert modules <= dict(world.model.named_modules()).keys()
+
+
+def test_code_between_two_modules_on_one_device_does_not_send_their_activation_away_and_back():
+    class Positioned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.head = nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 4)
+            self.positions = nn.Parameter(torch.randn(8))
+
+        def forward(self, x):
+            return self.head(self.second(self.first(x) + self.positions))
+
+    batches, placement = random_batches((6, 4), (6, 4)), {"*": B, "first": A, "second": A}
+    step = against_eager(lambda: training(Positioned(), regression), batches, placement=placement, microbatches=1).step
+    activations = [(each.source, each.target) for each in step.plans[0].transfers if each.nbytes == 6 * 8 * 4]
+    assert activations == [(A, B), (B, A)]

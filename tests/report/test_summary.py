@@ -54,6 +54,25 @@ def test_a_join_is_named_with_its_module_and_line():
     assert re.search(r"\b\d\d% of the work is split", text)
 
 
+def test_it_gives_the_weights_precision():
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16, bias=False), torch.nn.Linear(16, 4, bias=False).bfloat16())
+    plan = plan_of(model, loss=lambda model, x, _: model[1](model[0](x).bfloat16()).sum())
+    assert "Weights: 1.0 KiB in float32, 128 B in bfloat16." in str(plan)
+
+
+def test_the_advice_at_a_join_suits_its_op():
+    settings = {"placement": {"*": A, "4-6": B}, "microbatches": 2}
+    plan = plan_of(
+        wide(4096, 4096, 4096),
+        (2**14, 16),
+        (2**14, 4),
+        loss=lambda model, x, _: model(x).sort(0)[0].square().sum(),
+        **settings,
+    )
+    assert "drains at `sort`" in str(plan)
+    assert "GroupNorm" not in str(plan)
+
+
 def test_one_host_worker_with_all_the_cores():
     host = COSTS.rates("cpu")
     workers = dict.fromkeys(["cpu:0", "cpu:1"], dataclasses.replace(host, matmul=host.matmul / 2))

@@ -13,6 +13,7 @@ from fxplace.core.script import stored_keys
 from fxplace.core.sizes import Dim, exact_quotient, memory_order, shape_of, strides_of
 from fxplace.errors import PlacementError
 from fxplace.passes.costing import tensor_bytes
+from fxplace.passes.heads import MASKS
 from fxplace.passes.support import split_rules
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.rerouting import share_draws
@@ -71,7 +72,22 @@ def _label(graph: fx.Graph, heavy: set[fx.Node], context: Context) -> tuple[Labe
             seeds[node] = Split(0, blocks)
     ends = Ends(inputs, _own_rows(graph, context), context.script.ragged) if dealt else Ends({}, {}, frozenset())
     kept_whole = set(ir.values(graph)) if ir.reads_storage(graph) else set()
+    for node in (node for node in ir.values(graph) if "part" in node.meta):
+        picks = (user for user in node.users if getattr(user.meta["val"], "ndim", 0) == 4)
+        seeds |= {pick: Split(2) for pick in picks if shape_of(pick.meta["val"])[2] == context.batch_size}
+        # Each group needs all of a mask, which is quicker to make whole than to join.
+        masks = [ir.arguments(node).get(name) for name in MASKS]
+        kept_whole |= {node, *_light_ancestors([each for each in masks if each], heavy, kept_whole)}
     return Labels(graph, seeds, context.batch_size, heavy, ends, kept_whole), ends
+
+
+def _light_ancestors(nodes: list[fx.Node], heavy: set[fx.Node], known: set[fx.Node]) -> set[fx.Node]:
+    found: set[fx.Node] = set()
+    while nodes:
+        if (node := nodes.pop()) not in found and node not in heavy and node not in known:
+            found.add(node)
+            nodes += node.all_input_nodes
+    return found
 
 
 def batch_inputs(graph: fx.Graph, context: Context) -> dict[fx.Node, Split]:
@@ -84,12 +100,12 @@ def batch_inputs(graph: fx.Graph, context: Context) -> dict[fx.Node, Split]:
     for node in placeholders:
         slot, shape = context.slot_of(node), shape_of(node.meta["val"])
         if slot and slot.kind == "argument" and node.meta["read"].kind == "tensor":
-            dim = context.options.batch_dim_of(slot.argument or "")
+            dim = 1 if context.strategy.head_groups else context.options.batch_dim_of(slot.argument or "")
             if dim is not None and -len(shape) <= dim < len(shape) and shape[dim] not in (0, 1):
                 found.append((node.meta["read"].index, node, dim % len(shape)))
     found.sort(key=lambda entry: entry[0])
     sizes = [shape_of(node.meta["val"])[dim] for _, node, dim in found]
-    blocks = 2 if found and _is_parted_in_halves(graph, sizes[0]) else 1
+    blocks = 2 if found and not context.strategy.head_groups and _is_parted_in_halves(graph, sizes[0]) else 1
     return {node: Split(dim, blocks) for (_, node, dim), size in zip(found, sizes, strict=True) if size == sizes[0]}
 
 

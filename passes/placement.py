@@ -47,7 +47,9 @@ def place_nodes(graph: fx.Graph, context: Context) -> None:
         elif node in planned or node.target is ir.total or is_repeated_part:
             devices = planned.get(node) or ir.devices_of(ir.operand(node))
             working, owner = devices[: context.strategy.microbatches], owners.get(node.meta["layer"])
-            if node in repeated:
+            if "part" in node.meta and not ir.runs_per_microbatch(node):
+                ir.set_devices(node, [devices[node.meta["part"] % len(devices)]])
+            elif node in repeated:
                 ir.set_devices(node, list(dict.fromkeys(working)))
             else:  # What a replicated layer does only once, it does beside its weights.
                 _assign(node, [owner] if owner and owner in working and not ir.runs_per_microbatch(node) else devices)

@@ -152,7 +152,7 @@ OWN_OPS = frozenset(
     {transfer, offload, refetch, cut, join, accumulate, total, cut_tile, join_tiles, sum_tiles, store, update}
 )
 _LOSSES_IN_PLACE = ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
-_INHERITED = ("phase", "module", "source", "unit", "layer", "on", "pin", "segment")
+_INHERITED = ("phase", "module", "source", "unit", "layer", "on", "pin", "segment", "part")
 
 
 def add_node(graph: fx.Graph, target: Callable[..., Any], args: tuple[Any, ...], like: fx.Node, **meta: Any) -> fx.Node:

@@ -36,7 +36,7 @@ def find_joins(graph: fx.Graph, context: Context) -> list[Join]:
             node in heavy and node in awaited,
         )
         for node in graph.find_nodes(op="call_function", target=ir.join)
-        if node.meta["needed_by"] != "store"
+        if node.meta["needed_by"] != "store" and "part" not in node.meta
     ]
 
 
@@ -44,7 +44,7 @@ def split_share(graph: fx.Graph, context: Context) -> float:
     seconds = {False: 0.0, True: 0.0}
     for node in ir.values(graph):
         if node.meta["phase"] != "update" and node.target not in ir.OWN_OPS and not ir.is_inlined(node):
-            seconds[ir.runs_per_microbatch(node)] += context.costs.seconds(
+            seconds[ir.runs_per_microbatch(node) or "part" in node.meta] += context.costs.seconds(
                 node.meta["work"], context.options.devices[0]
             )
     return seconds[True] / (sum(seconds.values()) or 1.0)

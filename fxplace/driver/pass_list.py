@@ -12,6 +12,7 @@ from fxplace.passes.backward_halves import part_backward_ops
 from fxplace.passes.costing import cost_nodes
 from fxplace.passes.experts import straighten_experts
 from fxplace.passes.grouping import group_tasks
+from fxplace.passes.heads import split_heads
 from fxplace.passes.layers import find_layers
 from fxplace.passes.localization import localize
 from fxplace.passes.memory import fit_memory
@@ -36,9 +37,10 @@ PASSES: list[Pass] = [
     pin_nodes,
     part_backward_ops,
     find_layers,
-    # A plan with one micro-batch skips these four. Tiles need the first.
+    # A plan with one micro-batch skips these five. Tiles need the first.
     expose_sums,
     straighten_experts,
+    split_heads,
     split_batch,
     keep_sizes_apart,
     cost_nodes,

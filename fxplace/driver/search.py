@@ -4,7 +4,7 @@ import functools
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from torch import fx
@@ -13,24 +13,28 @@ from fxplace.config.devices import device_of
 from fxplace.core import ir
 from fxplace.core.machine import gc_pause
 from fxplace.driver.diagnostics import explain_shortfall
-from fxplace.driver.pass_list import PLACING, SPLITTING, Pass, run_passes, splitting_for
+from fxplace.driver.pass_list import PLACING, run_passes, splitting_for
 from fxplace.driver.trial import Trial, price
 from fxplace.errors import MemoryBudgetError, MissingKernelError
 from fxplace.passes.costing import cost_nodes
+from fxplace.passes.heads import is_fused_attention
+from fxplace.passes.microbatches import batch_size
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.tile_labels import widening_matmuls
 from fxplace.passes.support.workload import is_planned, layer_phase_of, summarise
 from fxplace.planning.costs import MARGIN
 from fxplace.planning.footprint import Footprint
 from fxplace.planning.headroom import usable
-from fxplace.planning.placement.planner import Planner
-from fxplace.planning.placement.strategy import Overlap, Strategy
+from fxplace.planning.placement.planner import Planner, Proposal
+from fxplace.planning.placement.strategy import Overlap, Strategy, Weights
 
 _NODES_TO_TRY = 30_000
 """The search is bounded by work: it starts from about this many nodes' worth of proposals, and from at least three."""
 _TILE_COPIES = 8
 """A loop holds about this many times its matmul's tile: casts to single precision, activations and gradients."""
 _MOST_TILES = 256
+_FEWEST_TOKENS = 512
+"""For each replica that shares a row. With fewer, its matmuls are too small to pay for the all-to-alls."""
 _EVICTION_STEPS = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
 
 
@@ -50,19 +54,25 @@ class Search:
         self._budgets = {name: usable(name, budget) for name, budget in budgets.items()}
         self._progress = progress
         self._prepared = graph
-        self._graphs: dict[tuple[Pass, ...], fx.Graph] = {}
+        self._graphs: dict[tuple[int, int], fx.Graph] = {}
         self._most = context.batch // context.options.shards * context.options.shards
         self._count = microbatches and min(microbatches, self._most)
         self.on_trial: Callable[[], None] = lambda: None
 
-    def _costed(self, splitting: Sequence[Pass]) -> fx.Graph:
-        if (key := tuple(splitting)) not in self._graphs:
-            self._graphs[key] = run_passes(self._prepared, [*splitting, cost_nodes], self._context)
+    def _context_for(self, strategy: Strategy) -> Context:
+        context = replace(self._context, strategy=strategy)
+        return replace(context, batch_size=batch_size(self._prepared, context)) if strategy.head_groups else context
+
+    def _costed(self, strategy: Strategy) -> fx.Graph:
+        """The graph up to the placing passes, which many strategies share."""
+        splitting = splitting_for(strategy)
+        if (key := (len(splitting), strategy.head_groups)) not in self._graphs:
+            self._graphs[key] = run_passes(self._prepared, [*splitting, cost_nodes], self._context_for(strategy))
         return self._graphs[key]
 
     @property
     def _whole(self) -> fx.Graph:
-        return self._costed([])
+        return self._costed(Strategy())
 
     @functools.cached_property
     def planner(self) -> Planner:
@@ -70,7 +80,7 @@ class Search:
         may_split = count != 1 and context.batch > 1 and (count or len(options.devices) > 1 or self._may_run_short())
         return Planner(
             summarise(self._whole, context, self._footprints),
-            summarise(self._costed(SPLITTING), context, self._footprints) if may_split else None,
+            summarise(self._costed(Strategy(microbatches=2)), context, self._footprints) if may_split else None,
             options.devices,
             context.costs,
             self._budgets,
@@ -87,9 +97,12 @@ class Search:
 
     def with_known(self, strategy: Strategy) -> Trial | None:
         """A strategy that an earlier search chose, if it suits this graph and fits as it is."""
-        if strategy.microbatches != (self._count or min(strategy.microbatches, self._most)):
+        if strategy.head_groups:
+            if strategy.head_groups != self._head_groups():
+                return None
+        elif strategy.microbatches != (self._count or min(strategy.microbatches, self._most)):
             return None
-        graph = self._costed(splitting_for(strategy))
+        graph = self._costed(strategy)
         if any(layer_phase_of(node) not in strategy.assignment for node in filter(is_planned, ir.values(graph))):
             return None
         try:
@@ -101,7 +114,8 @@ class Search:
     def best(self) -> Trial:
         """Start from each promising proposal, and make single changes for as long as the simulator finds a gain."""
         best, bar, visited = None, math.inf, []
-        for proposal in self.planner.finalists(min(8, max(3, _NODES_TO_TRY // len(self._whole.nodes)))):
+        count = min(8, max(3, _NODES_TO_TRY // len(self._whole.nodes)))
+        for proposal in (*self._across_tokens(), *self.planner.finalists(count)):
             if proposal.seconds > MARGIN * bar and not proposal.is_baseline:
                 continue
             pending = [self._try(self._with_schedule(proposal.strategy))]
@@ -118,6 +132,26 @@ class Search:
                 gains = [each for each in changed if each.cost < trial.cost and not self._overfull(each)]
                 pending += heapq.nsmallest(1, gains, key=lambda each: each.cost)
         return best or self._leanest()
+
+    def _head_groups(self) -> int:
+        """The count of replicas, if the rows are too few to go round and long enough to be shared. Else 0."""
+        context, count = self._context, len(self.planner.replicas)
+        options = context.options
+        is_free = (
+            options.microbatches is None and options.batch_dim == 0 and options.shards == 1 and not options.staleness
+        )
+        if not is_free or context.batch >= count or not any(map(is_fused_attention, self._prepared.nodes)):
+            return 0
+        return count if self._context_for(Strategy(head_groups=count)).batch >= _FEWEST_TOKENS * count else 0
+
+    def _across_tokens(self) -> Iterator[Proposal]:
+        """The estimate knows only rows. So this goes first, and streams its weights only if nothing else has fitted."""
+        if count := self._head_groups():
+            strategy = Strategy(microbatches=count, head_groups=count)
+            assignment = dict.fromkeys(map(layer_phase_of, ir.values(self._costed(strategy))), self.planner.replicas)
+            for seconds, weights in ((0.0, Weights.WITH_FORWARD), (math.inf, Weights.FETCHED)):
+                placed = replace(strategy, assignment=assignment, weights=weights)
+                yield Proposal(seconds, "tokens", self.planner.with_owners(placed))
 
     def _nearer_to_fitting(self, trial: Trial) -> list[Trial]:
         """The change that comes nearest without fitting, and the quickest that fits. The first may yet overtake it."""
@@ -173,8 +207,8 @@ class Search:
 
     def _widest(self, strategy: Strategy) -> int:
         """The bytes of the largest activation that tiles could divide."""
-        context = replace(self._context, strategy=strategy)
-        matmuls, _ = widening_matmuls(self._costed(splitting_for(strategy)), context)
+        context = self._context_for(strategy)
+        matmuls, _ = widening_matmuls(self._costed(strategy), context)
         return max((ir.local_bytes(node, context.share) for node in matmuls), default=0)
 
     def _with_schedule(self, strategy: Strategy) -> Strategy:
@@ -216,6 +250,6 @@ class Search:
     def _try(self, strategy: Strategy) -> Trial:
         self._progress(f"trying {strategy.microbatches} micro-batch(es), {strategy.policy}")
         self.on_trial()
-        context = replace(self._context, strategy=strategy)
-        graph = run_passes(self._costed(splitting_for(strategy)), PLACING, context)
+        context = self._context_for(strategy)
+        graph = run_passes(self._costed(strategy), PLACING, context)
         return price(graph, context, self._footprints)

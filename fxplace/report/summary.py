@@ -80,6 +80,10 @@ def notes(plan: CompiledPlan) -> list[str]:
     if plan.strategy.weights.are_streamed:
         whose = "its forward and its" if plan.strategy.is_layerwise else "each micro-batch's forward and"
         found.append(f"To save memory, each layer's weights are fetched for {whose} backward, and freed after each.")
+    if plan.strategy.head_groups:
+        found.append(
+            "The micro-batches divide each sample's tokens. Attention is divided by heads, after an all-to-all."
+        )
     if plan.strategy.microbatches > 1:
         joins = counted(len(join_sites(plan)), "join") if plan.joins else "no joins"
         found.append(f"{percent(plan.split_share)} of the work is split into micro-batches, with {joins}.")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fxplace.passes.costing import cost_nodes
 from fxplace.passes.grouping import group_tasks
+from fxplace.passes.heads import split_heads
 from fxplace.passes.layers import find_layers
 from fxplace.passes.microbatches import split_batch
 from fxplace.passes.pins import pin_nodes
@@ -35,6 +36,7 @@ META = {
     "is_drawn_on_host": Key(CAPTURE, "For a random op, whether eager runs it on the host wherever the model lies."),
     "pin": Key(pin_nodes, "The devices that the user chose for it, or None.", True),
     "layer": Key(find_layers, "The number of the layer that the planner places it with.", True),
+    "part": Key(split_heads, "For attention on a group of heads, and for its joins, the replica that runs it."),
     "layout": Key(split_batch, "A `Split`, `PARTIAL` or `OPAQUE`, if it runs once a micro-batch."),
     "size_argument": Key(split_batch, "The position of the argument that shrinks with the micro-batch or the tile."),
     "row_arguments": Key(split_batch, "The positions of the arguments that count along the batch."),

@@ -16,7 +16,7 @@ from fxplace.passes.ragged_sizes import keep_sizes_apart
 from fxplace.passes.support.verifier import VerificationError, verify
 from fxplace.planning.costs import KINDS
 from tests.support.experts import SortedExperts
-from tests.support.forcing import strategies_with
+from tests.support.forcing import sharing_short_rows, strategies_with
 from tests.support.harness import A, B, compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxplace")
@@ -94,6 +94,21 @@ def test_straighten_experts():
     before, after = around("straighten_experts", model, placement=None, devices=[A])
     assert len(named(before, "cat")) == 3
     assert (len(named(after, "cat")), len(named(after, "index_copy"))) == (0, 1)
+
+
+def test_split_heads():
+    class Attention(nn.Linear):
+        def forward(self, x):
+            heads = super().forward(x).unflatten(2, (3, 8)).transpose(1, 2)
+            return F.scaled_dot_product_attention(heads, heads, heads)
+
+    with sharing_short_rows():
+        before, after = around(
+            "split_heads", Attention(4, 24), shape=(1, 6, 4), placement={"*": [A, B]}, microbatches="auto"
+        )
+    assert not any("part" in node.meta for node in before.nodes)
+    heads = [(node.meta["part"], node.meta["val"][0].shape[1]) for node in after.nodes if "part" in node.meta]
+    assert heads == [(0, 2), (1, 1)] * 2, "forward, then backward"
 
 
 def test_split_batch():

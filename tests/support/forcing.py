@@ -6,7 +6,9 @@ import os
 import tempfile
 from unittest import mock
 
+from fxplace.driver import search
 from fxplace.driver.search import Search
+from fxplace.planning.placement.planner import Planner
 
 
 @contextlib.contextmanager
@@ -15,6 +17,17 @@ def strategies_with(**changes):
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, FXPLACE_CACHE=cache),
-        mock.patch.object(Search, "_try", lambda search, each: build(search, dataclasses.replace(each, **changes))),
+        mock.patch.object(Search, "_try", lambda self, each: build(self, dataclasses.replace(each, **changes))),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def sharing_short_rows():
+    """Rows are cut along their tokens wherever they are too few, however short they are."""
+    with (
+        strategies_with(),
+        mock.patch.object(search, "_FEWEST_TOKENS", 1),
+        mock.patch.object(Planner, "finalists", lambda *_: []),
     ):
         yield

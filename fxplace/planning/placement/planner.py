@@ -110,6 +110,13 @@ class Planner:
             found.append(Proposal(alone.seconds(1, False), "all cores", strategy))
         return sorted(found, key=lambda proposal: proposal.seconds)
 
+    @property
+    def replicas(self) -> Devices:
+        """The longest list that a rule gives, or with no rules all accelerators."""
+        pins = [block.pin for block in self.whole.blocks if block.pin]
+        is_barred = any(block.barred.intersection(self._accelerators) for block in self.whole.blocks)
+        return max(pins, key=len) if pins else () if is_barred else self._accelerators
+
     def _with_recomputation(self, family: str, strategy: Strategy) -> list[Proposal]:
         """Where backward runs elsewhere, computing activations again may be quicker than sending them."""
         if not self.may_recompute or not parted_forwards(self.split or self.whole, strategy.assignment):

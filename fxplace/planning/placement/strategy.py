@@ -56,6 +56,8 @@ class Strategy:
     overlap: Overlap = Overlap.FULL
     evicted: Mapping[str, float] = field(default_factory=dict)
     """For each device, the share of its saved activations to recompute or offload. From 1 to 2, it does both."""
+    head_groups: int = 0
+    """If not 0, the micro-batches divide the tokens, and attention runs in this many groups of heads."""
     tile_bytes: int | None = None
     """A matmul that widens its rows to more than this runs a tile of tokens at a time, with the ops around it."""
     remade: float = 0.0

@@ -71,9 +71,9 @@ def notes(plan: CompiledPlan) -> list[str]:
         found.append(f"{reason}, backward recomputes {counted(recomputed, 'op')}.")
     if loops := {node.meta["loop"]: node.meta["module"] for node in reversed(plan.graph.nodes) if "loop" in node.meta}:
         finest = max(loops, key=lambda loop: loop.tiles)
+        most = f"up to {finest.tiles} tiles {module_phrase(loops[finest])}"
         found.append(
-            f"To save memory, {counted(len(loops), 'stretch', 'stretches')} of ops run in tiles of tokens: "
-            f"up to {finest.tiles} tiles, {module_phrase(loops[finest])}."
+            f"To save memory, wide activations are made in tiles of tokens: {counted(len(loops), 'loop')}, {most}."
         )
     if offloaded := plan.graph.find_nodes(op="call_function", target=ir.offload):
         found.append(f"To save memory, {format_bytes(sum(map(ir.nbytes, offloaded)))} of activations wait on the host.")

@@ -1,5 +1,8 @@
 """Simulates training runs that others have measured on real GPUs, each in its own configuration.
 
+A row with a `measure`, as in `published_more.csv`, is a result to match: it gets transformers' own model, and the
+planner chooses freely.
+
 Writes JSON from each row's `id` to the predicted seconds a step, or null where fxplace cannot express the run.
 """
 
@@ -11,15 +14,18 @@ import json
 import multiprocessing
 import re
 import statistics
+import time
 import warnings
 from pathlib import Path
 from unittest import mock
 
 from decoders import Shape, training_step
+from published_models import architecture_of, head_step, language_model_step
 
 import fxplace
 from fxplace.driver import strategy_cache
 from fxplace.driver.search import Search
+from fxplace.planning.headroom import budget_for
 from fxplace.planning.placement.strategy import Strategy, Weights
 from fxplace.planning.presets import GPUS_A_SERVER, PRESETS
 
@@ -35,7 +41,7 @@ def number(pattern, text, default=None):
 
 def costs_for(row):
     """The preset for the row's card, with what the row says of its memory and its network."""
-    gpu, link = row["gpu"].lower().replace(" ", "").replace("a800", "a100"), row["link"]
+    gpu, link = row["gpu"].lower().replace(" ", "").replace("a800", "a100").replace("any24", "rtx4090-24"), row["link"]
     names = [name for name in PRESETS if name.partition("-")[0] in gpu]
     if not names:
         return None
@@ -90,8 +96,47 @@ def the_rows_strategy(search, row, replicas):
     return search._try(search.planner.with_owners(strategy))
 
 
+def without_the_cache():
+    return mock.patch.multiple(strategy_cache, load=mock.Mock(return_value=None), save=mock.Mock())
+
+
+def described(plan):
+    peak = max(size for name, size in plan.peak_memory.items() if "cuda" in name)
+    return f"{plan.microbatches} micro-batches, {plan._compiled_plan.strategy.policy}, {peak / 2**30:.1f} GiB"
+
+
+def match(row):
+    """One accumulation step is planned, with an update of its own, and counted as often as the run has it."""
+    costs, is_head = costs_for(row), row["measure"] == "head and loss alone"
+    if costs is None or "fp8" in row["precision"].lower() or not (is_head or architecture_of(row)):
+        return None, "cannot be expressed"
+    gpus, batch = int(row["gpus"]), int(row["global_batch"])
+    replicas = gpus // int(number(r"\b(?:TP|CP) (\d+)", row["parallelism"], 1))
+    rows = min(batch, int(row["micro_batch"] or 1) * replicas)
+    step, arguments = (head_step if is_head else language_model_step)(row, rows)
+    settings = {"devices": devices_for(row) if gpus > 1 else ["cuda:0"] if is_head else ["cuda:0", "cpu"]}
+    if is_head and row["pub_peak_memory"]:
+        amount, unit = row["pub_peak_memory"].split()
+        settings["memory"] = budget_for(
+            "cuda:0", int(1.1 * float(amount) * {"MiB": 2**20, "GiB": 2**30, "GB": 1e9}[unit])
+        )
+    start = time.process_time()
+    try:
+        with without_the_cache():
+            plan = fxplace.compile(step, cost_model=costs, **settings).plan(*arguments)
+    except fxplace.MemoryBudgetError as error:
+        return None, f"does not fit: {str(error).partition('. ')[0]}"
+    host = max((size for name, size in plan.peak_memory.items() if "cpu" in name), default=0)
+    joins = sum(join.stalls for join in plan._compiled_plan.joins)
+    facts = f"{host / 2**30:.0f} GiB on a host, {joins} joins, planned in {time.process_time() - start:.0f} s"
+    return plan.step_time * batch / rows, f"{described(plan)}, {facts}"
+
+
 def predict(row, is_free=False):
-    """Seconds a step, and the plan's first line."""
+    """Seconds a step, and a few facts of the plan."""
+    warnings.simplefilter("ignore")
+    if row.get("measure"):
+        return match(row)
     costs, has_shared_layers = costs_for(row), re.search(r"\b(TP|CP|EP) ?(?!1\b)\d", row["parallelism"])
     if costs is None or has_shared_layers or "fp8" in row["precision"].lower():
         return None, "cannot be expressed"
@@ -102,19 +147,14 @@ def predict(row, is_free=False):
         "cost_model": costs,
         "backend": "inductor" if not kernels or any(word in kernels for word in _FUSED) else "aten",
     }
-    warnings.simplefilter("ignore")
-    with mock.patch.object(strategy_cache, "load", return_value=None), mock.patch.object(strategy_cache, "save"):
+    with without_the_cache():
         if is_free:
             plan = fxplace.compile(step, **settings).plan(tokens)
         else:
             rules = rules_for(row, shape.layers)
             with mock.patch.object(Search, "best", lambda search: the_rows_strategy(search, row, len(rules["*"]))):
                 plan = fxplace.compile(step, placement=rules, offload=False, **settings).plan(tokens)
-    peak = max(size for name, size in plan.peak_memory.items() if "cuda" in name)
-    return (
-        plan.step_time,
-        f"{plan.microbatches} micro-batches, {plan._compiled_plan.strategy.policy}, {peak / 2**30:.0f} GiB",
-    )
+    return plan.step_time, described(plan)
 
 
 def main():
@@ -136,6 +176,7 @@ def main():
             predicted[row["id"]], measured = seconds, number(r"(.+)", row.get("derived_step_s") or "")
             errors += [seconds / measured - 1] if seconds and measured else []
             figures = f"{seconds:.3g} s for {measured:.3g} s, {errors[-1]:+.0%}: " if seconds and measured else ""
+            figures = figures or (f"{seconds:.3g} s: " if seconds else "")
             print(f"{row['id']:20}{figures}{plan}", flush=True)
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     arguments.out.write_text(json.dumps(predicted, indent=1))

@@ -1,5 +1,6 @@
 """Seeded property tests: random models, random placements, and each split rule against the unsplit op."""
 
+import copy
 import functools
 import random
 
@@ -12,7 +13,8 @@ from fxplace.core import ir
 from fxplace.core.ir import OPAQUE, PARTIAL
 from fxplace.driver import pass_list, search
 from fxplace.passes.support import split_rules
-from tests.support import zoo
+from tests.support import strict, zoo
+from tests.support.experts import SortedExperts
 from tests.support.harness import DEVICES, SCHEDULES, against_eager, compiled, random_batches, training
 
 aten = torch.ops.aten
@@ -82,6 +84,36 @@ def test_random_models_with_a_random_device_for_every_node(monkeypatch, devices,
         offload=chance.random() < 0.3,
         recompute=chance.random() < 0.3,
     )
+
+
+@pytest.mark.slow
+@pytest.mark.simulated
+@pytest.mark.parametrize("seed", range(6))
+def test_random_wide_models_keep_to_a_random_budget_on_every_call(seed):
+    chance, width, words = random.Random(seed), 8, 257
+    blocks = [
+        lambda: nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, width)),
+        lambda: SortedExperts(width, unsort=chance.choice(["copy", "add", "inverse"])),
+        lambda: nn.LayerNorm(width),
+    ]
+    model = nn.Sequential(
+        nn.Embedding(words, width), *(chance.choice(blocks)() for _ in range(3)), nn.Linear(width, words)
+    )
+    trim, devices, length = chance.randrange(2), DEVICES[: chance.choice([1, 2])], 160
+
+    def loss(model, tokens):
+        labels = tokens.masked_fill(tokens % 3 == 0, -100)
+        return F.cross_entropy(model(tokens)[:, trim:].flatten(0, 1), labels[:, trim:].flatten())
+
+    def check_peaks(*_):
+        assert max(map(strict.peak, devices)) <= budget
+
+    rows = chance.choice([1, 2])
+    budget = int(chance.uniform(1.2, 2) * length * words * 4)
+    batches = [(torch.randint(words, (rows, length + more)),) for more in (0, 23)]
+    settings = {"devices": devices, "memory": budget, "schedule": chance.choice(["auto", *SCHEDULES])}
+    against_eager(lambda: training(copy.deepcopy(model), loss, clip=0.5), batches, check_peaks, **settings)
+    check_peaks()
 
 
 @pytest.mark.slow

@@ -1,10 +1,7 @@
 """`step.stream` with a staleness of 1: fetches each batch one turn early, and yields each result after its commit."""
 
-import contextlib
 import dataclasses
 import inspect
-import signal
-import threading
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -16,6 +13,7 @@ from fxplace.driver.dispatch import Dispatcher
 from fxplace.driver.plan_cache import Entry
 from fxplace.driver.runnable import Runnable
 from fxplace.runtime.commits.rollback import Rollback
+from fxplace.runtime.interrupts import HeldInterrupts
 from fxplace.runtime.stream.carry import Carry
 from fxplace.runtime.stream.executable import StreamExecutable
 
@@ -29,7 +27,8 @@ class Stream(Dispatcher):
         self._batches = batches
         self._fetched: list[inspect.BoundArguments | BaseException] = []
         """The next batch, or the error that is due in its place."""
-        self._interrupts = _HeldInterrupts()
+        self._interrupts = HeldInterrupts()
+        """A Ctrl-C between a batch's commit and its result waits until that has been yielded."""
         self._carry = Carry(self._interrupts.hold)
         self._users_device = torch.device("cpu")
 
@@ -49,9 +48,7 @@ class Stream(Dispatcher):
                     carry.current = None
                     self._interrupts.stop_holding()
                 yield carry.results.pop()
-                if self._interrupts.held:
-                    with self._together():
-                        self._interrupts.deliver()
+                self._interrupts.deliver()
             if not isinstance(upcoming, StopIteration):
                 raise upcoming
         finally:
@@ -94,27 +91,6 @@ class Stream(Dispatcher):
         if bindings is None or (batch and not batch.bind(entry.captured, bindings)):
             return None
         return bindings if entry.runnable_for(bindings) is runnable else None
-
-
-class _HeldInterrupts:
-    """A Ctrl-C between a batch's commit and its result waits until that has been yielded."""
-
-    def __init__(self) -> None:
-        self.held = False
-        self._restore = contextlib.ExitStack()
-
-    def hold(self) -> None:
-        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
-            handler = signal.signal(signal.SIGINT, lambda *_: setattr(self, "held", True))
-            self._restore.callback(signal.signal, signal.SIGINT, handler)
-
-    def stop_holding(self) -> None:
-        self._restore.close()
-
-    def deliver(self) -> None:
-        if self.held:
-            self.held = False
-            signal.raise_signal(signal.SIGINT)
 
 
 def _current(device: torch.device) -> torch.device:

@@ -67,7 +67,6 @@ def resume(path):
 
 
 def save(path, done):
-    step.gather(rank=0)
     if is_first:
         draft = path.with_name(f"{path.name}.draft")
         torch.save((model.state_dict(), optimizer.state_dict(), done), draft)

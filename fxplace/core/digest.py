@@ -6,13 +6,14 @@ from torch import fx
 
 from fxplace.core import ir
 from fxplace.core.sizes import shape_of, strides_of
+from fxplace.core.torch_compat import OpOverload
 
 
 def digest(graph: fx.Graph) -> str:
     """Of its ops, their arguments, their devices and the layouts of their results."""
     listing = [
         (
-            ir.op_name(node),
+            str(node.target) if isinstance(node.target, OpOverload) else ir.op_name(node),
             node.args,
             {key: value for key, value in node.kwargs.items() if key != "device"},
             node.meta.get("device"),

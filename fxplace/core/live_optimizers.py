@@ -19,6 +19,12 @@ def optimizers_over(tensors: Iterable[Tensor]) -> list[Optimizer]:
     return [each for each in found if not wanted.isdisjoint(map(id, parameters_of(each)))]
 
 
+def unwrapped(optimizer: Optimizer) -> Optimizer:
+    """Accelerate and Lightning hand out wrappers, which have no groups or state of their own."""
+    inner = [each for name in ("optimizer", "_optimizer") if isinstance(each := vars(optimizer).get(name), Optimizer)]
+    return unwrapped(inner[0]) if inner and "param_groups" not in vars(optimizer) else optimizer
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """Empty for a wrapper, which has no groups of its own."""
     return [parameter for group in vars(optimizer).get("param_groups", ()) for parameter in group["params"]]

@@ -32,7 +32,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils._device import _device_constructors as factory_functions
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -322,6 +322,20 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def copy_on_write(tensor: Tensor) -> Tensor | None:
+    """A clone that shares the memory until either side is written. None if something else may point to that memory."""
+    if tensor.layout is not torch.strided or tensor.device.type not in ("cpu", "cuda"):
+        return None
+    try:
+        return torch._lazy_clone(tensor) if tensor.untyped_storage().resizable() else None
+    except RuntimeError:  # Its allocator keeps a record of its own, as that for pinned memory does.
+        return None
+
+
+def leaves_by_path(value: Any) -> dict[str, Any]:
+    return {keystr(path): leaf for path, leaf in tree_flatten_with_path(value)[0]}
+
+
 def unknown_to_the_allocator(tensor: Tensor) -> Tensor:
     """An alias that keeps nothing alive, and on which `record_stream` does nothing."""
     own = tensor.untyped_storage()
@@ -407,6 +421,8 @@ SCALER_FETCHES = ((_SCALERS._MultiDeviceReplicator, "get"), (_SCALERS.GradScaler
 FETCHING_UPDATES = tuple((importlib.import_module(f"torch.optim.{name}"), name) for name in ("adam", "adagrad"))
 """These, too, copy to their operands' device with `non_blocking=True`."""
 UNSCALING = (_SCALERS.GradScaler, "_unscale_grads_")
+GROUPING_BY_DEVICE = (torch._C, "_group_tensors_by_device_and_dtype")
+"""The global clip, the optimizers and `AveragedModel` sort their tensors with it."""
 
 
 def checkpoint_fetch() -> tuple[Any, str]:

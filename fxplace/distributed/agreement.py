@@ -2,11 +2,13 @@
 
 import dataclasses
 import hashlib
+import os
 from collections.abc import Mapping
 
-from torch import fx
+from torch import Tensor, fx
 
 from fxplace.config.options import Options
+from fxplace.core.checksums import Checksums
 from fxplace.core.digest import digest
 from fxplace.core.script import Bindings, Script
 from fxplace.distributed.peers import Peers
@@ -38,6 +40,16 @@ def describe_call(script: Script, bindings: Bindings, graph: fx.Graph) -> dict[s
         facts[f"the class of optimizer {number}"] = type(optimizer).__name__
     facts["the ops that the step runs: their checksum"] = digest(graph)
     return facts
+
+
+def describe_constants(plan: CompiledPlan) -> dict[str, str]:
+    """The values that the capture has baked in, such as a NumPy array's."""
+    values = {
+        f"the checksum of constant {number}, at {os.path.basename(node.meta['source'])}": value
+        for number, node in enumerate(plan.graph.find_nodes(op="get_attr"))
+        if isinstance(value := plan.constants[str(node.target)], Tensor)
+    }
+    return Checksums(values).facts()
 
 
 def require_same(peers: Peers, facts: Mapping[str, str]) -> None:

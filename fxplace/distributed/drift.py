@@ -1,4 +1,4 @@
-"""Checks on every call that the ranks still hold the same batch, numbers and optimizer settings."""
+"""Checks on every call that the ranks still hold the same batch, numbers, constants and optimizer settings."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -6,6 +6,7 @@ from typing import Any
 
 from fxplace.core.checksums import Checksums
 from fxplace.core.script import Bindings, Bound, Expression, Sample
+from fxplace.distributed.agreement import describe_constants
 from fxplace.planning.compiled_plan import CompiledPlan
 
 
@@ -33,12 +34,13 @@ class Inputs:
                 self._numbers[f"`{script.number_names[leaf.index]}`"].append(leaf)
             elif isinstance(leaf, Sample) and not leaf.commit:
                 self._numbers[f"`{leaf.label}`"].append(leaf)
+        self._constants = describe_constants(plan)
         self._optimizers = list(dict.fromkeys(call.optimizer for call in script.calls if call.optimizer))
 
     def read(self, bindings: Bindings, skipping: Collection[int] = ()) -> Checksums:
         """`skipping` has the slots that are about to get rank 0's values."""
         tensors = {name: bindings.tensors[index] for index, name in self._tensors.items() if index not in skipping}
-        return Checksums(tensors | dict(self._settings(bindings)))
+        return Checksums(tensors | self._constants | dict(self._settings(bindings)))
 
     def _settings(self, bindings: Bindings) -> Iterator[tuple[str, Any]]:
         for name, expressions in self._numbers.items():

@@ -1,6 +1,5 @@
 """The other processes of a step: how to reach them, and what to raise when one of them fails."""
 
-import atexit
 import contextlib
 import io
 import os
@@ -8,7 +7,6 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,14 +17,15 @@ from numpy.typing import NDArray
 from fxplace.config.devices import Devices, device_of, is_present
 from fxplace.core import torch_compat
 from fxplace.core.machine.streams import current_stream, selecting
-from fxplace.distributed import communicators
+from fxplace.distributed import communicators, rendezvous
 from fxplace.distributed.communicators import Communicator
 from fxplace.distributed.process_groups import ProcessGroups, give_way
 from fxplace.distributed.watchdog import Watchdog
 from fxplace.errors import PeerError, PlacementError
 
 _HOST = torch.device("cpu")
-_MOST_NUMBERS = 3
+_FAILED = 3
+"""The last column of a barrier's table. Those before it are for the caller."""
 _POLL_SECONDS = 1e-4
 
 
@@ -47,16 +46,17 @@ class Wire(NamedTuple):
 
 class Peers:
     def __init__(self, devices: Devices, group: Any, timeout: float) -> None:
-        group = group or _default_group(timeout)
+        group = group or rendezvous.default_group(timeout)
+        rendezvous.choose_interface()
         self.rank: int = dist.get_rank(group)
         if self.rank < 0:
             raise PlacementError(f"rank {dist.get_rank()} is not in `group`. Call the step only on the group's ranks.")
         self.size: int = dist.get_world_size(group)
         self._everyone = tuple(range(self.size))
-        # Every rank connects its steps in the same order, so the count names the same step on each.
-        store = torch_compat.store_of(group)
-        self._group_name, self._number = group.group_name, store.add(f"fxplace/steps of {self.rank}", 1)
-        store = torch_compat.prefixed(store, f"fxplace/{self._number}")
+        store, self._group_name = torch_compat.store_of(group), group.group_name
+        self.name = rendezvous.fresh_name(store, self.rank, self.size, timeout)
+        """Of this step, on every rank."""
+        store = torch_compat.prefixed(store, self.name)
         # Finding the culprit takes a moment too, and the error is due within the timeout.
         grace = min(2.0, timeout / 5)
         self._patience = timeout - 2 * grace
@@ -72,6 +72,8 @@ class Peers:
         self._arrivals: dict[torch.device, Any] = {}
         """For each GPU, an event after the last message that it has received."""
         self._death: str | None = None
+        self.is_quiet = False
+        """Whether no message is under way, and the next thing that every rank waits for is a barrier."""
         self._listening: dict[int, tuple[Any, NDArray[np.int64]]] = {}
         """For each round of the next barrier, by its distance, the receive and its buffer."""
         # A clone, because a store serves one thread at a time, and connecting blocks it.
@@ -82,7 +84,13 @@ class Peers:
         """Wait for every rank to reach its first call."""
         with self.talking_to(None):
             self._watchdog.wait_for_all(self._patience)
+        try:
             self._groups.among("gloo", self._everyone)
+        except RuntimeError as error:
+            raise PeerError(
+                f"rank {self.rank} could not connect to the others ({error}). If they are running, set "
+                f"{rendezvous.INTERFACE} to the network interface that joins their hosts."
+            ) from error
         self._listen()
         reachable = filter(is_present, self._own_gpus) if dist.is_nccl_available() else ()
         for table in self.all_gather({name: _gpu_id(device_of(name).torch) for name in reachable}):
@@ -99,6 +107,8 @@ class Peers:
             self._death = self._watchdog.verdict(str(broken))
             raise PeerError(self._death) from broken.__cause__
         except BaseException as error:
+            if self.is_quiet and isinstance(error, Exception) and self._have_all_failed():
+                raise
             self._death = self._describe(error)
             self.give_up(error)
             self._watchdog.verdict("the other ranks")
@@ -106,6 +116,16 @@ class Peers:
         finally:
             self._claimed.clear()
             self._claims.close()
+
+    @property
+    def is_dead(self) -> bool:
+        return self._death is not None
+
+    def _have_all_failed(self) -> bool:
+        """An error that every rank raises at the same point leaves nothing half done, so the step can go on."""
+        with contextlib.suppress(_Broken, KeyboardInterrupt):
+            return bool(self._meet([], has_failed=True)[:, _FAILED].all())
+        return False
 
     def give_up(self, error: BaseException | None) -> None:
         self._watchdog.raise_alarm(None if error is None or isinstance(error, _Broken) else self._describe(error))
@@ -162,7 +182,7 @@ class Peers:
         self._openings[gpus] += 1
         byte, position = torch.zeros(1, dtype=torch.uint8, device=self._own_gpu(gpus)), ranks.index(self.rank)
         with self.talking_to(None), selecting(byte.device):
-            name = f"{' '.join(gpus)} {self._number} {self._openings[gpus]}"
+            name = f"{' '.join(gpus)} {self.name} {self._openings[gpus]}"
             opened = self._groups.communicators[gpus] = self._groups.new_communicator(purpose, name, ranks)
             opened.backend.eager_connect_single_device(byte.device)  # Or each pair would get one of its own.
             if len(ranks) > 2:
@@ -207,13 +227,17 @@ class Peers:
             self._groups.require_sound(self._claimed)
 
     def all_gather_ints(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Every rank's `numbers`, none of them negative. Also a barrier.
+        """Every rank's `numbers`, none of them negative. Also a barrier."""
+        known = self._meet(numbers, has_failed=False)
+        if known[:, _FAILED].any():
+            raise _Broken(f"rank {known[:, _FAILED].argmax()}")
+        return known[:, : len(numbers)].tolist()  # type: ignore[no-any-return]
 
-        Each round doubles the ranks heard from. Unlike gloo's collectives, this needs no hand-over to another thread.
-        """
+    def _meet(self, numbers: Sequence[int], has_failed: bool) -> NDArray[np.int64]:
+        """Each round doubles the ranks heard from. Unlike gloo's collectives, this needs no other thread."""
         # One width for every purpose: gloo ends the process on a message that is longer than expected.
-        known = np.zeros((self.size, _MOST_NUMBERS), dtype=np.int64)
-        known[self.rank, : len(numbers)] = numbers
+        known = np.zeros((self.size, _FAILED + 1), dtype=np.int64)
+        known[self.rank, : len(numbers)], known[self.rank, _FAILED] = numbers, has_failed
         rounds = dict(self._listening)
         self._listen()  # Before this rank speaks: once it has, the others may finish and hang up.
         for distance, (receiving, heard) in rounds.items():
@@ -223,15 +247,22 @@ class Peers:
                 sending = backend.send([torch.from_numpy(known)], target, 0)
             self.wait_for([sending, receiving], source)
             known |= heard
-        return known[:, : len(numbers)].tolist()  # type: ignore[no-any-return]
+        return known
 
     def _listen(self) -> None:
         """gloo sends only once the receive is posted. Posted a barrier ahead, it saves a round trip."""
         for distance in (1 << power for power in range((self.size - 1).bit_length())):
-            heard, source = np.zeros((self.size, _MOST_NUMBERS), dtype=np.int64), (self.rank - distance) % self.size
+            heard, source = np.zeros((self.size, _FAILED + 1), dtype=np.int64), (self.rank - distance) % self.size
             with self.talking_to(source):
                 backend = self._groups.among("barriers", self._everyone)
                 self._listening[distance] = backend.recv([torch.from_numpy(heard)], source, 0), heard
+
+    @contextlib.contextmanager
+    def exchanging(self) -> Iterator[None]:
+        """In here the other ranks may be waiting for a message, so an error ends the step."""
+        was_quiet, self.is_quiet = self.is_quiet, False
+        yield
+        self.is_quiet = was_quiet
 
     def share(self, value: Any, source: int, targets: Sequence[int] | None = None) -> Any:
         """Send tensors and plain data from `source` to `targets`, by default everyone. Others get None."""
@@ -244,6 +275,8 @@ class Peers:
 
     def all_gather(self, value: Any) -> list[Any]:
         """Every rank's `value`."""
+        if self.is_quiet:
+            self.all_gather_ints([])
         return [self.share(value, source) for source in self._everyone]
 
     def _send(self, value: Any, receivers: Sequence[int]) -> None:
@@ -274,18 +307,3 @@ def _close(watchdog: Watchdog, groups: ProcessGroups, listening: dict[int, Any])
     watchdog.close()
     groups.close()
     listening.clear()
-
-
-def _default_group(timeout: float) -> Any:
-    if not dist.is_initialized():
-        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-            raise PlacementError(
-                "`devices` names ranks, but there is no process group. Start the script with `torchrun`, or call "
-                "`torch.distributed.init_process_group` first."
-            )
-        try:
-            dist.init_process_group("gloo", timeout=timedelta(seconds=timeout))
-        except RuntimeError as error:
-            raise PeerError(f"the other ranks did not all start within {timeout:g} s: {error}") from error
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return dist.group.WORLD

@@ -129,4 +129,4 @@ def _fetch_before_saving() -> None:
                 remote.forget()
 
     with torch_compat.ONE_TRACE_AT_A_TIME:
-        torch.save = save  # type: ignore[assignment]
+        torch.save = save

@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from fxplace.config.devices import device_of
 from fxplace.core import torch_compat
 from fxplace.core.homes import home_of
+from fxplace.core.live_optimizers import parameters_of
+from fxplace.distributed import shared_state
 from fxplace.distributed.peers import Peers
 from fxplace.runtime import state
 
@@ -24,29 +26,29 @@ def is_elsewhere(tensor: Tensor) -> bool:
     return tensor.is_meta and home_of(tensor) is not None
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def relocate(peers: Peers, tensor: Tensor, ranks: Sequence[int]) -> None:
     """Put a tensor, its gradient and its optimizer state in the host memory of `ranks`, and free it on all others."""
     source, content = holder_of(tensor), None
-    optimizers = [each for each in state.known_optimizers() if id(tensor) in map(id, parameters_of(each))]
+    optimizers = dict(shared_state.optimizers)
     with torch.inference_mode(False), torch.no_grad():
         if peers.rank == source and any(rank != source for rank in ranks):
-            content = _on_host((tensor, tensor.grad, [dict(each.state.get(tensor, {})) for each in optimizers]))
+            states = {name: dict(each.state[tensor]) for name, each in optimizers.items() if each.state.get(tensor)}
+            content = on_host((tensor, tensor.grad, states))
         content = peers.share(content, source, ranks)
         if peers.rank not in ranks:
             state.replace(tensor, _shell(tensor), None if tensor.grad is None else _shell(tensor.grad))
-            for optimizer in optimizers:
+            for optimizer in optimizers.values():
                 optimizer.state.pop(tensor, None)
-        elif peers.rank != source:
-            data, grad, states = content
+        elif peers.rank == source:
+            # A snapshot cannot share memory that is mapped from a file.
+            if tensor.is_cpu and not tensor.untyped_storage().resizable() and not tensor.is_pinned():
+                torch_compat.replace_data(tensor, tensor.detach().clone())
+        else:
+            data, grad, states = on_host(content)  # Nor can it share what `torch.load` has made.
             state.replace(tensor, data, grad)
-            # An optimizer that the script has dropped may be collected sooner on one rank. The newest are in use.
-            for optimizer, received in zip(reversed(optimizers), reversed(states), strict=False):
+            for name, optimizer in optimizers.items():
                 optimizer.state.pop(tensor, None)
-                optimizer.state.update({tensor: received} if received else {})
+                optimizer.state.update({tensor: states[name]} if name in states else {})
 
 
 def hand_over_stranded_state(peers: Peers, optimizer: Optimizer) -> None:
@@ -60,20 +62,22 @@ def hand_over_stranded_state(peers: Peers, optimizer: Optimizer) -> None:
     for position in peers.share([index for index, each in enumerate(parameters) if is_stranded(each)], 0):
         parameter = parameters[position]
         own = optimizer.state.pop(parameter, {})
-        received = peers.share(_on_host(dict(own)) if peers.rank == 0 else None, 0, [holder_of(parameter)])
+        received = peers.share(on_host(dict(own)) if peers.rank == 0 else None, 0, [holder_of(parameter)])
         if not parameter.is_meta:
-            optimizer.state[parameter] = received
+            optimizer.state[parameter] = state.moved_state(optimizer, parameter, received, parameter.device)
+    for parameter in filter(is_elsewhere, parameters):
+        optimizer.state.pop(parameter, None)
 
 
 def copy_from_first_rank(peers: Peers, tensor: Tensor) -> None:
     """For a tensor of which every rank keeps a copy."""
-    own = _on_host(tensor)
+    own = on_host(tensor)
     first = peers.share(own, 0)
     if not torch.equal(first, own):
         tensor.detach().copy_(first)
 
 
-def _on_host(value: Any) -> Any:
+def on_host(value: Any) -> Any:
     """A copy, because saving a view would send all of its storage."""
     return torch_compat.tree_map_only(Tensor, lambda each: each.detach().to("cpu", copy=True), value)
 

@@ -56,7 +56,7 @@ class Compilation:
         refuse_shared_memory(captured, bindings)
         if self.options.staleness:
             require_streamable(captured, bindings)
-        if captured.is_training and not captured.script.calls and not self.options.is_distributed:
+        if captured.is_training and not captured.script.calls:
             captured.script.outside_optimizers.update(optimizers_over(bindings.tensors))
         self.session.cluster.agree_on_call(captured.script, bindings, captured.graph)
         return captured, bindings, self.plan(captured, bindings, precedent)

@@ -1,7 +1,7 @@
 """The processes that run a step. `SingleProcess` is the local form, and `RankCluster` the distributed one."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -29,7 +29,7 @@ class Cluster(Protocol):
     """None in a single process."""
 
     def together(self) -> contextlib.AbstractContextManager[None]:
-        """A failure in here ends the step in every process."""
+        """A failure in here ends the step in every process, unless all fail alike before any data is under way."""
 
     def all_gather(self, value: Any) -> list[Any]:
         """Every process's `value`, which is plain data."""
@@ -58,6 +58,21 @@ class Cluster(Protocol):
     def barrier(self) -> None:
         """No process commits unless all have got this far, from the same inputs."""
 
+    def changing_state(self) -> contextlib.AbstractContextManager[None]:
+        """After an error in here, the processes may hold the state of different steps, which is then never saved."""
+
+    def run_effects(self, run: Callable[[], None]) -> None:
+        """`run` makes a commit's effects, if this process has any."""
+
+    def adopt(self, tensors: Mapping[Tensor, str]) -> None:
+        """Take note of new tensors that a commit has given a home, with their names."""
+
+    def start_again(self) -> None:
+        """Every process is about to look for another plan, since a branch went another way."""
+
+    def updating(self, tensors: Sequence[Tensor], check: int = 0) -> contextlib.AbstractContextManager[None]:
+        """Outside a call, lets each process change those of `tensors` that it holds. `check` must be equal on all."""
+
     def abort(self) -> None:
         """Call while handling a worker's error: it wakes the workers that wait for other processes."""
 
@@ -75,6 +90,14 @@ class SingleProcess(Cluster):
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    changing_state = together
+
+    def updating(self, tensors: Sequence[Tensor], check: int = 0) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def run_effects(self, run: Callable[[], None]) -> None:
+        run()
 
     def costs(self, given: Costs | None, progress: Callable[[str], None]) -> Costs:
         return given or measure_machine(self._options.devices, progress, self._options.memory)
@@ -97,7 +120,7 @@ class SingleProcess(Cluster):
     def _with_nobody_to_tell(self, *_: object, **__: object) -> None:
         pass
 
-    agree_on_call = admit = barrier = abort = share_overflow = _with_nobody_to_tell
+    agree_on_call = admit = adopt = start_again = barrier = abort = share_overflow = _with_nobody_to_tell
 
     def gather(self, tensors: Sequence[Tensor], device: torch.device, rank: int | None) -> None:
         if rank not in (None, 0) and not self._options.is_distributed:

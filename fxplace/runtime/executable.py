@@ -21,7 +21,7 @@ from fxplace.errors import CaptureError, FxplaceError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.runtime import held_gradients, spread_updates
 from fxplace.runtime.commits import optimizers
-from fxplace.runtime.commits.apply import detect_anomaly, swaps_for_call, swaps_for_writes, write_back
+from fxplace.runtime.commits.apply import detect_anomaly, run_effects, swaps_for_call, swaps_for_writes, write_back
 from fxplace.runtime.commits.rollback import Miss, Rollback
 from fxplace.runtime.commits.scalers import make_scaler_call
 from fxplace.runtime.executor import Executor
@@ -101,7 +101,7 @@ class Executable:
         if moves:
             self._placement.require_optimizers_can_run(bindings)
             # Weights that stay on the host need it too, for the trainer's autocast to reach them.
-            is_in_a_trainer = self._script.loss is not None and self._has_accelerator
+            is_in_a_trainer = self._script.loss is not None and self._has_accelerator and self._session.rank is None
             if is_in_a_trainer or self._session.rank is not None or self._placement.spreads(moves):
                 self._session.follow(self._modules, is_in_a_trainer)
         seed = self._session.cluster.begin(self._placement, bindings, moves, rollback.seed() if self._is_seeded else 0)
@@ -169,6 +169,7 @@ class Executable:
                     "raises. Branch on a test instead, as with `cholesky_ex`, or catch it around the call of the step."
                 ) from error
             if miss := self._check(segment, bindings, rollback, outcomes):
+                self._session.cluster.start_again()
                 return miss
             if segment.commit is not None and (loss := self._script.loss) and not self._plan.options.staleness:
                 rerun = None if loss.is_linear else self._rerun(loss, bindings, executor.call.seed, rollback)
@@ -276,16 +277,22 @@ class Executable:
         self._refuse_resizing(commit, bindings)
         if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled():
             detect_anomaly(commit, bindings, self._script.slots)
+            self._session.cluster.barrier()  # Only a gradient's home sees it.
         swaps = swaps_for_writes(commit, bindings) if may_be_taken_back else []
         forerunners = [each.get(bindings) for each in commit.assignments]
-        write_back(commit, bindings)
-        self._placement.adopt_rebound(commit, bindings, forerunners)
+        cluster = self._session.cluster
+        with cluster.changing_state():
+            write_back(commit, bindings)
+            if rebound := self._placement.adopt_rebound(commit, bindings, forerunners):
+                cluster.adopt(rebound)
+        cluster.run_effects(functools.partial(run_effects, commit, bindings))
         if may_be_taken_back:
             rollback.record(swaps + swaps_for_call(commit, bindings))
         for key in (*commit.data.values(), *commit.grad_data.values(), *commit.grads.values()):
             bindings.stored.pop(key, None)  # type: ignore[arg-type]
         if commit.call is not None:
-            self._call(commit.call, bindings, rollback)
+            with cluster.changing_state() if commit.call.optimizer else contextlib.nullcontext():
+                self._call(commit.call, bindings, rollback)
 
     def _refuse_resizing(self, commit: Commit, bindings: Bindings) -> None:
         """A quantization observer resizes its buffers on first use, which a trace does not show."""

@@ -36,12 +36,7 @@ def can_settle(plan: CompiledPlan, bindings: Bindings) -> bool:
 
 
 def optimizers_of(tensor: Tensor) -> list[Optimizer]:
-    return [optimizer for optimizer in known_optimizers() if tensor in optimizer.state]
-
-
-def known_optimizers() -> list[Optimizer]:
-    """In the order of their first use, which is the same on every rank."""
-    return list(_optimizers)
+    return [optimizer for optimizer in _optimizers if tensor in optimizer.state]
 
 
 def move(tensor: Tensor, device: torch.device) -> None:

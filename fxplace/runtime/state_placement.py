@@ -118,13 +118,15 @@ class StatePlacement:
             self._placed[id(tensor)] = tensor
         self.is_first = False
 
-    def adopt_rebound(self, commit: Commit, bindings: Bindings, forerunners: Sequence[Any]) -> None:
+    def adopt_rebound(self, commit: Commit, bindings: Bindings, forerunners: Sequence[Any]) -> dict[Tensor, str]:
         """A buffer that the step rebinds is a new tensor, which takes over the home of what its variable held."""
+        adopted = {}
         kept = {id(each.get(bindings)) for each in commit.assignments}
         for each, forerunner in zip(commit.assignments, forerunners, strict=True):
             if id(forerunner) not in kept:
                 self._placed.pop(id(forerunner), None)
-            for key in self._rebound.keys() & stored_keys(each.value):
+            for key in sorted(self._rebound.keys() & stored_keys(each.value)):
                 tensor = bindings.stored[key]
                 set_home(tensor, self.plan.homes[self._rebound[key]], self._trainers)
-                self._placed[id(tensor)] = tensor
+                self._placed[id(tensor)], adopted[tensor] = tensor, self.plan.script.slots[self._rebound[key]].name
+        return adopted

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 import fxplace
 from fxplace.core.checksums import Checksums
+from fxplace.distributed.shells import Shell
 from fxplace.driver.search import Search
 from tests.support.calls import record_calls
 from tests.support.harness import assert_same, mlp, on_host
@@ -38,7 +39,7 @@ def test_a_later_call_that_differs_is_refused_before_its_first_commit(drift):
     placed, x, weight = compiled(step, placement=HALVES), torch.randn(8, 6), 3.0
     for number in (1.0, 2.0, 3.0):
         placed(x, number)
-    held = [each for each in model.parameters() if not each.is_meta]
+    held = [each for each in model.parameters() if not isinstance(each, Shell)]
     before = copy.deepcopy(on_host(held))
     if dist.get_rank():
         x, weight = x.flip(0) if drift == "rows" else x, 7.0 if drift == "number" else weight

@@ -3,14 +3,19 @@
 import os
 import re
 import signal
+import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 import fxplace
+from fxplace.distributed import rendezvous
 from fxplace.distributed.messages import Messenger
+from fxplace.distributed.shells import Shell
 from tests.support import harness
 from tests.support.harness import assert_same, on_host
 from tests.support.ranks.launch import launch, on_ranks
@@ -46,7 +51,7 @@ def _fail_mid_step(culprit, how, replicates=False):
     placement = {"*": RANKS} if replicates else HALVES if size == 2 else {"*": R3, "0": R0, "1": R1, "2-3": R2}
     step = compiled(world.step, placement=placement, microbatches=4, timeout=TIMEOUT)
     step(*BATCHES[0])
-    own = [each for each in world.model.parameters() if not each.is_meta]
+    own = [each for each in world.model.parameters() if not isinstance(each, Shell)]
     before = on_host([own, [each.grad for each in own]])
     if dist.get_rank() == culprit:
         Messenger.finish = lambda *_: fail(how)
@@ -147,6 +152,9 @@ def test_ranks_that_differ_are_refused_at_the_start():
     assert "the batch: the strides" in refusal(batch=(x.t().contiguous().t() if rank else x, y))
     assert "`lr` in group 0" in refusal(small(lambda parameters: torch.optim.SGD(parameters, lr=0.1 * (1 + rank))))
     assert "the ops that the step runs" in refusal(small(clip=1.0 + rank))
+    weights = np.array([1, 1, 1 + rank], dtype=np.float32)
+    weighted = harness.training(small().model, lambda model, x, y: (model(x) * torch.from_numpy(weights)).sum())
+    assert re.search(r"constant 0, at test_failures.py:\d+", refusal(weighted))
 
 
 @on_ranks(2)
@@ -161,6 +169,44 @@ def test_ranks_that_drift_apart_later_are_refused_before_any_data_moves():
 def test_devices_must_name_every_rank_of_the_group():
     with pytest.raises(fxplace.FxplaceError, match=r"names ranks \[0, 2\], but the group has ranks 0 to 1"):
         compiled(small().step, devices=[R0, R2])(*BATCHES[0])
+
+
+def test_ranks_find_each_other_in_a_store_that_dead_ranks_have_used(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "run")
+    store, names = dist.HashStore(), []
+
+    def start(rank, delay):
+        time.sleep(delay)
+        return rendezvous.fresh_name(store, rank, 3, timeout=30)
+
+    with pytest.raises(fxplace.PeerError, match="rank 0 died"):
+        rendezvous.fresh_name(store, 2, 3, timeout=0)
+    for delays in [(0, 0, 0.1), (0, 0.1, 0), (0.1, 0, 0)]:
+        with ThreadPoolExecutor(3) as pool:
+            (name,) = set(pool.map(start, range(3), delays))
+        names.append(name)
+    assert len(set(names)) == 3
+
+
+@pytest.mark.parametrize(
+    ("environment", "interface"),
+    [
+        ({}, "lo"),
+        ({"MASTER_ADDR": "first", "LOCAL_WORLD_SIZE": "2"}, "lo"),
+        ({"MASTER_ADDR": "first"}, "eth0"),
+        ({"NCCL_SOCKET_IFNAME": "ib"}, "ib0"),
+        ({"NCCL_SOCKET_IFNAME": "^lo,docker"}, "eth0"),
+        ({"NCCL_SOCKET_IFNAME": "ib", "GLOO_SOCKET_IFNAME": "own"}, "own"),
+    ],
+)
+def test_gloo_gets_the_interface_that_nccl_would_take(environment, interface, monkeypatch):
+    addresses = {"lo": ["127.0.0.1"], "docker0": ["192.0.2.1"], "eth0": ["192.0.2.2"], "ib0": ["192.0.2.3"]}
+    loopback = socket.getaddrinfo("127.0.0.1", 1, type=socket.SOCK_DGRAM)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: loopback)
+    monkeypatch.setattr(rendezvous, "_addresses", lambda: addresses)
+    monkeypatch.setattr(os, "environ", {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2", **environment})
+    rendezvous.choose_interface()
+    assert os.environ["GLOO_SOCKET_IFNAME"] == interface
 
 
 def test_without_a_launcher_a_step_can_be_planned_but_not_run(monkeypatch):

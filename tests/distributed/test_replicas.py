@@ -7,6 +7,7 @@ from torch import nn
 
 import fxplace
 from fxplace.core import ir
+from fxplace.distributed.shells import Shell
 from fxplace.planning.schedule.instructions import COMMUNICATION
 from tests.support import harness
 from tests.support.harness import compiled_plan_of, mlp, random_batches, regression
@@ -116,7 +117,7 @@ def _train_planned_replicas(optimizer):
     )
     train_both(eager, placed, random_batches((16384, 64), (16384, 64), count=2))
     assert tuple(RANKS[:size]) in {node.meta.get("device") for node in placed.step.plans[0].graph_module.graph.nodes}
-    kept = sum(not each.is_meta for each in placed.model.parameters())
+    kept = sum(not isinstance(each, Shell) for each in placed.model.parameters())
     placed.step.gather()
     assert_whole_state_same(placed, eager)
     return kept

@@ -83,8 +83,9 @@ def test_a_rank_has_storage_only_for_its_own_state():
     own = OWN_HALF[dist.get_rank()]
     assert held(placed.model) == own
     assert {name for name, storage in storages.items() if storage() is not None} <= own
-    assert {name for name, each in placed.model.named_parameters() if not each.grad.is_meta} == own
-    assert {name for name, each in placed.model.named_parameters() if each in placed.optimizer.state} == own
+    assert {name for name, each in placed.model.named_parameters() if type(each.grad) is torch.Tensor} == own
+    moments = {name: placed.optimizer.state[each]["exp_avg"] for name, each in placed.model.named_parameters()}
+    assert {name for name, each in moments.items() if type(each) is torch.Tensor} == own
 
 
 @on_ranks(2)
@@ -94,12 +95,8 @@ def test_gather_and_train_on():
         train_both(eager, placed, BATCHES[:2])
         assert held(placed.model) == OWN_HALF[dist.get_rank()]
         placed.step.gather(rank=rank)
-        if rank in (None, dist.get_rank()):
-            assert_whole_state_same(placed, eager)
-            torch.save([placed.model.state_dict(), placed.optimizer.state_dict()], io.BytesIO())
-        else:
-            assert not held(placed.model)
-            assert not placed.optimizer.state
+        assert len(held(placed.model)) == (6 if rank in (None, dist.get_rank()) else 0)
+        assert_whole_state_same(placed, eager)
     with pytest.raises(fxplace.PlacementError, match="the ranks are 0 to 1"):
         placed.step.gather(rank=2)
     train_both(eager, placed)
@@ -108,33 +105,18 @@ def test_gather_and_train_on():
 
 
 @on_ranks(2)
-def test_plain_load_state_dict_into_a_placed_model():
-    eager = trained(BATCHES)
-    placed = small(adam)
-    placed.step = compiled(placed.step, placement=HALVES)
-    placed.step(*BATCHES[0])
-    placed.model.load_state_dict(eager.model.state_dict())
-    placed.optimizer.load_state_dict(copy.deepcopy(eager.optimizer.state_dict()))
-    assert held(placed.model) == OWN_HALF[dist.get_rank()]
-    assert len(placed.optimizer.state) == len(held(placed.model))
-    train_both(eager, placed)
-
-
-@on_ranks(2)
-def test_a_partial_state_dict_can_be_put_back_but_is_never_taken_for_the_whole():
+def test_a_state_dict_stays_a_live_view_as_in_eager():
     eager, placed = twins(lambda: small(adam), placement=HALVES)
     train_both(eager, placed, BATCHES[:1])
-    kept = [(owner, copy.deepcopy(owner.state_dict())) for owner in (placed.model, placed.optimizer)]
-    placed.step(*BATCHES[1])
-    for owner, saved in kept:
-        owner.load_state_dict(saved)
-        with pytest.raises(fxplace.FxplaceError, match="holds only part of the state"):
-            torch.save(saved, io.BytesIO())
+    views = [[world.model.state_dict(), world.optimizer.state_dict()["state"]] for world in (placed, eager)]
+    train_both(eager, placed, BATCHES[1:])
+    assert_same(*map(on_host, views))
+    for _, states in views:
+        states[5]["exp_avg"].fill_(1)
     train_both(eager, placed)
     placed.step.gather()
-    for owner, saved in kept:
-        with pytest.raises(fxplace.FxplaceError, match="lived on another rank"):
-            owner.load_state_dict(saved)
+    with pytest.raises(fxplace.FxplaceError, match="that data has since come to this one"):
+        torch.save(views[0], io.BytesIO())
 
 
 def wide():
@@ -259,13 +241,3 @@ def test_a_buffer_that_the_step_rebinds():
     assert ("2.level" in held(placed.model)) == (dist.get_rank() == 1)
     placed.step.gather()
     assert_same(on_host(placed.model), on_host(eager.model))
-
-
-@on_ranks(2)
-def test_a_plain_call_names_the_ways_out():
-    eager, placed = twins(small, placement=HALVES)
-    train_both(eager, placed)
-    with pytest.raises(fxplace.PlacementError, match=r"another process.*fxplace\.compile.*gather"):
-        placed.model(BATCHES[0][0])
-    placed.step.gather()
-    torch.testing.assert_close(placed.model(BATCHES[0][0]), eager.model(BATCHES[0][0]))

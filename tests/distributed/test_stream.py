@@ -18,7 +18,6 @@ from tests.support.ranks.parity import (
     R1,
     R2,
     adam,
-    assert_own_state_same,
     assert_whole_state_same,
     small,
     twins,
@@ -40,7 +39,7 @@ def against_delayed(batches=BATCHES, own=lambda batch: batch, count=None, **sett
         streams = placed.step.stream(map(own, batches), staleness=1), delayed(plain, batches)
         for results in itertools.islice(zip(*streams, strict=True), count):
             assert_same(*map(on_host, results))
-            assert_own_state_same(placed, plain)
+            assert_whole_state_same(placed, plain)
     placed.step.gather()
     assert_whole_state_same(placed, plain)
     return len(fresh_starts)
@@ -89,4 +88,4 @@ def test_a_batch_that_drifts_is_refused_before_its_update():
     with pytest.raises(fxplace.PeerError, match="disagree on the batch"):
         seen.extend(placed.step.stream(batches, staleness=1))
     assert len(seen) == len(list(delayed(plain, BATCHES[:2])))
-    assert_own_state_same(placed, plain)
+    assert_whole_state_same(placed, plain)

@@ -19,6 +19,9 @@ def write_back(commit: Commit, bindings: Bindings) -> None:
     except KeyboardInterrupt:
         _write(commit, bindings, values)  # Every write can be repeated.
         raise
+
+
+def run_effects(commit: Commit, bindings: Bindings) -> None:
     for effect in commit.effects:
         effect.evaluate(bindings)
 

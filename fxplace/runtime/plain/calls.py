@@ -7,8 +7,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from fxplace.core import torch_compat
-from fxplace.core.homes import home_of
-from fxplace.errors import PlacementError
 from fxplace.runtime.plain.following import following, is_following, moved, tensors_in
 
 _FOR_COPIES = "_fxplace_call"
@@ -59,18 +57,7 @@ class _Call:
         if is_following() or torch_compat.is_tracing():
             return call(*args, **kwargs)
         state, inputs = state_of(module), tensors_in((args, kwargs))
-        _require_weights(module, state)
         with following(state, inputs, self._device_types):
             result = call(*args, **kwargs)
         is_spread = inputs and any(each.device != inputs[0].device for each in (*state, *inputs))
         return moved(result, inputs[0].device) if is_spread else result
-
-
-def _require_weights(module: nn.Module, state: list[Tensor]) -> None:
-    for tensor in state:
-        if tensor.is_meta and (home := home_of(tensor)):
-            raise PlacementError(
-                f'this {type(module).__name__} has weights on "{home.device}", in another process, so plain PyTorch '
-                "cannot run it. Compile the evaluation too, with `fxplace.compile`, or call `step.gather()` on every "
-                "rank first."
-            )

@@ -8,6 +8,7 @@ from torch import nn
 
 import fxplace
 from fxplace.config.devices import device_of
+from fxplace.distributed.shells import Shell
 from tests.support import harness
 from tests.support.harness import assert_same, on_host
 
@@ -56,7 +57,7 @@ def twins(build, **settings):
 
 
 def against_eager(build=small, batches=BATCHES, **settings):
-    """Compares results and this rank's state after each call, and all state at the end. Returns the compiled side."""
+    """Compares results and all state after each call, and again once it is gathered. Returns the compiled side."""
     eager, placed = twins(build, **settings)
     train_both(eager, placed, batches)
     placed.step.gather()
@@ -72,17 +73,7 @@ def train_both(eager, placed, batches=BATCHES):
             result = world.step(*arguments)
             seen.append(on_host([result, arguments, [getattr(each, "grad", None) for each in arguments]]))
         assert_same(*seen, f"call {call}")
-        assert_own_state_same(placed, eager)
-
-
-def assert_own_state_same(placed, eager):
-    theirs = tensors_of(eager.model)
-    for name, tensor in tensors_of(placed.model).items():
-        assert (tensor.grad is None) == (theirs[name].grad is None), name
-        if not tensor.is_meta:
-            actual = [tensor, tensor.grad, dict(placed.optimizer.state.get(tensor, {}))]
-            expected = [theirs[name], theirs[name].grad, dict(eager.optimizer.state.get(theirs[name], {}))]
-            assert_same(on_host(actual), on_host(expected), name)
+        assert_whole_state_same(placed, eager)
 
 
 def assert_whole_state_same(placed, eager):
@@ -95,7 +86,7 @@ def tensors_of(model: nn.Module):
 
 def held(model):
     """The names of the tensors for which this rank has storage."""
-    return {name for name, tensor in tensors_of(model).items() if not tensor.is_meta}
+    return {name for name, tensor in tensors_of(model).items() if not isinstance(tensor, Shell)}
 
 
 def between_ranks(plan):

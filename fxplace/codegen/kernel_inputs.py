@@ -36,6 +36,16 @@ def with_aligned_rows(mask: Tensor) -> Tensor:
     return padded[..., :length].copy_(distinct).expand(mask.shape)
 
 
+def batch_norm_backward(grad: Tensor, input: Tensor, *rest: Any) -> Any:
+    """For a micro-batch that may have no rows, on which torch's kernel divides by zero."""
+    if input.numel():
+        return torch.ops.aten.native_batch_norm_backward.default(grad, input, *rest)
+    weight, *_, is_wanted = rest
+    zeros = (input if weight is None else weight).new_zeros(input.shape[1])
+    results = grad.clone(), zeros, zeros.clone()
+    return [each if wanted else None for each, wanted in zip(results, is_wanted, strict=True)]
+
+
 def needs_single_precision(node: fx.Node, device: torch.device) -> bool:
     """Whether it is a norm in half precision that was traced on another type of device.
 

@@ -242,6 +242,8 @@ class Specialization:
                 self.call(value, adapters[name], value) if name in adapters and value is not None else value
                 for name, value in zip(ir.arguments(node), args, strict=False)
             ]
+        if op is aten.native_batch_norm_backward.default and type(variant.rows) is not int:
+            op = kernel_inputs.batch_norm_backward
         if kernel_inputs.needs_single_precision(node, variant.device):
             dtypes = [getattr(each, "dtype", None) for each in node.meta["val"]]
             return self.call(node, kernel_inputs.InSinglePrecision(op, dtypes), *args, **kwargs)

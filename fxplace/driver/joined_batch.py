@@ -2,37 +2,21 @@
 
 import dataclasses
 import inspect
-import zlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxplace.capture.guards import is_traceable
 from fxplace.capture.tensors.fake_inputs import hooks_of
 from fxplace.capture.trace import Capture
 from fxplace.config.options import Options
-from fxplace.core import containers
+from fxplace.core import containers, torch_compat
 from fxplace.core.script import Bindings, OfSizes, Shards
+from fxplace.driver.own_rows import OwnRows
 from fxplace.errors import FxplaceError, PeerError, PlacementError
 from fxplace.runtime.cluster import Cluster
 
-_COUNTING = 2
-"""Tells this meeting of the ranks from their others."""
 PAD_ALIKE = "Pad it to one size on every rank."
-
-
-class _Part(NamedTuple):
-    """This rank's rows of one tensor argument."""
-
-    name: str
-    argument: str
-    tensor: Tensor
-    dim: int
-
-    def with_rows(self, shape: tuple[int, ...], rows: int) -> tuple[int, ...]:
-        return (*shape[: self.dim], rows, *shape[self.dim + 1 :])
 
 
 class JoinedBatch:
@@ -41,40 +25,14 @@ class JoinedBatch:
         self._given = arguments
         self._options = options
         self._cluster = cluster
-        self._parts = _parts_of(arguments, options)
-        self.rows, self._shapes = self._exchange_shapes()
-        """For each rank: its count of rows, and the shape of each part as if it had them all."""
+        own = OwnRows(arguments, options, cluster)
+        self._parts, self.rows, self._shapes, self._joined = own.parts, own.rows, own.shapes, own.joined
         self._stand_ins = [
             _stand_in(part.tensor, [max(sizes) for sizes in zip(*shapes, strict=True)])
             for part, shapes in zip(self._parts, zip(*self._shapes, strict=True), strict=True)
         ]
         self._originals: dict[int, Any] = {}
         self.arguments = self._replacing(self._stand_ins)
-
-    def _exchange_shapes(self) -> tuple[tuple[int, ...], list[list[tuple[int, ...]]]]:
-        first = self._parts[0]
-        form = [
-            (part.name, str(part.tensor.dtype), part.with_rows(tuple(part.tensor.shape), 0)) for part in self._parts
-        ]
-        own = [_COUNTING, first.tensor.shape[first.dim], zlib.crc32(repr(form).encode())]
-        # A process that plans for ranks that have not started takes them all to be like itself.
-        table = [own] * self._options.shards if self._cluster.rank is None else self._cluster.all_gather_ints(own)
-        if any(theirs[0] != _COUNTING for theirs in table):
-            raise PeerError('with batch="per_rank", every rank must make each call of the step, and of its `plan`.')
-        rows = tuple(theirs[1] for theirs in table)
-        if not sum(rows):
-            raise FxplaceError(f"`{first.name}` has no rows on any rank. Skip the call.")
-        forms = [form] * len(rows) if all(theirs[2] == own[2] for theirs in table) else self._cluster.all_gather(form)
-        outlines = [[f"{name}: {dtype}, {len(shape)}-D" for name, dtype, shape in each] for each in forms]
-        for rank, outline in enumerate(outlines):
-            if outline != outlines[0]:
-                raise PeerError(
-                    f"the ranks' rows cannot be joined: rank 0 has {outlines[0]}, and rank {rank} {outline}."
-                )
-        return rows, [
-            [part.with_rows(shape, sum(rows)) for part, (*_, shape) in zip(self._parts, each, strict=True)]
-            for each in forms
-        ]
 
     @property
     def is_ragged(self) -> bool:
@@ -93,6 +51,10 @@ class JoinedBatch:
         script = captured.script
         for slot, index in self._slots(bindings).items():
             script.slots[slot] = dataclasses.replace(script.slots[slot], batch_dim=self._parts[index].dim)
+        copied = set(map(id, torch_compat.tree_leaves(list(self._joined.values()))))
+        for slot in (slot for commit in script.commits for slot in commit.data if id(bindings.tensors[slot]) in copied):
+            name = script.slots[slot].name
+            raise PlacementError(f"the step writes to `{name}`, which has no row for each sample. Write to a clone.")
         script.ragged = _differing(captured, sizes := self._sizes(captured, bindings))
         assumed = (condition.expression for condition in captured.guards.conditions)
         for leaf in (leaf for expression in (*script.expressions(), *assumed) for leaf in expression.leaves()):
@@ -182,50 +144,34 @@ class JoinedBatch:
         """A container that holds a part is copied. The others stay the user's own."""
         made: dict[int, Any] = {id(part.tensor): each for part, each in zip(self._parts, tensors, strict=True)}
 
-        def visit(value: Any) -> Any:
+        unplaced = dict(self._joined)
+
+        def with_joined(name: str, children: containers.Children, is_mapping: bool) -> containers.Children:
+            """A rank may lack one of those values, so in a mapping they go last on every rank."""
+            due = {key: unplaced.pop((name, key)) for container, key in list(unplaced) if container == name}
+            for key, child in children:
+                if key in due and id(child) in made:  # Here it is the same object as another argument.
+                    unplaced[name, key] = due.pop(key)
+            kept = [(key, child) for key, child in children if not (is_mapping and key in due)]
+            paths = {key: containers.child_path(name, key) if name else key for key, _ in kept}
+            new = [(key, due.pop(key) if key in due else visit(child, paths[key])) for key, child in kept]
+            unplaced.update({} if is_mapping else {(name, key): each for key, each in due.items()})
+            return new + list(due.items()) * is_mapping
+
+        def visit(value: Any, name: str) -> Any:
             if id(value) not in made and containers.is_container(value):
                 made[id(value)] = value
                 old = containers.children(value)
-                if not containers.same_children(old, new := [(key, visit(child)) for key, child in old]):
+                if not containers.same_children(old, new := with_joined(name, old, isinstance(value, dict))):
                     made[id(value)] = containers.builder(value)(new)
             if (replaced := made.get(id(value), value)) is not value:
                 self._originals[id(replaced)] = value
             return replaced
 
-        given = self._given
-        return inspect.BoundArguments(given.signature, {name: visit(each) for name, each in given.arguments.items()})
-
-
-def _parts_of(arguments: inspect.BoundArguments, options: Options) -> list[_Part]:
-    seen: set[int] = set()
-
-    def visit(value: Any, name: str, argument: str, dim: int) -> Iterator[_Part]:
-        is_data = type(value) is Tensor and is_traceable(value) and value.is_leaf
-        if id(value) in seen or not (is_data or containers.is_container(value)):
-            return
-        seen.add(id(value))
-        if not is_data:
-            for key, child in containers.children(value):
-                yield from visit(child, containers.child_path(name, key), argument, dim)
-        elif -value.dim() <= dim < value.dim():
-            yield _Part(name, argument, value, dim % value.dim())
-
-    parts = [
-        part
-        for name, value in arguments.arguments.items()
-        if (dim := options.batch_dim_of(name)) is not None
-        for part in visit(value, name, name, dim)
-    ]
-    if not parts:
-        raise FxplaceError('batch="per_rank" needs a tensor argument that has the rows, and this call has none.')
-    first, *others = parts
-    for part in others:
-        if (own := part.tensor.shape[part.dim]) != (rows := first.tensor.shape[first.dim]):
-            raise FxplaceError(
-                f"`{first.name}` has {rows} rows, and `{part.name}` has {own}. Pass a tensor that is the same on every "
-                f'rank as an argument of its own, and name it: batch_dim={{"{part.argument}": None}}.'
-            )
-    return parts
+        arguments = dict(with_joined("", list(self._given.arguments.items()), is_mapping=False))
+        for name, key in unplaced:
+            raise PeerError(f"the ranks' rows cannot be joined: only some have `{containers.child_path(name, key)}`.")
+        return inspect.BoundArguments(self._given.signature, arguments)
 
 
 def _stand_in(own: Tensor, shape: list[int]) -> Tensor:

@@ -166,7 +166,7 @@ def test_lengths_may_differ_where_no_op_mixes_the_rows():
         return (model(x).square().sum(2) * mask).sum() / mask.sum()
 
     eager, placed = twins(lambda: training(Positioned(), masked), batch="per_rank", placement={"*": [R0, R1]})
-    for lengths in [(4, 4), (3, 6), (8, 5)]:
+    for lengths in [(4, 4), (3, 6), (8, 5), (1, 5), (1, 1)]:
         x = torch.randn(4, max(lengths), 3)
         mask = torch.arange(max(lengths)) < torch.tensor(lengths).repeat_interleave(2)[:, None]
         mine = (own(each, (2, 2))[:, : lengths[dist.get_rank()]] for each in (x, mask))
@@ -204,10 +204,44 @@ def test_check_runs_eager_on_the_joined_rows():
     assert step.plans[0].microbatches == 2
 
 
-def test_arguments_with_other_counts_of_rows_are_refused():
-    step = fxplace.compile(lambda x, table: x @ table, devices=[R0, R1], batch="per_rank", cost_model=harness.COSTS)
-    with pytest.raises(fxplace.FxplaceError, match=r'`x` has 2 rows, and `table` has 3.*"table": None'):
-        step.plan(torch.ones(2, 3), torch.ones(3, 3))
+@pytest.mark.slow
+@on_ranks(2)
+def test_real_batches_have_images_beside_text_and_lists_of_boxes():
+    def build():
+        norm = nn.BatchNorm1d(4).eval()
+        model = nn.ModuleDict({"words": nn.Embedding(4, 4), "norm": norm, "tower": nn.Linear(5, 4)})
+
+        def loss(model, batch):
+            ids = batch["ids"]
+            text = model.norm(model.words(ids).transpose(1, 2)).transpose(1, 2)
+            text = text.masked_scatter((ids == 3)[..., None], model.tower(batch["images"]))
+            areas = torch.stack([each["boxes"].sum() for each in batch["targets"]]) if "targets" in batch else 1
+            return (text.square().mean((1, 2)) * areas).mean()
+
+        return training(model, loss)
+
+    def batch_of(rows, has_boxes=False):
+        batch = {"ids": torch.tensor([ids for ids, _ in rows], dtype=torch.int64).view(-1, 2)}
+        batch["images"] = torch.cat([torch.empty(0, 5), *(torch.ones(ids.count(3), 5) * boxes for ids, boxes in rows)])
+        batch["targets"] = [{"boxes": torch.full((boxes, 4), 0.1)} for _, boxes in rows]
+        return {key: batch[key] for key in ["ids"] + ["images"] * bool(len(batch["images"])) + ["targets"] * has_boxes}
+
+    eager, placed = twins(build, batch="per_rank", placement={"*": [R0, R1]})
+    a, b, c, d = ([3, 3], 1), ([0, 1], 2), ([2, 3], 3), ([1, 1], 0)
+    for by_rank, has_boxes in ([[b, d], [a, c, b]], True), ([[c, b, a], []], False):
+        expected = eager.step(batch_of([row for rows in by_rank for row in rows], has_boxes))
+        assert_same(on_host(placed.step(batch_of(by_rank[dist.get_rank()], has_boxes))), on_host(expected))
+        assert_whole_state_same(placed, eager)
+    with pytest.raises(fxplace.FxplaceError, match="no rows on any rank"):
+        placed.step(batch_of([]))
+    with pytest.raises(fxplace.PeerError, match=r"'images'\]`.*other sizes differ"):
+        placed.step(batch_of([a]) | {"images": torch.ones(2, 5 + dist.get_rank())})
+
+
+def test_a_list_that_could_be_rows_or_have_them_is_refused():
+    step = fxplace.compile(lambda x, boxes: x, devices=[R0, R1], batch="per_rank", cost_model=harness.COSTS)
+    with pytest.raises(fxplace.FxplaceError, match="`boxes` has as many items as there are rows"):
+        step.plan(torch.ones(2, 3), [torch.ones(2, 4), torch.ones(2, 4)])
 
 
 def test_in_one_process_the_two_ways_are_the_same():

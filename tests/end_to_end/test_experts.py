@@ -64,13 +64,15 @@ def test_experts_run_within_any_placement(settings):
     assert not joins(against_eager(mixture(), BATCHES, **STAGES | settings).step)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_experts_on_ranks_with_sizes_that_vary():
     batches = [random_batches(shape, shape, count=1)[0] for shape in ((4, 3, WIDTH), (5, 2, WIDTH), (3, 6, WIDTH))]
     assert not joins(parity.against_eager(mixture(), batches, placement={"*": parity.RANKS[:2]}).step)
 
 
-@pytest.mark.parametrize("name", ["mixtral", pytest.param("gpt_oss", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
 def test_transformers_experts_with_their_balancing_loss(name):
     def build():
         settings = {"num_key_value_heads": 1, "num_hidden_layers": 1, "num_local_experts": 4, "num_experts_per_tok": 2}

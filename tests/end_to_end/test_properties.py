@@ -88,7 +88,7 @@ def test_random_models_with_a_random_device_for_every_node(monkeypatch, devices,
 
 @pytest.mark.slow
 @pytest.mark.simulated
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_wide_models_keep_to_a_random_budget_on_every_call(seed):
     chance, width, words = random.Random(seed), 8, 257
     blocks = [

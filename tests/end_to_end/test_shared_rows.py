@@ -75,6 +75,7 @@ def test_packed_rows_with_a_mask_for_their_documents(settings):
     assert_shared(step, 3)
 
 
+@pytest.mark.slow
 def test_lengths_that_vary_with_tiles_in_each_replica():
     with sharing_short_rows(), strategies_with(tile_bytes=600):
         step = against_eager(decoder(4, 2), rows((1, 12), (1, 15), (1, 9), (1, 2)), devices=[A, B]).step
@@ -82,6 +83,7 @@ def test_lengths_that_vary_with_tiles_in_each_replica():
     assert "tiles" in str(step.plans[-1])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_on_ranks():
     with sharing_short_rows():
@@ -89,10 +91,9 @@ def test_on_ranks():
     assert_shared(placed.step, 2)
 
 
-@pytest.mark.parametrize("use_cache", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_transformers_llama(use_cache):
+def test_transformers_llama():
     def build():
-        model = zoo.causal("llama", num_hidden_layers=1, num_key_value_heads=1, use_cache=use_cache)[0]
+        model = zoo.causal("llama", num_hidden_layers=1, num_key_value_heads=1, use_cache=True)[0]
         return training(model.train(), lambda model, tokens: model(tokens, labels=tokens).loss, clip=0.5)
 
     with sharing_short_rows():

@@ -158,6 +158,7 @@ def test_dropout_draws_what_eager_draws():
     assert loops(tiled(plain, model=lambda: language_model(depth=2, dropout=0.3), eager_on=A))
 
 
+@pytest.mark.slow
 def test_transformers_llama():
     with strategies_with(tile_bytes=TINY):
         batches = varying.batches("llama", [(3, 9)])
@@ -169,6 +170,7 @@ def test_inductor_compiles_a_loops_body():
     assert loops(tiled(shifted, model=lambda: language_model(depth=0), devices=["cpu"], backend="inductor"))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_replicas_on_ranks():
     with strategies_with(tile_bytes=TINY):

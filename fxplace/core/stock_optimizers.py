@@ -1,4 +1,4 @@
-"""What is known of torch's own optimizers."""
+"""What is known of optimizers, and of torch's own above all."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import torch
 from torch import optim
 
 from fxplace.core import torch_compat
+from fxplace.core.live_optimizers import unwrapped
+from fxplace.core.optimizer_trial import passes_trial
 
 STATE_COPIES = {
     "SGD": 0,
@@ -21,10 +23,18 @@ EXTRA_STATE = ("momentum", "centered", "amsgrad")
 
 
 def treats_parameters_apart(optimizer: optim.Optimizer) -> bool:
-    """Whether its `step` is one of torch's own. A subclass that only sets defaults counts."""
+    """Whether each rank can update its own parameters alone."""
+    if getattr(optimizer, "scaler", None) is not None:  # Accelerate's wrapper would look for overflows on one rank.
+        return False
+    inner = unwrapped(optimizer)
+    return not torch_compat.has_step_hooks(inner) and (is_stock(inner) or passes_trial(inner))
+
+
+def is_stock(optimizer: optim.Optimizer) -> bool:
+    """Whether its `step` is one of torch's own, with no hooks. A subclass that only sets defaults counts."""
     definer = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind) and not _is_inherited(kind))
-    is_stock = definer.__name__ in STATE_COPIES and definer is getattr(optim, definer.__name__, None)
-    return is_stock and not torch_compat.has_step_hooks(optimizer)
+    is_torchs = definer.__name__ in STATE_COPIES and definer is getattr(optim, definer.__name__, None)
+    return is_torchs and not torch_compat.has_step_hooks(optimizer)
 
 
 def _is_inherited(kind: type) -> bool:

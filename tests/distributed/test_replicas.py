@@ -1,5 +1,7 @@
 """Replicas on several ranks: how they sum their gradients, and what they share."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,10 +9,11 @@ from torch import nn
 
 import fxplace
 from fxplace.core import ir
+from fxplace.core.stock_optimizers import treats_parameters_apart
 from fxplace.distributed.shells import Shell
 from fxplace.planning.schedule.instructions import COMMUNICATION
 from tests.support import harness
-from tests.support.harness import compiled_plan_of, mlp, random_batches, regression
+from tests.support.harness import assert_same, compiled_plan_of, mlp, on_host, random_batches, regression
 from tests.support.ranks.launch import launch, on_ranks
 from tests.support.ranks.parity import (
     HOSTS,
@@ -23,6 +26,7 @@ from tests.support.ranks.parity import (
     against_eager,
     assert_whole_state_same,
     between_ranks,
+    held,
     small,
     train_both,
     twins,
@@ -104,6 +108,48 @@ def test_replicas_of_the_planners_choosing_share_the_update(size):
 @pytest.mark.slow
 def test_replicas_leave_an_unknown_optimizer_on_one_rank():
     assert launch(2, _train_planned_replicas, Normalised) == [16, 0]
+
+
+class Lion(torch.optim.Optimizer):
+    def __init__(self, parameters, lr=0.01, limit=None):
+        super().__init__(parameters, {"lr": lr, "limit": limit})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            trained = [each for each in group["params"] if each.grad is not None]
+            if group["limit"] and trained:
+                torch.nn.utils.clip_grad_norm_(trained, group["limit"])
+            for parameter in trained:
+                state = self.state[parameter]
+                state["count"] = state.get("count", 0) + 1
+                momentum = state.setdefault("momentum", torch.zeros_like(parameter))
+                parameter -= group["lr"] * momentum.lerp(parameter.grad, 0.1).sign()
+                momentum.lerp_(parameter.grad, 0.01)
+
+
+class CountingLion(Lion):
+    def step(self):
+        self.param_groups[0]["updates"] = len(self.state)
+        super().step()
+
+
+def test_a_trial_tells_whether_an_optimizer_treats_its_parameters_apart():
+    model = mlp(6, 10, 3)
+    before, generator = on_host(model), torch.get_rng_state()
+    kinds = [Lion, functools.partial(Lion, limit=100.0), CountingLion, functools.partial(Normalised, lr=0.1)]
+    optimizers = [kind(model.parameters()) for kind in kinds]
+    assert list(map(treats_parameters_apart, optimizers)) == [True, False, False, False]
+    assert_same(on_host(model), before)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert not any(each.state for each in optimizers)
+
+
+@on_ranks(2)
+def test_an_optimizer_that_passes_the_trial_spreads_its_state():
+    eager, placed = twins(lambda: small(Lion), placement={"*": RANKS[:2]})
+    train_both(eager, placed)
+    assert 0 < len(held(placed.model)) < 6
 
 
 def _train_planned_replicas(optimizer):

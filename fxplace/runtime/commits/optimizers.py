@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, optim
 
 from fxplace.core.script import Bindings, Call
-from fxplace.core.stock_optimizers import leaves_kernel_open, treats_parameters_apart
+from fxplace.core.stock_optimizers import is_stock, leaves_kernel_open
 from fxplace.runtime.downloads import WaitingForDownloads
 from fxplace.runtime.spread_updates import AcrossDevices
 
@@ -27,7 +27,7 @@ def make_call(call: Call, bindings: Bindings) -> None:
         stack.enter_context(_fused_on_host(call.optimizer))
         settings = (each for group in call.optimizer.param_groups for each in group.values())
         scalars = {each.device for each in settings if isinstance(each, Tensor) and not each.is_cpu}
-        if scalars or not treats_parameters_apart(call.optimizer):
+        if scalars or not is_stock(call.optimizer):
             devices = scalars | {each.device for each in parameters if not each.is_meta}
             if len(devices) > 1:
                 stack.enter_context(AcrossDevices())  # type: ignore[no-untyped-call]

@@ -320,11 +320,6 @@ class _Trace:
                 "be differentiated outside it",
                 "Return the loss, call `backward()` inside the step, or evaluate under `torch.no_grad()`.",
             )
-        if self._is_distributed:
-            recorder.refuse(
-                "the step returns a loss for its caller to differentiate, which works only in one process",
-                "Across ranks, compile the whole step, with `backward()` and `optimizer.step()` inside it.",
-            )
         return loss
 
     def _check_autograd_ends_here(self, graph: fx.Graph, accumulates: bool) -> None:

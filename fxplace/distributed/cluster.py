@@ -74,7 +74,7 @@ class RankCluster(Cluster):
             stack.callback(interrupts.deliver)
             stack.callback(interrupts.stop_holding)
             interrupts.hold()
-            stack.enter_context(shared_state.concealed())
+            stack.enter_context(shared_state.in_a_call(True))
             stack.callback(self._end_round)
             stack.enter_context(contextlib.closing(self._messenger))
             stack.enter_context(self._peers.failing_together())
@@ -111,6 +111,7 @@ class RankCluster(Cluster):
     def _end_round(self) -> None:
         if (round := self._round) is not None:
             self._round, round.is_doubtful = None, self._peers.is_dead
+            shared_state.server().has_seen_failure |= round.is_doubtful
             shared_state.show(round)
             round.is_over = True
 
@@ -131,7 +132,7 @@ class RankCluster(Cluster):
         # In a stream, workers are running: memory must not move under them.
         shared_state.show(round, may_share_lazily=not self._is_streaming)
         self._peers.is_quiet = not self._is_streaming
-        with shared_state.revealed():
+        with shared_state.in_a_call(False):
             run()
         merge = Merge(self._peers, [tensor for each in records if (tensor := each.tensor()) is not None])
         if any(theirs[0] for theirs in self._peers.all_gather_ints([merge.is_needed])):
@@ -185,8 +186,7 @@ class RankCluster(Cluster):
         script, (fingerprint, inputs) = placement.plan.script, self._admitted[placement]
         sizes = abs(hash(tuple(bindings.sizes)))  # Python hashes ints alike in every process.
         crossing = [move for move in moves if _changes_rank(move)]
-        groups = [each for each in placement.plan.nccl_groups if self.rank in map(_rank_of, each)]
-        is_new = placement.is_first or not all(map(self._peers.is_connected, groups))
+        is_new = placement.is_first or not all(map(self._peers.is_connected, self._own_groups(placement.plan)))
         tensors = {bindings.tensors[slot]: script.slots[slot].name for slot in sorted(placement.plan.homes)}
         merge, has_effects = Merge(self._peers, list(tensors)), any(commit.effects for commit in script.commits)
         flags = _IS_NEW * is_new | _MUST_MERGE * merge.is_needed | _HAS_EFFECTS * has_effects
@@ -210,7 +210,7 @@ class RankCluster(Cluster):
                 state_transfer.copy_from_first_rank(self._peers, bindings.tensors[slot])
             inside = dict.fromkeys(unwrapped(call.optimizer) for call in script.calls if call.optimizer)
             self._follow([*inside, *script.outside_optimizers], list(tensors))
-        self._peers.claim(groups)
+        self.claim(placement.plan)
         placement.require_weights([move for move in moves if state_transfer.holder_of(move.tensor) == self.rank])
         for move in moves:
             self._relocate(move.tensor, [_rank_of(move.home)], move.home)
@@ -249,11 +249,11 @@ class RankCluster(Cluster):
             records = list(filter(None, map(shared_state.record_of, parameters_of(optimizer))))
             if shared_state.is_in_a_call() or all(each.round.is_gather for each in records):
                 return original(*args, **kwargs)
-            self._require_apart(optimizer, (home.device for home in map(home_of, parameters_of(optimizer)) if home))
+            self.require_apart(optimizer)
             closure, result = args[0] if args else kwargs.pop("closure", None), None
             if closure is not None:
-                if not treats_parameters_apart(optimizer):
-                    raise PlacementError(f"{type(optimizer).__name__} cannot run a closure across ranks.")
+                if isinstance(optimizer, torch.optim.LBFGS):
+                    raise PlacementError("LBFGS decides when the model runs, which it cannot do across ranks.")
                 with torch.enable_grad():
                     result = closure()
             with self.updating(parameters_of(optimizer)), local_only(parameters_of(optimizer)):
@@ -263,23 +263,32 @@ class RankCluster(Cluster):
         optimizer.step = types.MethodType(step, optimizer)  # type: ignore[method-assign]
 
     @contextlib.contextmanager
-    def updating(self, tensors: Sequence[Tensor], check: int = 0) -> Iterator[None]:
+    def updating(self, tensors: Sequence[Tensor], check: object = None) -> Iterator[None]:
         with self.together():
             names = {each: placed.name for each in tensors if (placed := shared_state.record_of(each))}
             merge = Merge(self._peers, list(names))
             own = [agreement.as_number(repr((list(names.values()), check))), _MUST_MERGE * merge.is_needed]
             table = self._peers.all_gather_ints(own)
             if any(theirs[0] != own[0] for theirs in table):
-                raise PeerError(f"the ranks are about to make different updates. {agreement.SAME_SCRIPT}")
+                raise PeerError(f"the ranks are about to scale, clip or update differently. {agreement.SAME_SCRIPT}")
             self._open_round(names, merge, max(theirs[1] for theirs in table))
             self._may_have_updated = True
             with self.changing_state():
                 yield
 
+    def require_apart(self, optimizer: Optimizer) -> None:
+        self._require_apart(optimizer, (home.device for home in map(home_of, parameters_of(optimizer)) if home))
+
+    def claim(self, plan: CompiledPlan) -> None:
+        self._peers.claim(self._own_groups(plan))
+
+    def _own_groups(self, plan: CompiledPlan) -> list[Devices]:
+        return [each for each in plan.nccl_groups if self.rank in map(_rank_of, each)]
+
     def _require_apart(self, optimizer: Any, homes: Iterable[str]) -> None:
         if (count := len(set(map(_rank_of, homes)))) > 1 and not treats_parameters_apart(optimizer):
             raise PlacementError(
-                f"{type(optimizer).__name__} is not known to treat each parameter on its own, or has step hooks, "
+                f"{type(optimizer).__name__} did not treat each parameter on its own in a trial, or has step hooks, "
                 f'and its parameters live on {count} ranks. Put them on one, with {{"*:update": '
                 f'"{self._options.devices[0]}"}}, or use one optimizer for each rank\'s part.'
             )

@@ -58,22 +58,13 @@ def is_in_a_call() -> bool:
 
 
 @contextlib.contextmanager
-def concealed() -> Iterator[None]:
-    _count_caller(_callers.append)
+def in_a_call(is_in: bool) -> Iterator[None]:
+    """In a call, shells are plain `meta` tensors. Its effects step out of it, to see them as the user's loop does."""
+    _count_caller(_callers.append if is_in else _callers.remove)
     try:
         yield
     finally:
-        _count_caller(_callers.remove)
-
-
-@contextlib.contextmanager
-def revealed() -> Iterator[None]:
-    """From within `concealed`."""
-    _count_caller(_callers.remove)
-    try:
-        yield
-    finally:
-        _count_caller(_callers.append)
+        _count_caller(_callers.remove if is_in else _callers.append)
 
 
 def _count_caller(change: Callable[[int], None]) -> None:

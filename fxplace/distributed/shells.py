@@ -156,6 +156,8 @@ class Shell(Tensor):
         with torch_compat.without_subclasses():
             if needs_no_data(function):
                 return function(*args, **kwargs)
+            if name == "equal" and len(args) == 2 and args[0].shape != args[1].shape:
+                return False
             if name in _GIVE_MEMORY:
                 return function(_view(remote_of(args[0]).hold(), args[0]))
             result = _Op(name, args, kwargs).run(function)

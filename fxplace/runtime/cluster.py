@@ -70,7 +70,13 @@ class Cluster(Protocol):
     def start_again(self) -> None:
         """Every process is about to look for another plan, since a branch went another way."""
 
-    def updating(self, tensors: Sequence[Tensor], check: int = 0) -> contextlib.AbstractContextManager[None]:
+    def claim(self, plan: CompiledPlan) -> None:
+        """Take the plan's connections until the end of `together`, as `begin` does."""
+
+    def require_apart(self, optimizer: torch.optim.Optimizer) -> None:
+        """Refuse an optimizer that needs to see parameters which live in other processes."""
+
+    def updating(self, tensors: Sequence[Tensor], check: object = None) -> contextlib.AbstractContextManager[None]:
         """Outside a call, lets each process change those of `tensors` that it holds. `check` must be equal on all."""
 
     def abort(self) -> None:
@@ -93,7 +99,7 @@ class SingleProcess(Cluster):
 
     changing_state = together
 
-    def updating(self, tensors: Sequence[Tensor], check: int = 0) -> contextlib.AbstractContextManager[None]:
+    def updating(self, tensors: Sequence[Tensor], check: object = None) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def run_effects(self, run: Callable[[], None]) -> None:
@@ -120,7 +126,9 @@ class SingleProcess(Cluster):
     def _with_nobody_to_tell(self, *_: object, **__: object) -> None:
         pass
 
-    agree_on_call = admit = adopt = start_again = barrier = abort = share_overflow = _with_nobody_to_tell
+    agree_on_call = admit = claim = require_apart = adopt = start_again = barrier = abort = share_overflow = (
+        _with_nobody_to_tell
+    )
 
     def gather(self, tensors: Sequence[Tensor], device: torch.device, rank: int | None) -> None:
         if rank not in (None, 0) and not self._options.is_distributed:

@@ -37,6 +37,12 @@ class Executable:
     def __init__(self, plan: CompiledPlan, modules: list[nn.Module], session: Session, functions: Functions) -> None:
         self.is_interpreted = False
         """Whether to use the single-threaded reference interpreter in place of the workers."""
+        if plan.script.loss and plan.options.is_distributed and not session.has_trainer:
+            raise CaptureError(
+                f"{plan.script.loss.source}: the step returns a loss for its caller to differentiate, which across "
+                "ranks needs one of the adapters in `fxplace.trainers`. Otherwise compile the whole step, with "
+                "`backward()` and `optimizer.step()` inside it."
+            )
         self._plan = plan
         self._script = script = plan.script
         self._session = session
@@ -121,6 +127,7 @@ class Executable:
         for slot in self._script.commits[-1].data:
             tensors[slot] = tensors[slot].detach().clone()
         read = {ir.slot_index(node) for node in self._plan.graph.find_nodes(op="placeholder")}
+        own = held_gradients.own_keys(loss, bindings)
         versions = {slot: torch_compat.version_of(tensors[slot]) for slot in read if slot is not None}
 
         def run_again(scale: float) -> list[Tensor]:
@@ -139,11 +146,12 @@ class Executable:
                 contextlib.closing(self._executor(again, seed)) as executor,
             ):
                 self._session.loss_scale = scale
+                self._session.cluster.claim(self._plan)
                 if self._is_random and not self._is_seeded:
                     rollback.rewind_generators()
                 for number in range(len(self._script.segments)):
                     self._run_segment(number, executor, again)
-                return held_gradients.unshared([again.stored[key] for key in loss.grads.values()])
+                return held_gradients.unshared([again.stored[key] for key in own])
 
         return run_again
 
@@ -173,7 +181,7 @@ class Executable:
                 return miss
             if segment.commit is not None and (loss := self._script.loss) and not self._plan.options.staleness:
                 rerun = None if loss.is_linear else self._rerun(loss, bindings, executor.call.seed, rollback)
-                held_gradients.attach(loss, bindings, rerun)
+                held_gradients.attach(loss, bindings, rerun, self._session.cluster)
             if segment.commit is not None and not rollback.redo():
                 with using_threads(1 if self._commits_alone else torch.get_num_threads()):
                     self._commit(segment.commit, bindings, rollback, may_be_taken_back=number < self._last_check)

@@ -10,6 +10,7 @@ from torch import Tensor
 from fxplace.core import torch_compat
 from fxplace.core.script import Bindings, HeldLoss
 from fxplace.errors import FxplaceError
+from fxplace.runtime.cluster import Cluster
 
 RunAgain = Callable[[float], list[Tensor]]
 """Gives the gradients of the loss times a scale."""
@@ -21,6 +22,21 @@ class _Held:
     scale: float
     run_again: RunAgain | None
     """None if scaling the gradients gives the same."""
+    cluster: Cluster
+    leaves: list[Tensor]
+
+    def hand_over(self, incoming: Tensor, retain: bool) -> list[Tensor | None]:
+        """What autograd is to pass on. Across ranks, adding to `.grad` is a change that all must make together."""
+        if self.cluster.rank is None:
+            return list(self.take(incoming, retain))
+        with self.cluster.updating(self.leaves, incoming.item()):
+            grads = self.take(incoming, retain)
+            for leaf in reversed(self.leaves):
+                if not leaf.is_meta:
+                    leaf.backward(grads.pop())
+                elif leaf.grad is None:
+                    leaf.grad = torch.empty_like(leaf)
+        return [None]
 
     def take(self, incoming: Tensor, retain: bool) -> list[Tensor]:
         if self.run_again and (scale := incoming.item()) != self.scale:
@@ -47,7 +63,7 @@ class _Loss(torch.autograd.Function):
         if ctx.held is None:
             raise RuntimeError("Trying to backward through the graph a second time. Pass `retain_graph=True` first.")
         retain = torch_compat.backward_retains_graph()
-        grads = ctx.held.take(incoming, retain)
+        grads = ctx.held.hand_over(incoming, retain)
         ctx.held = ctx.held if retain else None  # Autograd copies a gradient that anything else refers to.
         return (None, None, *grads)
 
@@ -68,18 +84,25 @@ class _NotTheLoss(torch.autograd.Function):
         )
 
 
-def attach(loss: HeldLoss, bindings: Bindings, run_again: RunAgain | None) -> None:
+def own_keys(loss: HeldLoss, bindings: Bindings) -> list[int]:
+    """Of the gradients that this process holds."""
+    return [key for slot, key in loss.grads.items() if not bindings.tensors[slot].is_meta]
+
+
+def attach(loss: HeldLoss, bindings: Bindings, run_again: RunAgain | None, cluster: Cluster) -> None:
     """Takes the gradients out of the stored values, and gives a history to those that have one in eager."""
     stored, leaves = bindings.stored, [bindings.tensors[slot] for slot in loss.grads]
-    held = _Held(unshared([stored.pop(key) for key in loss.grads.values()]), bindings.loss_scale, run_again)
+    grads = unshared([stored.pop(key) for key in own_keys(loss, bindings)])
+    held = _Held(grads, bindings.loss_scale, run_again, cluster, leaves)
     thawed = [each for each in leaves if not each.requires_grad]  # The step has turned it on.
     try:
         with torch.enable_grad():
             for leaf in thawed:
                 leaf.requires_grad_()
-            value: Any = _Loss.apply(stored[min(loss.keys)].clone, held, *leaves)  # type: ignore[no-untyped-call]
-            stored.update(dict.fromkeys(loss.keys, value))
             anchor = torch.empty(0, device="cpu", requires_grad=True)
+            inputs = leaves if cluster.rank is None else [anchor]
+            value: Any = _Loss.apply(stored[min(loss.keys)].clone, held, *inputs)  # type: ignore[no-untyped-call]
+            stored.update(dict.fromkeys(loss.keys, value))
             for key in loss.others:
                 stored[key] = _NotTheLoss.apply(stored[key].detach, loss.source, anchor)  # type: ignore[no-untyped-call]
     finally:

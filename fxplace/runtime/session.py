@@ -33,6 +33,8 @@ class Session:
         self.number = enrol(self)
         self.workers = Workers()
         self.lock = threading.RLock()
+        self.has_trainer = False
+        """Whether an adapter sees to the clip and the overflow check, as a returned loss needs across ranks."""
         self.loss_scale = 1.0
         """What the last `backward()` brought to a loss whose gradients depend on that. The next is likely the same."""
         # Ranks cannot start a call again alone, so for them the plan's headroom must do.

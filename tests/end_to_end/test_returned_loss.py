@@ -170,8 +170,6 @@ def test_what_cannot_wait_for_the_callers_backward_is_refused():
 
     with pytest.raises(fxplace.CaptureError, match="keeps or shows a gradient"):
         compiled(watching)(x)
-    with pytest.raises(fxplace.CaptureError, match="compile the whole step"):
-        compiled(lambda x: model(x).sum(), devices=["rank:0/cpu", "rank:1/cpu"]).plan(x)
     loss = compiled(lambda x, y: hooked(model, x, y))(x, y)
     y.add_(0)
     with pytest.raises(fxplace.FxplaceError, match="`y` was changed in place"):

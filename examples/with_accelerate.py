@@ -2,12 +2,11 @@
 
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
 from hardware import DEVICES
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import fxplace
+from fxplace.trainers.accelerate import Accelerator  # Changed.
 
 accelerator = Accelerator(gradient_accumulation_steps=2, device_placement=False)  # Changed: fxplace places.
 points = torch.randn(512, 32)
@@ -18,7 +17,7 @@ scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)
 model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
 
 
-@fxplace.compile(devices=DEVICES)  # Added.
+@accelerator.compile(devices=DEVICES)  # Added.
 def compute_loss(x, y):
     return F.cross_entropy(model(x), y)
 

@@ -8,7 +8,7 @@ from hardware import DEVICES
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import fxplace
+from fxplace.trainers.lightning import Strategy  # Added.
 
 
 class Classifier(lightning.LightningModule):
@@ -20,7 +20,6 @@ class Classifier(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=1e-2)
 
-    @fxplace.compile(devices=DEVICES)  # Added.
     def training_step(self, batch, batch_idx):
         x, y = batch
         loss = F.cross_entropy(scores := self.net(x), y)
@@ -34,7 +33,7 @@ class Classifier(lightning.LightningModule):
 
 points, losses = torch.randn(512, 32), []
 trainer = lightning.Trainer(
-    accelerator="cpu",  # Changed. Lightning leaves the model and the batches on the host, and fxplace takes them.
+    strategy=Strategy(devices=DEVICES),  # Added.
     max_epochs=3,
     gradient_clip_val=1.0,
     logger=False,

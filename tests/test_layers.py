@@ -17,7 +17,7 @@ LAYERS = [
     {"driver"},
     {"cost_model"},
     {"step"},
-    {"compare"},
+    {"compare", "trainers"},
     {"__init__"},
     {"__main__"},
 ]

@@ -147,6 +147,11 @@ def _read_in_every_way(folder):
         placed.optimizer.state.clear()
     dist.barrier()
     if dist.get_rank() == 0:
+        if "cuda" in R0:
+            torch.cuda.reset_peak_memory_stats(0)
+            before = torch.cuda.memory_allocated(0)
+            torch.save([placed.model.state_dict(), placed.optimizer.state_dict()], io.BytesIO())
+            assert torch.cuda.max_memory_allocated(0) == before, "a save takes no room"
         assert_same(on_host(whole), on_host(get_optimizer_state_dict(eager.model, eager.optimizer, options=WHOLE)))
         for name, read in READS.items():
             seen = [on_host(read(world, folder / f"{name} {world is eager}")) for world in (placed, eager)]

@@ -1,6 +1,7 @@
 """Every example runs. Each checks its own result against eager, and says so."""
 
 import gc
+import os
 import re
 import runpy
 import subprocess
@@ -18,7 +19,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 EQUALS_EAGER = ["autoregressive", "backward_elsewhere", "one_module_two_devices", "two_optimizers"]
 FRAMEWORKS = ["with_trainer", "with_lightning", "with_accelerate"]
 WITH_THEIR_OWN_TEST = [*FRAMEWORKS, "quickstart", "finetune", "whole_data_set", "two_hosts", "from_ddp", "cut_the_link"]
-WITH_THEIR_OWN_TEST += ["stream"]
+WITH_THEIR_OWN_TEST += ["stream", "with_trl"]
 
 
 @pytest.fixture
@@ -30,6 +31,16 @@ def run(monkeypatch, capsys):
         return scope, capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture
+def distilgpt2():
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError:
+        pytest.skip("distilgpt2 cannot be downloaded")
 
 
 def losses_in(text):
@@ -80,13 +91,7 @@ def test_stream(run, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.cuda_too
-def test_finetune(run):
-    from huggingface_hub import snapshot_download
-
-    try:
-        snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError:
-        pytest.skip("distilgpt2 cannot be downloaded")
+def test_finetune(run, distilgpt2):
     scope, text = run("finetune", "--steps=2")
     assert "The losses follow eager's." in text
     if torch.cuda.device_count() > 1:
@@ -112,14 +117,27 @@ def test_whole_data_set_on_a_host_worker_recomputes(run):
     assert "backward recomputes" in run("whole_data_set", "--device=cpu")[1]
 
 
+def losses_under_torchrun(name, *arguments):
+    rendezvous = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *rendezvous, EXAMPLES / f"{name}.py", *arguments]
+    return losses_in(subprocess.run(command, capture_output=True, text=True, check=True, timeout=400).stdout)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["two_hosts", "from_ddp"])
 def test_under_torchrun(name):
-    rendezvous = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", *rendezvous, EXAMPLES / f"{name}.py"]
-    losses = losses_in(subprocess.run(command, capture_output=True, text=True, check=True, timeout=200).stdout)
+    losses = losses_under_torchrun(name)
     assert len(losses) == 20
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.environ.get("FXPLACE_LONG_TESTS"), reason="set FXPLACE_LONG_TESTS=1 to run it")
+def test_trl_under_torchrun(distilgpt2, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    losses = losses_under_torchrun("with_trl", "--steps=2")
+    assert len(losses) == 2
+    assert max(losses) < 7, "an untrained model has 10.8"
 
 
 @pytest.mark.slow

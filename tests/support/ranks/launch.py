@@ -20,12 +20,11 @@ import torch.distributed as dist
 from tests.support import null_gpu
 
 LOOPBACK = "127.0.0.1"
-_DEADLINE = 90
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.ranks.preload"])
 
 
-def launch(size, function, *args, lost=(), **kwargs):
+def launch(size, function, *args, lost=(), deadline=90, **kwargs):
     """What `function(*args, **kwargs)` returns on each rank. The ranks in `lost` are not expected to return.
 
     Rank 0 hosts the store, and each rank exits as soon as it is done, as under the plainest launcher.
@@ -36,13 +35,13 @@ def launch(size, function, *args, lost=(), **kwargs):
         with socket.create_server((LOOPBACK, 0)) as listener:
             for rank in range(size):
                 receiver, sender = _context.Pipe(duplex=False)
-                settings = (rank, size, listener.getsockname()[1], listener if rank == 0 else None)
+                settings = (deadline, rank, size, listener.getsockname()[1], listener if rank == 0 else None)
                 process = _context.Process(target=_serve, args=(job, sender, *settings), daemon=True)
                 process.start()
                 processes.append(process)
                 sender.close()
                 pipes[receiver] = rank
-        return _collect(pipes, processes, lost)
+        return _collect(pipes, processes, lost, time.monotonic() + deadline)
     finally:
         for process in processes:
             process.kill()
@@ -58,10 +57,9 @@ def _without_races(set_up, job):
     return result
 
 
-def _collect(pipes, processes, lost):
+def _collect(pipes, processes, lost, deadline):
     results, failures = [None] * len(processes), []
     awaited = {pipe: rank for pipe, rank in pipes.items() if rank not in lost}
-    deadline = time.monotonic() + _DEADLINE
     while awaited and (ready := wait(awaited, deadline - time.monotonic())):
         for pipe in ready:
             rank = awaited.pop(pipe)
@@ -81,14 +79,14 @@ def _collect(pipes, processes, lost):
     return results
 
 
-def _serve(job, pipe, rank, size, port, listener):
-    faulthandler.dump_traceback_later(_DEADLINE - 1, exit=True)  # Even if the test runner is killed.
+def _serve(job, pipe, deadline, rank, size, port, listener):
+    faulthandler.dump_traceback_later(deadline - 1, exit=True)  # Even if the test runner is killed.
     os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     gc.freeze()  # A collection would copy every page that is shared with the server.
     torch.manual_seed(0)
     warnings.filterwarnings("error", message=".*meta parameter.*")
     try:
-        patience = timedelta(seconds=_DEADLINE)
+        patience = timedelta(seconds=deadline)
         descriptor = listener and listener.detach()
         store = dist.TCPStore(LOOPBACK, port, size, rank == 0, patience, master_listen_fd=descriptor)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)

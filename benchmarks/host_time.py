@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from rounds import as_text, interleave, speedup
 from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
 from workloads import Workload
 
 import fxplace
@@ -28,7 +29,30 @@ def bound(settings=None, dropout=0.0):
     return functools.partial(step, workload.x, workload.y)
 
 
+def llama(settings=None):
+    """Its step is nearly all Python, which runs on every call."""
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    model, tokens = (
+        LlamaForCausalLM(LlamaConfig(num_hidden_layers=16, **sizes)).cuda(),
+        torch.zeros(2, 16).long().cuda(),
+    )
+    optimizer = torch.optim.AdamW(model.train().parameters())
+
+    def step(tokens):
+        optimizer.zero_grad()
+        outputs = model(tokens, labels=tokens)
+        outputs.loss.backward()
+        optimizer.step()
+        return outputs.loss
+
+    costs = fxplace.CostModel.preset("h100-nvlink")
+    return functools.partial(fxplace.compile(step, cost_model=costs, **settings) if settings else step, tokens)
+
+
 def main():
+    times = interleave({"eager": llama(), "placed": llama({"devices": ["cuda:0"], "microbatches": 1})}, rounds=15)
+    print(f"A 16-layer Llama takes {1000 * min(times['eager']):.1f} ms in eager")
+    print(f"  one GPU, one micro-batch: {as_text(speedup(times['eager'], over=times['placed']))} of eager's time")
     for dropout in (0.0, 0.1):
         works = {name: bound(settings, dropout) for name, settings in {"eager": None, **CASES}.items()}
         times = interleave(works, rounds=15)

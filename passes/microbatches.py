@@ -9,7 +9,6 @@ from torch import fx
 
 from fxplace.core import ir
 from fxplace.core.ir import PARTIAL, Layout, Split
-from fxplace.core.script import stored_keys
 from fxplace.core.sizes import Dim, exact_quotient, memory_order, shape_of, strides_of
 from fxplace.errors import PlacementError
 from fxplace.passes.costing import tensor_bytes
@@ -139,7 +138,7 @@ def batch_size(graph: fx.Graph, context: Context) -> Dim:
 def _own_rows(graph: fx.Graph, context: Context) -> dict[fx.Node, Split | None]:
     """The stores that may give each rank its own rows: the results, and writes to the batch."""
     script, batch = context.script, context.batch_size
-    results = set(stored_keys(script.result))
+    results = script.results.union(each.key for each in script.answers)
     stores: dict[fx.Node, Split | None] = {}
     for node in graph.find_nodes(op="call_function", target=ir.store):
         slot, shape = context.slot_of(node), shape_of(node.meta["val"])

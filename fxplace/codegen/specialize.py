@@ -16,6 +16,7 @@ from fxplace.codegen.host import buffers as buffers
 from fxplace.codegen.rng import RandomOp
 from fxplace.codegen.tile_loop import Ends, TileLoop, in_order
 from fxplace.core import ir
+from fxplace.core.kernel_flags import UnderFlags
 from fxplace.core.sizes import (
     ROWS,
     START,
@@ -101,6 +102,7 @@ class Specialization:
     def call(self, like: fx.Node, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> fx.Node:
         """Insert a call whose result has the form of `like`, which is a node of the plan or of this graph."""
         args, kwargs = fx.node.map_aggregate((args, kwargs), self._with_size_worked_out)
+        op = UnderFlags(op, like.meta["flags"]) if "flags" in like.meta else op
         node = self.graph.create_node("call_function", op, args, kwargs, name="value")
         node.meta = self._described(like)
         return node
@@ -277,7 +279,7 @@ class Specialization:
         """Whether this matmul goes straight into its running sum, which saves a pass over both."""
         if node.target is not aten.mm.default or self.variant.device.type not in ("cpu", "cuda"):
             return False
-        if self.variant.is_first or len(node.users) != 1:
+        if self.variant.is_first or len(node.users) != 1 or "flags" in node.meta:
             return False
         (user,) = node.users
         return user.target in (ir.accumulate, ir.sum_tiles) and user.meta["val"].dtype == node.meta["val"].dtype

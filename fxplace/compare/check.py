@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from fxplace.compare.side_by_side import SideBySide
 from fxplace.config.devices import DeviceLike
-from fxplace.core import containers, ir
+from fxplace.core import containers, ir, torch_compat
 from fxplace.core.script import Bindings
 from fxplace.errors import FxplaceError, MismatchError
 from fxplace.planning.compiled_plan import CompiledPlan
@@ -82,6 +82,7 @@ class Check:
                         "For the check, pass them in as an argument."
                     )
                 sides.watch(compiled_plan, bindings)
+                bindings.before_update = self._record_grads
                 dtypes = {
                     tensor.dtype
                     for node in ir.values(compiled_plan.graph)
@@ -201,7 +202,8 @@ def _before_each_step(
 
     @functools.wraps(step)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        look(optimizer)
+        if not torch_compat.is_tracing():
+            look(optimizer)
         return step(*args, **kwargs)
 
     return mock.patch.object(optimizer, "step", watched)

@@ -25,7 +25,7 @@ class SideBySide:
         self._step = step
         self._dispatcher = step._dispatcher
         self.options = self._dispatcher.options
-        self.snapshot = Snapshot()
+        self.snapshot = Snapshot(self._dispatcher.modules)
         self.compiled_plan: CompiledPlan | None = None
         with self._dispatcher.planning():  # Which rank this is shows only once the ranks have connected.
             self.own_devices = list(filter(self._dispatcher.session.owns, self.options.devices))

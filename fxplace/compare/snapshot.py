@@ -1,19 +1,17 @@
 """A copy of everything that a step can change, from which it can be put back."""
 
-import copy
 import functools
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fxplace.core import containers, torch_compat
+from fxplace.core import torch_compat
 from fxplace.core.homes import home_of, set_home, trainers_of
 from fxplace.core.script import Bindings, Script
 from fxplace.runtime import state
+from fxplace.runtime.python_state import PythonState
 
 
 class _Saved(NamedTuple):
@@ -35,19 +33,15 @@ class _OnHost(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self) -> None:
+    def __init__(self, modules: Callable[[], Sequence[nn.Module]]) -> None:
+        """`modules` gives those that the step has met."""
         self.optimizers: dict[torch.optim.Optimizer, None] = {}
+        self._modules = modules
+        self._python = PythonState()
         self._tensors: dict[int, _Saved] = {}
-        self._restorers: list[Callable[[], None]] = [functools.partial(torch.set_rng_state, torch.get_rng_state())]
-        self._variables: list[Callable[[], Any]] = []
-        self._owners: set[int] = set()
+        self._restorers: list[Callable[[], object]] = []
+        self._scalers: set[torch.amp.GradScaler] = set()
         self._scripts: list[Script] = []
-        self._restorers += [
-            functools.partial(random.setstate, random.getstate()),
-            functools.partial(np.random.set_state, np.random.get_state()),
-        ]
-        if torch.cuda.is_initialized():
-            self._restorers.append(functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
 
     def include(self, script: Script, bindings: Bindings) -> None:
         """Add what this plan touches. What the snapshot already has keeps its earlier value."""
@@ -62,30 +56,14 @@ class Snapshot:
                     slot.name, tensor, _on_host(tensor), grad, tensor.device, home, trainers_of(tensor), slot.has_home
                 )
                 self._tensors[id(tensor)] = saved
-        for assignment in (each for commit in script.commits for each in commit.assignments):
-            self._restorers.append(functools.partial(assignment.put, bindings, assignment.get(bindings)))
-            self._variables.append(functools.partial(assignment.get, bindings))
-        for sequence in (each.evaluate(bindings) for commit in script.commits for each in commit.appended):
-            self._restorers.append(functools.partial(containers.refill, sequence, containers.children(sequence)))
         for call in script.calls:
-            for owner in (call.owner, call.optimizer, getattr(call.owner, "optimizer", None)):
-                self._include_owner(owner)
-
-    def _include_owner(self, owner: Any) -> None:
-        if owner is None or id(owner) in self._owners:
-            return
-        self._owners.add(id(owner))
-        if isinstance(owner, torch.optim.Optimizer):
-            self.optimizers[owner] = None
-            self._restorers.append(_optimizer_restorer(owner))
-            return
-        attributes = {name: _shallow_copy(value) for name, value in vars(owner).items()}
-        self._restorers.append(
-            lambda: vars(owner).update({key: _shallow_copy(each) for key, each in attributes.items()})
-        )
-        for inner in (each for value in attributes.values() if isinstance(value, list) for each in value):
-            if isinstance(inner, torch.optim.lr_scheduler.LRScheduler):
-                self._include_owner(inner)
+            if call.optimizer is not None and call.optimizer not in self.optimizers:
+                self.optimizers[call.optimizer] = None
+                self._restorers.append(_optimizer_restorer(call.optimizer))
+            if call.scaler is not None and call.scaler not in self._scalers:
+                self._scalers.add(call.scaler)
+                tensors = (each for each in vars(call.scaler).values() if isinstance(each, Tensor))
+                self._restorers += [functools.partial(each.copy_, each.clone()) for each in tensors]
 
     def restore(self) -> None:
         with torch.no_grad():
@@ -99,12 +77,22 @@ class Snapshot:
                 set_home(saved.tensor, saved.home, saved.trainers)
         for restore in reversed(self._restorers):
             restore()
+        self._python.restore(self._modules())
 
     def move_to(self, device: torch.device | None) -> None:
         """Bring everything to one device for an eager run. With None, take back what no plan will move."""
         for saved in self._tensors.values():
             if device is not None or not saved.has_home:
                 state.move(saved.tensor, device or saved.device)
+        for _, buffer in self._new_buffers() if device else ():
+            state.move(buffer, device)  # type: ignore[arg-type]
+
+    def _new_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Those that the step has put in the place of others."""
+        for number, module in enumerate(self._modules() if any(each.rebound for each in self._scripts) else ()):
+            for name, buffer in module.named_buffers(f"module {number}, a {type(module).__name__}", recurse=False):
+                if id(buffer) not in self._tensors and not buffer.is_meta:
+                    yield name, buffer
 
     def name_of(self, tensor: Tensor) -> str:
         return self._tensors[id(tensor)].name if id(tensor) in self._tensors else "a parameter"
@@ -119,16 +107,11 @@ class Snapshot:
         for number, optimizer in enumerate(self.optimizers):
             for saved in tensors:
                 yield f"the state of optimizer {number} for {saved.name}", optimizer.state.get(saved.tensor)
-        for number, read in enumerate(self._variables):
-            yield f"variable {number} that the step sets", read()
+        yield from self._new_buffers()
 
 
 def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
-
-
-def _shallow_copy(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else copy.copy(value) if isinstance(value, list | dict) else value
 
 
 def _optimizer_restorer(optimizer: torch.optim.Optimizer) -> Callable[[], None]:

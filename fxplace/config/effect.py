@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 listener: contextvars.ContextVar[Callable[..., None] | None] = contextvars.ContextVar("fxplace_effects", default=None)
-"""Set while a step is captured."""
+"""Set while a step runs."""
 
 
 def effect(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
-    """Call `fn(*args, **kwargs)` on every call of the step, at the next commit, with real values.
+    """Call `fn(*args, **kwargs)` now, with real and detached copies of the tensors that the step has yet to compute.
 
-    Outside a compiled step it is called at once. Its result is dropped.
+    Its result is dropped. `step.plan` leaves it out.
     """
     if (record := listener.get()) is None:
         fn(*args, **kwargs)

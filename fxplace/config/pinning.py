@@ -8,7 +8,7 @@ from fxplace.config.devices import DeviceLike
 
 PinListener = Callable[[object], contextlib.AbstractContextManager[None]]
 listener: contextvars.ContextVar[PinListener | None] = contextvars.ContextVar("fxplace_pin_listener", default=None)
-"""Set while a step is captured."""
+"""Set while a step runs."""
 
 
 @contextlib.contextmanager

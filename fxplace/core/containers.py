@@ -7,13 +7,14 @@ import enum
 import functools
 import inspect
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 Children = list[tuple[Any, Any]]
 _ACTORS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+_SCALARS = {int, float, str, bool, type(None)}
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial)
 
 
@@ -42,8 +43,28 @@ def is_container(value: object) -> bool:
     return is_record or is_batch or any(isinstance(child, torch.Tensor) for child in held)
 
 
-def is_immutable(container: object) -> bool:
-    return isinstance(container, tuple | frozenset | functools.partial)
+def tensors_in(value: Any, path: str, seen: set[int] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each once, with the way to it."""
+    seen = set() if seen is None else seen
+    if type(value) in _SCALARS or id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif is_container(value):
+        for key, child in children(value):
+            yield from () if type(child) in _SCALARS else tensors_in(child, child_path(path, key), seen)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """A container in which nothing changes is not copied."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if not is_container(value):
+        return value
+    items = children(value)
+    changed = [(key, map_tensors(function, child)) for key, child in items]
+    return value if same_children(items, changed) else builder(value)(changed)
 
 
 def has_identity(key: object) -> bool:
@@ -132,23 +153,6 @@ def put_child(container: Any, key: Any, child: Any) -> None:
         object.__setattr__(container, key.name, child)
     else:
         vars(container)[key.name] = child
-
-
-def changed_children(container: Any, old: Children, new: Children) -> Children | None:
-    """Those of `new` that `put_child` must put to get there from `old`. None if that cannot do it."""
-    is_keyed = not isinstance(container, list | set | collections.deque)
-    if not is_keyed or len(new) < len(old) or not same_keys(old, new[: len(old)]):
-        return None
-    return [item for item, before in zip(new, old, strict=False) if item[1] is not before[1]] + new[len(old) :]
-
-
-def change(container: Any, old: Children, new: Children) -> None:
-    """Touches only what differs, so that it does not undo what another thread has just written."""
-    if (changed := changed_children(container, old, new)) is not None:
-        for key, child in changed:
-            put_child(container, key, child)
-    elif not same_children(old, new):
-        refill(container, new)
 
 
 def child_path(path: str, key: object) -> str:

@@ -4,10 +4,12 @@ import contextlib
 import copy
 import functools
 import importlib
+import logging
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
 import torch
@@ -18,6 +20,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.effects import with_effects
 from torch._library.utils import Kernel
 from torch._ops import OpOverload
+from torch._prims_common import make_contiguous_strides_for as contiguous_strides
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
@@ -32,9 +35,11 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils._device import _device_constructors as factory_functions
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
+
+from fxplace.config import pinning
 
 __all__ = [
     "FakeTensor",
@@ -46,9 +51,12 @@ __all__ = [
     "SymNode",
     "TorchDispatchMode",
     "add_each_",
+    "contiguous_strides",
     "current_autograd_node",
+    "enable_python_dispatcher",
     "factory_functions",
     "make_fx",
+    "tree_flatten",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
@@ -129,7 +137,11 @@ TRACE_ONLY_ERRORS = (
 
 
 def is_tracing() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    """Or recording."""
+    return (
+        pinning.listener.get() is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    )
 
 
 @contextlib.contextmanager
@@ -163,8 +175,22 @@ def set_arguments(node: fx.Node, args: Any, kwargs: Any) -> None:
     node._update_args_kwargs(args, kwargs)
 
 
-def assert_in_graph(holds: Tensor, message: str) -> None:
-    torch._assert_async(holds, message)
+@contextlib.contextmanager
+def quiet_fake_kernels() -> Iterator[None]:
+    """One that fails logs its error before it raises it."""
+    log = logging.getLogger(FakeTensor.__module__)
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
+def op_that_raised(error: BaseException) -> OpOverload | None:
+    frames = [
+        frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code is OpOverload.__call__.__code__
+    ]
+    return frames[0].f_locals["self"] if frames else None
 
 
 def is_from_fake_kernel(error: BaseException) -> bool:
@@ -202,14 +228,261 @@ def without_generated_code() -> contextlib.AbstractContextManager[Any]:
     return _use_lazy_graph_module(True)
 
 
+def stops_recomputation(error: BaseException) -> bool:
+    """A checkpoint raises it once it has all that backward needs."""
+    return isinstance(error, importlib.import_module("torch.utils.checkpoint")._StopRecomputationError)
+
+
+# Recording
+
+OPS = (OpOverload, torch._ops.OpOverloadPacket)
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+CHECKPOINT = (importlib.import_module("torch.utils.checkpoint"), "_checkpoint_without_reentrant_generator")
+_PROFILER_OPS = (torch.ops.profiler._record_function_enter_new, torch.ops.profiler._record_function_exit)
+BOOKKEEPING = (
+    *(torch._C._nn._parse_to, torch._has_compatible_shallow_copy_type, Tensor._is_view, *_PROFILER_OPS),
+    *(getattr(packet, name) for packet in _PROFILER_OPS for name in packet.overloads()),
+)
+"""A function mode is told of these, and they compute nothing."""
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_transforming = torch._C._are_functorch_transforms_active
+is_deterministic = torch._C._get_deterministic_algorithms
+_top_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_AUTOCAST_TYPES = ("cuda", "xpu", "mps", "privateuseone", "cpu")
+
+
+def hollow_tensor(
+    kind: type, shape: torch.Size, strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Any:
+    """With no memory. Asking for its address raises, where it would give 0."""
+    tensor: Tensor = Tensor._make_wrapper_subclass(kind, shape, strides, None, None, dtype, torch.strided, device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    torch._C._swap_tensor_impl(first, second)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def collectives() -> list[Any]:
+    names = "all_reduce all_gather all_gather_into_tensor broadcast reduce reduce_scatter_tensor all_to_all_single"
+    return [getattr(torch.distributed, name) for name in names.split()] if torch.distributed.is_available() else []
+
+
+@contextlib.contextmanager
+def innermost_modes(function_mode: Any, dispatch_mode: Any) -> Iterator[None]:
+    """Unlike the modes' own `with`, it copes with a Ctrl-C that has left the stack of function modes uneven."""
+    outer = torch.overrides._get_current_function_mode_stack()
+    try:
+        with dispatch_mode:
+            torch._C._push_on_torch_function_stack(function_mode)
+            try:
+                yield
+            finally:
+                if dispatch_mode not in _dispatch_modes():
+                    torch._C._push_on_torch_dispatch_stack(dispatch_mode)
+    finally:
+        kept = [each for each in _pop_function_modes() if each is not function_mode]
+        _push_function_modes(kept if len(kept) >= len(outer) else outer)
+
+
+def _dispatch_modes() -> list[Any]:
+    return [torch._C._get_dispatch_stack_at(at) for at in range(torch._C._len_torch_dispatch_stack())]
+
+
+def _pop_function_modes() -> list[Any]:
+    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+
+
+def _push_function_modes(modes: list[Any]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+class without_function_modes:
+    def __enter__(self) -> None:
+        self._modes = _pop_function_modes()
+
+    def __exit__(self, *_: object) -> None:
+        _push_function_modes(self._modes)
+
+
+@contextlib.contextmanager
+def without_modes(dispatch_mode: Any) -> Iterator[None]:
+    """Turns off all function modes, and that dispatch mode with those inside it."""
+    stack = _dispatch_modes()
+    inner = stack[stack.index(dispatch_mode) :] if dispatch_mode in stack else []
+    for _ in inner:
+        torch._C._pop_torch_dispatch_stack(None)
+    try:
+        with without_function_modes():
+            yield
+    finally:
+        for mode in inner:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def has_autocast_or_hooks() -> bool:
+    return is_any_autocast_enabled() or _top_saved_tensor_hooks(True) is not None
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """That of this type of device, else that of any other."""
+    kinds = (device_type, *_AUTOCAST_TYPES) if is_any_autocast_enabled() else ()
+    return next((torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)), None)
+
+
+@contextlib.contextmanager
+def autocast_as(device_type: str, dtype: torch.dtype | None) -> Iterator[None]:
+    """Turns it on for this type of device alone, or off for all. The casts of weights that it has cached stay."""
+    before = [(kind, torch.is_autocast_enabled(kind)) for kind in _AUTOCAST_TYPES]
+    old_dtype = torch.get_autocast_dtype(device_type) if dtype else None
+    try:
+        for kind, _ in before:
+            torch.set_autocast_enabled(kind, False)
+        if dtype:
+            torch.set_autocast_dtype(device_type, dtype)
+            torch.set_autocast_enabled(device_type, True)
+        yield
+    finally:
+        for kind, was_enabled in before:
+            torch.set_autocast_enabled(kind, was_enabled)
+        if old_dtype:
+            torch.set_autocast_dtype(device_type, old_dtype)
+
+
+@contextlib.contextmanager
+def plain_autograd() -> Iterator[None]:
+    """Grad is on, and inference mode, autocast and saved-tensor hooks are off."""
+    hooks = []
+    while pair := _top_saved_tensor_hooks(True):
+        hooks.append(pair)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        with (
+            torch.inference_mode(False),
+            autocast_as("cpu", None) if is_any_autocast_enabled() else contextlib.nullcontext(),
+        ):
+            yield
+    finally:
+        for pair in reversed(hooks):
+            torch._C._autograd._push_saved_tensors_default_hooks(*pair)
+
+
+def wrap_custom_functions(wrap: Callable[[Any], Any]) -> None:
+    """`Function.apply` ends there through `super()`, so an alias that was bound earlier does too."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+    base.apply = classmethod(wrap(lambda kind, *args, **kwargs: super(base, kind).apply(*args, **kwargs)))
+
+
+def wrap_optimizer_steps(wrap: Callable[[Any], Any]) -> None:
+    """Goes between each class's `step` and the hooks that torch runs around it, where no alias can bypass it."""
+    base: Any = torch.optim.Optimizer
+    add_hooks, kinds = base.profile_hook_step, [base]
+    base.profile_hook_step = staticmethod(lambda step: add_hooks(wrap(step)))
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    for hooked in {vars(kind)["step"] for kind in kinds if getattr(vars(kind).get("step"), "hooked", False)}:
+        for name, cell in zip(hooked.__code__.co_freevars, hooked.__closure__, strict=True):
+            if name == "func":
+                cell.cell_contents = wrap(cell.cell_contents)
+
+
+def current_stream_key() -> Any:
+    return torch._C._cuda_getCurrentStream(-1)
+
+
+def stream_with_key(key: Any) -> torch.cuda.Stream:
+    return torch.cuda.Stream(stream_id=key[0], device_index=key[1], device_type=key[2])
+
+
+def _flag(getter: str, setter: str, *which: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    return functools.partial(getattr(torch._C, getter), *which), functools.partial(getattr(torch._C, setter), *which)
+
+
+_PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "matmul"))
+_SWITCHES = ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")
+KERNEL_FLAGS = (
+    *(_flag("_get_fp32_precision_getter", "_set_fp32_precision_setter", *which) for which in _PRECISIONS),
+    *(_flag(f"_get_{name}", f"_set_{name}") for name in _SWITCHES),
+    *(
+        _flag(f"_get_{name}_sdp_enabled", f"_set_sdp_use_{name}")
+        for name in ("flash", "mem_efficient", "cudnn", "math")
+    ),
+    *(
+        (getattr(torch._C, f"_get_{name}"), lambda pair, name=name: getattr(torch._C, f"_set_{name}")(*pair))
+        for name in (f"cublas_allow_{each}_reduced_precision_reduction" for each in ("fp16", "bf16"))
+    ),
+    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+)
+"""How to read and to set each."""
+
+
+@contextlib.contextmanager
+def older_tf32_flags_as(flags: Sequence[Any]) -> Iterator[None]:
+    """torch raises where its two ways to allow TF32 disagree. Setting the older one sets the newer ones too."""
+    newer = [(put, read()) for read, put in KERNEL_FLAGS[: len(_PRECISIONS)]]
+    matmul, cudnn = "highest", True
+    with contextlib.suppress(RuntimeError):
+        matmul = torch.get_float32_matmul_precision()
+    with contextlib.suppress(RuntimeError):
+        cudnn = torch._C._get_cudnn_allow_tf32()
+    try:
+        torch.set_float32_matmul_precision(
+            "medium" if flags[3] == "bf16" else "high" if flags[0] == "tf32" else "highest"
+        )
+        torch._C._set_cudnn_allow_tf32(flags[1] == "tf32")
+        for (put, _), value in zip(newer, flags, strict=False):
+            put(value)
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmul)
+        torch._C._set_cudnn_allow_tf32(cudnn)
+        for put, value in newer:
+            put(value)
+
+
 # Symbolic sizes
 
 
 @contextlib.contextmanager
 def tracing_symbolic_sizes() -> Iterator[None]:
     """Without the Python dispatcher, some ops fix their sizes without a word."""
-    with enable_python_dispatcher(), treating_one_as_any_size():
-        yield
+    with contextlib.ExitStack() as stack:
+        for op, kernels in _kernels_as_for_fixed_sizes():
+            stack.enter_context(mock.patch.dict(op.py_kernels, kernels, clear=True))
+            stack.enter_context(mock.patch.dict(op._dispatch_cache, clear=True))
+        with enable_python_dispatcher(), treating_one_as_any_size():
+            yield
+
+
+def _kernels_as_for_fixed_sizes() -> Iterator[tuple[Any, dict[Any, Any]]]:
+    """The Python dispatcher's own give dropout other masks on the host, and take upsampling apart into slow gathers."""
+    aten, keys, decompositions = (
+        torch.ops.aten,
+        torch.DispatchKey,
+        importlib.import_module("torch._decomp.decompositions"),
+    )
+
+    def by_size(op: Any, input: Tensor, size: Any, *rest: Any) -> Any:
+        size = decompositions.upsample_compute_output_size(input.size(), size, rest[-1])
+        return op(input, size, *rest[:-1], *(rest[-1] or [None] * len(size)))
+
+    yield aten.dropout.default, {}
+    for name in ["linear1d", "bilinear2d", "bicubic2d", "trilinear3d", "nearest1d", "nearest2d", "nearest3d"]:
+        packet, backward = getattr(aten, f"upsample_{name}"), getattr(aten, f"upsample_{name}_backward").default
+        yield packet.default, {keys.Meta: lambda input, size, *_: _like(input, (*input.shape[:2], *size))}
+        yield packet.vec, {keys.CompositeImplicitAutograd: functools.partial(by_size, packet.default)}
+        yield backward, {keys.Meta: lambda grad, _, size, *__: _like(grad, size)}
+
+
+def _like(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+    memory_format = torch._prims_common.suggest_memory_format(tensor)
+    return torch.empty(shape, dtype=tensor.dtype, device=tensor.device, memory_format=memory_format)
 
 
 def treating_one_as_any_size() -> contextlib.AbstractContextManager[Any]:
@@ -224,9 +497,17 @@ def new_size(shape_env: Any, name: str, value: int) -> torch.SymInt:
     return size
 
 
-def assume(condition: torch.SymBool | bool) -> None:
-    """Tell the trace that a condition on data-dependent sizes holds."""
-    torch._check(condition)
+def new_large_size(shape_env: Any, name: str, value: int) -> torch.SymInt:
+    """The same, from 2 up."""
+    source = importlib.import_module("torch._dynamo.source").ConstantSource(name)
+    size: torch.SymInt = shape_env.create_symintnode(
+        shape_env.create_symbol(value, source, DimDynamic.DYNAMIC), hint=value
+    )
+    return size
+
+
+def deferred_assertions(shape_env: Any) -> list[Any]:
+    return [each.expr for group in shape_env.deferred_runtime_asserts.values() for each in group]
 
 
 def size_assumptions(shape_env: Any) -> list[tuple[Any, int | None]]:
@@ -256,11 +537,6 @@ def as_python(expression: Any) -> str:
 
 
 # Dynamo and Inductor
-
-DYNAMO_WRAPPERS = ("torch._compile", "torch._dynamo.eval_frame")
-"""The modules whose frames stand between a caller and a function that torch shields from Dynamo."""
-DYNAMO_MARKS = ("_dynamo_", "_has_dynamo_", "_specialize_on")
-"""How the attributes start that `torch.compile` and `mark_dynamic` leave on a tensor."""
 
 
 def allow_nested_compile() -> contextlib.AbstractContextManager[Any]:
@@ -310,7 +586,10 @@ def backward_retains_graph() -> bool:
 
 TensorBase = torch._C.TensorBase
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-WeakIdKeyDictionary = importlib.import_module("torch.utils.weak").WeakIdKeyDictionary
+
+
+def hook_tables(tensor: Tensor) -> tuple[Any, Any]:
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
 def without_subclasses() -> contextlib.AbstractContextManager[Any]:
@@ -376,9 +655,6 @@ def multiply_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
 
 MODULE_CALL = "_compiled_call_impl"
 """What calling a module calls, if it is set. Copies and pickles of the module leave it out."""
-MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-RNN_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
 BATCH_NORM = torch.nn.modules.batchnorm._BatchNorm
 PACK, PAD = torch._pack_padded_sequence, torch._pad_packed_sequence
 PACKED_FIELDS = (torch.nn.utils.rnn, "_packed_sequence_init_args")
@@ -389,8 +665,23 @@ def own_call(module: torch.nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
-def global_module_hooks() -> list[dict[int, Any]]:
-    return [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
+def own_parameters(module: torch.nn.Module) -> list[Tensor]:
+    """It may be one whose `__init__` has not run."""
+    table = vars(module).get("_parameters")
+    return [each for each in table.values() if each is not None] if isinstance(table, dict) else []
+
+
+def with_own_buffers(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a module's attributes, for `put_buffers`."""
+    buffers = attributes.get("_buffers")
+    return attributes | {"_buffers": dict(buffers) if isinstance(buffers, dict) else {}}
+
+
+def put_buffers(module: torch.nn.Module, attributes: dict[str, Any]) -> None:
+    if isinstance(module._buffers, dict):
+        for name in module._buffers.keys() - attributes["_buffers"].keys():
+            del module._buffers[name]
+        module._buffers.update(attributes["_buffers"])
 
 
 def state_dict_hooks(module: Any) -> list[Any]:
@@ -436,6 +727,17 @@ def has_step_hooks(optimizer: Any) -> bool:
     return any((*own, module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks))
 
 
+def has_plain_step(optimizer: Any) -> bool:
+    """Whether nothing but a scheduler has wrapped it."""
+    step = vars(optimizer).get("step")
+    return getattr(type(optimizer).step, "hooked", False) and (step is None or hasattr(step, "_wrapped_by_lr_sched"))
+
+
+def note_step_for_schedulers(optimizer: Any) -> None:
+    """They warn if they seem to come first."""
+    optimizer._opt_called = True
+
+
 def scaler_records(scaler: Any) -> dict[int, dict[str, Any]]:
     """What a `GradScaler` has noted about each optimizer since its last update."""
     records: dict[int, dict[str, Any]] = scaler._per_optimizer_states
@@ -453,11 +755,6 @@ def start_scaler(scaler: Any) -> None:
 
 
 # Devices and their libraries
-
-
-def default_device() -> torch.device:
-    """`torch.get_default_device` may make a tensor, which a trace would record."""
-    return importlib.import_module("torch.utils._device").CURRENT_DEVICE or torch.device("cpu")
 
 
 def default_generator(device: torch.device) -> torch.Generator:

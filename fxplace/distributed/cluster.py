@@ -43,7 +43,7 @@ from fxplace.runtime.commits.optimizers import local_only
 from fxplace.runtime.interrupts import HeldInterrupts
 from fxplace.runtime.state_placement import Move, StatePlacement
 
-_IS_NEW, _MUST_MERGE, _HAS_EFFECTS = 1, 2, 4
+_IS_NEW, _MUST_MERGE = 1, 2
 """What one rank may know alone, and all must act on."""
 
 
@@ -63,7 +63,6 @@ class RankCluster(Cluster):
         self._round: Round | None = None
         self._round_numbers = itertools.count()
         self._has_met = False
-        self._has_effects = False
         self._is_streaming = False
         self._may_have_updated = False
 
@@ -123,10 +122,8 @@ class RankCluster(Cluster):
         self._round.changes += 1
         self._round.is_changing = False
 
-    def run_effects(self, run: Callable[[], None]) -> None:
-        """They may read any state. No optimizer runs until they have succeeded on every rank."""
-        if not self._has_effects:
-            return
+    def run_effects(self, run: Callable[[], object]) -> None:
+        """They may read any state."""
         assert self._round is not None
         records = shared_state.members_of(round := self._round)
         # In a stream, workers are running: memory must not move under them.
@@ -146,8 +143,11 @@ class RankCluster(Cluster):
         assert self._round is not None
         shared_state.open_round(self._round, tensors)
 
-    def start_again(self) -> None:
+    @contextlib.contextmanager
+    def at_rest(self) -> Iterator[None]:
         self._peers.is_quiet = True
+        yield
+        self._peers.is_quiet = False
 
     def agree_on_call(self, script: Script, bindings: Bindings, graph: fx.Graph) -> None:
         if not self._has_met:
@@ -188,8 +188,8 @@ class RankCluster(Cluster):
         crossing = [move for move in moves if _changes_rank(move)]
         is_new = placement.is_first or not all(map(self._peers.is_connected, self._own_groups(placement.plan)))
         tensors = {bindings.tensors[slot]: script.slots[slot].name for slot in sorted(placement.plan.homes)}
-        merge, has_effects = Merge(self._peers, list(tensors)), any(commit.effects for commit in script.commits)
-        flags = _IS_NEW * is_new | _MUST_MERGE * merge.is_needed | _HAS_EFFECTS * has_effects
+        merge = Merge(self._peers, list(tensors))
+        flags = _IS_NEW * is_new | _MUST_MERGE * merge.is_needed
         own = [fingerprint ^ sizes ^ len(crossing) << 32, flags, seed]
         table = shared_search.meet(self._peers, own, placement.plan.strategy)
         for rank, theirs in enumerate(table):
@@ -203,7 +203,7 @@ class RankCluster(Cluster):
             self._unchecked = inputs.read(bindings, skipping=placement.homeless)
             self.barrier()  # Nothing moves for ranks that disagree.
         self._open_round(tensors, merge, flags)
-        self._has_effects, self._is_streaming = bool(flags & _HAS_EFFECTS), bool(placement.plan.options.staleness)
+        self._is_streaming = bool(placement.plan.options.staleness)
         if flags & _IS_NEW:
             self._connect_devices(placement.plan)
             for slot in placement.homeless:

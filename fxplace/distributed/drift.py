@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from fxplace.core.checksums import Checksums
-from fxplace.core.script import Bindings, Bound, Expression, Sample
+from fxplace.core.script import Bindings, Number
 from fxplace.distributed.agreement import describe_constants
 from fxplace.planning.compiled_plan import CompiledPlan
 
@@ -22,18 +22,9 @@ class Inputs:
             for index, slot in slots.items()
             if not slot.has_home and slot.batch_dim is None
         }
-        used = [
-            *(expression for expression, _ in script.numbers),
-            *(condition.expression for condition in script.conditions),
-            *(call.arguments for call in script.calls),
-        ]
-        leaves = dict.fromkeys(leaf for expression in used for leaf in expression.leaves())
-        self._numbers: dict[str, list[Expression]] = defaultdict(list)
-        for leaf in leaves:
-            if isinstance(leaf, Bound) and leaf.kind == "numbers":
-                self._numbers[f"`{script.number_names[leaf.index]}`"].append(leaf)
-            elif isinstance(leaf, Sample) and not leaf.commit:
-                self._numbers[f"`{leaf.label}`"].append(leaf)
+        self._numbers: dict[str, list[Number]] = defaultdict(list)
+        for number in script.numbers:
+            self._numbers[f"a number at {number.source}"].append(number)
         self._constants = describe_constants(plan)
         self._optimizers = list(dict.fromkeys(call.optimizer for call in script.calls if call.optimizer))
 
@@ -43,8 +34,8 @@ class Inputs:
         return Checksums(tensors | self._constants | dict(self._settings(bindings)))
 
     def _settings(self, bindings: Bindings) -> Iterator[tuple[str, Any]]:
-        for name, expressions in self._numbers.items():
-            values = [each.evaluate(bindings) for each in expressions]
+        for name, numbers in self._numbers.items():
+            values = [each.value(bindings) for each in numbers]
             yield name, values[0] if len(values) == 1 else values
         for number, optimizer in enumerate(self._optimizers):
             for position, group in enumerate(optimizer.param_groups):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from torch import fx
 
-from fxplace.capture.aliasing import refuse_shared_memory
-from fxplace.capture.trace import Capture, Request, capture
+from fxplace.capture.tracing.aliasing import refuse_shared_memory
+from fxplace.capture.tracing.trace import Capture, Request, capture
 from fxplace.config.devices import is_present
 from fxplace.config.options import Options
 from fxplace.core.homes import inherited_homes

@@ -4,16 +4,20 @@ import math
 import warnings
 from collections.abc import Mapping
 
+import torch
 from torch import fx
 
 from fxplace.config.units import format_bytes
-from fxplace.core import ir
+from fxplace.core import ir, torch_compat
+from fxplace.core.ops import traits
+from fxplace.core.ops.traits import Trait
 from fxplace.driver.trial import Trial
 from fxplace.passes.support.context import Context
 from fxplace.planning.compiled_plan import CompiledPlan, Join
 from fxplace.planning.headroom import budget_for
 
 _POORLY_SPLIT = 0.5
+_MOST_SUSPECTS = 3
 
 
 def find_joins(graph: fx.Graph, context: Context) -> list[Join]:
@@ -97,3 +101,13 @@ def explain_shortfall(leanest: Trial, budgets: Mapping[str, int]) -> str:
         f"A budget of memory={max(peaks[name] for name in overfull)} would do. Or add devices, allow `offload` and "
         '`recompute`, or list "cpu", so that weights can live there.'
     )
+
+
+def note_source(error: BaseException, graph: fx.Graph) -> None:
+    """An op fails on its values long after the line that called it, which is in no traceback."""
+    if isinstance(error, RuntimeError | IndexError) and not isinstance(error, torch.OutOfMemoryError):
+        op, fallible = torch_compat.op_that_raised(error), Trait.MAY_FAIL | Trait.MAY_FAIL_ON_INTEGERS
+        forward = (node for node in ir.values(graph) if node.meta["phase"] == "forward")
+        suspects = (node for node in forward if (node.target is op if op else traits.has(node.target, fallible)))
+        if lines := list(dict.fromkeys(node.meta["source"] for node in suspects)):
+            error.add_note(f"It comes from {' or '.join(lines[:_MOST_SUSPECTS])}.")

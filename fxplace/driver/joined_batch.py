@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxplace.capture.tensors.fake_inputs import hooks_of
-from fxplace.capture.trace import Capture
+from fxplace.capture.calls.outcomes import Layout
+from fxplace.capture.tracing.guards import Given
+from fxplace.capture.tracing.trace import Capture
 from fxplace.config.options import Options
 from fxplace.core import containers, torch_compat
-from fxplace.core.script import Bindings, OfSizes, Shards
+from fxplace.core.script import Bindings, Shards
 from fxplace.driver.own_rows import OwnRows
 from fxplace.errors import FxplaceError, PeerError, PlacementError
 from fxplace.runtime.cluster import Cluster
@@ -31,8 +32,50 @@ class JoinedBatch:
             _stand_in(part.tensor, [max(sizes) for sizes in zip(*shapes, strict=True)])
             for part, shapes in zip(self._parts, zip(*self._shapes, strict=True), strict=True)
         ]
-        self._originals: dict[int, Any] = {}
-        self.arguments = self._replacing(self._stand_ins)
+        """With the largest sizes that any rank has, for the compiler."""
+        pairs = zip(self._parts, self._stand_ins, self._shapes[cluster.rank or 0], strict=True)
+        self._shown = [
+            each if each.shape == shape else _stand_in(part.tensor, list(shape)) for part, each, shape in pairs
+        ]
+        """With the sizes that this rank has padded to, for its Python."""
+        self._indices = {id(each): index for index, each in enumerate(self._shown)}
+        self._copies: list[tuple[Any, Any, containers.Children]] = []
+        """Each container that holds a part, the copy that the step is given, and what that held at first."""
+        self.arguments = self._replacing(self._shown)
+        self.has_rows = self.rows[cluster.rank or 0] > 0
+
+    def release(self) -> None:
+        """What the step has kept or returned of its arguments becomes this rank's rows, in the caller's containers."""
+        for part, shown in zip(self._parts, self._shown, strict=True):
+            torch_compat.swap_contents(shown, part.tensor.detach())
+        originals = {id(shown): part.tensor for part, shown in zip(self._parts, self._shown, strict=True)}
+        originals |= {id(copy): original for original, copy, _ in self._copies}
+        for original, copy, given in self._copies:
+            if not containers.same_children(given, left := containers.children(copy)):
+                own, first = dict(containers.children(original)), dict(given)
+                changed = {key: originals.get(id(each), each) for key, each in left if first.get(key, copy) is not each}
+                keys = [key for key, _ in left if key in changed or key in own]
+                containers.refill(original, [(key, changed[key] if key in changed else own[key]) for key in keys])
+
+    def largest(self, given: Given) -> Given:
+        tensors, layouts = list(given.tensors), list(given.layouts)
+        for slot, tensor in enumerate(given.tensors) if self.is_ragged else ():
+            if (index := self._indices.get(id(tensor))) is not None:
+                tensors[slot], layouts[slot] = self._stand_ins[index], Layout.of(self._stand_ins[index])
+        return given._replace(tensors=tensors, layouts=layouts)
+
+    def differs(self, shown: Tensor) -> bool:
+        index = self._indices.get(id(shown))
+        return index is not None and len({shapes[index] for shapes in self._shapes}) > 1
+
+    def value_of(self, shown: Tensor, is_local: bool) -> Tensor:
+        """Every rank's rows. With `is_local`, this rank's are repeated to that size."""
+        if (index := self._indices.get(id(shown))) is None:
+            return shown
+        _, own, dim, _ = self._parts[index]
+        if is_local:
+            return own.detach().index_select(dim, torch.arange(shown.shape[dim], device=own.device) % own.shape[dim])
+        return torch.cat(self._cluster.all_gather(own.detach().to("cpu", copy=True)), dim)
 
     @property
     def is_ragged(self) -> bool:
@@ -56,13 +99,6 @@ class JoinedBatch:
             name = script.slots[slot].name
             raise PlacementError(f"the step writes to `{name}`, which has no row for each sample. Write to a clone.")
         script.ragged = _differing(captured, sizes := self._sizes(captured, bindings))
-        assumed = (condition.expression for condition in captured.guards.conditions)
-        for leaf in (leaf for expression in (*script.expressions(), *assumed) for leaf in expression.leaves()):
-            used = getattr(leaf.formula, "free_symbols", ()) if isinstance(leaf, OfSizes) else ()
-            for variable in (each for each in script.variables if each.symbol in script.ragged.intersection(used)):
-                raise PlacementError(
-                    f"the step uses `{variable.name}` in Python, and it differs between ranks. {PAD_ALIKE}"
-                )
         self._bind(captured, bindings, sizes)
 
     def bind(self, captured: Capture, bindings: Bindings) -> bool:
@@ -108,9 +144,11 @@ class JoinedBatch:
             tensors = list(bindings.tensors)
             for slot, index in slots.items():
                 tensors[slot] = torch.empty(shapes[index], device="meta")
-            found.append(values := guards.read(tensors))
+            found.append(values := guards.read(tensors, bindings.numbers))
             fixed = [
-                slot for slot in slots if slot not in guards.forms and tensors[slot].shape != captured.shapes[slot]
+                slot
+                for slot in slots
+                if slot not in guards.forms and tensors[slot].shape != captured.guards.layouts[slot].shape
             ]
             for slot in (*fixed, *guards.misfits(tensors, values)):
                 name = captured.script.slots[slot].name
@@ -137,8 +175,6 @@ class JoinedBatch:
         bindings.shards = Shards(self.rows, sizes, largest)
         for slot, index in slots.items():
             bindings.tensors[slot] = self._parts[index].tensor
-        for found in (bindings.containers, bindings.unread):
-            found[:] = [self._originals.get(id(each), each) for each in found]
 
     def _replacing(self, tensors: list[Tensor]) -> inspect.BoundArguments:
         """A container that holds a part is copied. The others stay the user's own."""
@@ -164,9 +200,8 @@ class JoinedBatch:
                 old = containers.children(value)
                 if not containers.same_children(old, new := with_joined(name, old, isinstance(value, dict))):
                     made[id(value)] = containers.builder(value)(new)
-            if (replaced := made.get(id(value), value)) is not value:
-                self._originals[id(replaced)] = value
-            return replaced
+                    self._copies.append((value, made[id(value)], containers.children(made[id(value)])))
+            return made.get(id(value), value)
 
         arguments = dict(with_joined("", list(self._given.arguments.items()), is_mapping=False))
         for name, key in unplaced:
@@ -177,7 +212,7 @@ class JoinedBatch:
 def _stand_in(own: Tensor, shape: list[int]) -> Tensor:
     tensor = torch.empty(shape, dtype=own.dtype, device="meta", requires_grad=own.requires_grad)
     tensor.grad = None if own.grad is None else torch.empty_like(tensor)
-    for hook in hooks_of(own):
+    for hook in (hook for table in torch_compat.hook_tables(own) for hook in (table or {}).values()):
         raise FxplaceError(f"a tensor argument has the hook {hook!r}, which would see only one rank's rows. Remove it.")
     vars(tensor).update(vars(own))
     return tensor

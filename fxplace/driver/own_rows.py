@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxplace.capture.guards import is_traceable
+from fxplace.capture.recording.recorder import is_plain
 from fxplace.config.options import Options
 from fxplace.core import containers, torch_compat
 from fxplace.errors import FxplaceError, PeerError
@@ -59,7 +59,7 @@ class OwnRows:
         """For each rank: its count of rows, and the shape of each part as if it had them all."""
 
     def _visit(self, value: Any, name: str, place: tuple[str, Any], dim: int) -> None:
-        is_data = type(value) is Tensor and is_traceable(value) and value.is_leaf
+        is_data = type(value) is Tensor and is_plain(value) and value.is_leaf
         if id(value) in self._seen or not (is_data or containers.is_container(value)):
             return
         self._seen.add(id(value))

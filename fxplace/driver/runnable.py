@@ -31,11 +31,21 @@ class Runnable:
     functions: Functions = field(default_factory=dict)
     executable: Executable | None = None
     """Made when it first runs."""
+    given_count: int | None = None
+    """Of micro-batches, if it was planned to draw as another plan does."""
 
     def __post_init__(self) -> None:
         self.public = Plan(self.plan)
         self._counts = _element_counts(self.plan) if self.plan.sizes else []
         self._evaluate = evaluator(tuple(count for count, _ in self._counts), tuple(self.plan.sizes))
+
+    def suits(self, microbatches: int | None) -> bool:
+        first = self.original or self
+        return (
+            first.given_count is None
+            if microbatches is None
+            else microbatches in (first.given_count, first.plan.strategy.microbatches)
+        )
 
     def holds(self, sizes: Values) -> bool:
         """Whether it surely fits the budgets at `sizes`, and has the right count of micro-batches.

@@ -2,17 +2,19 @@
 
 import dataclasses
 import inspect
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from fxplace.capture.calls.outcomes import Layout
+from fxplace.capture.tracing.guards import Given
+from fxplace.core import torch_compat
 from fxplace.core.machine.streams import has_streams, selecting
-from fxplace.core.script import Bindings, Sample
-from fxplace.driver.dispatch import Dispatcher
+from fxplace.core.script import Bindings
+from fxplace.driver.dispatch import Dispatcher, tensors_of
 from fxplace.driver.plan_cache import Entry
 from fxplace.driver.runnable import Runnable
-from fxplace.runtime.commits.rollback import Rollback
 from fxplace.runtime.interrupts import HeldInterrupts
 from fxplace.runtime.stream.carry import Carry
 from fxplace.runtime.stream.executable import StreamExecutable
@@ -38,16 +40,13 @@ class Stream(Dispatcher):
             self._fetch()
             while not isinstance(upcoming := self._fetched.pop(), BaseException):
                 self._users_device = _current(self.session.first_device)
+                self._arguments = upcoming.arguments
                 try:
-                    self.run(upcoming)
-                except BaseException as error:
-                    if not carry.results:
-                        raise
-                    self._fetched = [error]
+                    result = self.run(upcoming)
                 finally:
-                    carry.current = None
+                    carry.current, carry.has_committed = None, False
                     self._interrupts.stop_holding()
-                yield carry.results.pop()
+                yield result
                 self._interrupts.deliver()
             if not isinstance(upcoming, StopIteration):
                 raise upcoming
@@ -63,34 +62,54 @@ class Stream(Dispatcher):
             except Exception as error:
                 self._fetched.append(error)
 
-    def _execute(
-        self, entry: Entry, runnable: Runnable, bindings: Bindings, rollback: Rollback, busy: dict[str, float] | None
-    ) -> Any:
+    def _start(
+        self, _: Any, __: Any, entry: Entry, runnable: Runnable, bindings: Bindings, draws: Any
+    ) -> Generator[bool, None, None]:
+        if runnable.executable is None:
+            runnable.executable = StreamExecutable(
+                runnable.plan, entry.captured.modules, self.session, runnable.functions
+            )
         executable = runnable.executable
         assert isinstance(executable, StreamExecutable)
-        executable.start_turn(self._carry, bindings, rollback)
+        executable.start_turn(self._carry, bindings)
         self._fetch()
         self._carry.is_last = isinstance(self._fetched[0], BaseException)
-        following = self._bind_next(entry, runnable) if executable.overlaps else None
-        return executable.finish_turn(self._carry, bindings, rollback, following)
+        following = self._bind_next(entry, runnable, bindings) if executable.overlaps else None
+        yield from executable.finish_turn(self._carry, bindings, following)
 
-    def _bind_next(self, entry: Entry, runnable: Runnable) -> Bindings | None:
-        """The next batch's values as things stand, if the same plan suits it."""
-        (arguments,), script = self._fetched, entry.captured.script
-        has_next = not self._carry.is_last
+    def _bind_next(self, entry: Entry, runnable: Runnable, present: Bindings) -> Bindings | None:
+        """The next batch's values, if its Python does what this one's has, and the same plan suits it."""
+        (arguments,), has_next = self._fetched, not self._carry.is_last
         if self.options.shards > 1:
             has_next = all(theirs[0] for theirs in self.session.cluster.all_gather_ints([has_next]))
         if not has_next or isinstance(arguments, BaseException):
             return None
-        read = [*script.samples, *(leaf for expression, _ in script.numbers for leaf in expression.leaves())]
-        if any(isinstance(each, Sample) and each.is_reading for each in read):
-            self._carry.note("the step draws a Python number or reads a clock")
-            return None
-        batch = self.joined(arguments)
-        bindings = entry.captured.guards.bind((batch.arguments if batch else arguments).arguments, {})
-        if bindings is None or (batch and not batch.bind(entry.captured, bindings)):
-            return None
-        return bindings if entry.runnable_for(bindings) is runnable else None
+        batch, guards = self.joined(arguments), entry.captured.guards
+        found, tensors = tensors_of(batch.arguments if batch else arguments), list(present.tensors)
+        layouts = [
+            Layout.of(each)._replace(requires_grad=old.requires_grad)
+            for each, old in zip(tensors, guards.layouts, strict=True)
+        ]
+        for slot in (slot for slot, each in enumerate(entry.captured.script.slots) if each.argument):
+            if (tensor := found.get(guards.names[slot])) is None:
+                return None
+            tensors[slot], layouts[slot] = tensor, Layout.of(tensor)
+            if layouts[slot][2:] != guards.layouts[slot][2:] or tensor.dim() != len(guards.layouts[slot].shape):
+                return None
+        dropped = {id(tensors[slot]) for slot, facts in guards.grads.items() if facts is None}
+        given = Given(tensors, layouts, self._next_numbers(present.numbers, guards.numbers.free, arguments), dropped)
+        bindings = self._selection.bind(entry, given, batch)
+        return bindings if isinstance(bindings, Bindings) and entry.runnable_for(bindings) is runnable else None
+
+    def _next_numbers(
+        self, numbers: Sequence[Any], free: Collection[int], arguments: inspect.BoundArguments
+    ) -> list[Any]:
+        """One that equals an argument is taken to be that."""
+        old, new = map(torch_compat.tree_leaves, (dict(self._arguments), dict(arguments.arguments)))
+        successors = {
+            one: other for one, other in zip(old, new, strict=False) if type(one) is type(other) in (int, float)
+        }
+        return [successors.get(each, each) if index in free else each for index, each in enumerate(numbers)]
 
 
 def _current(device: torch.device) -> torch.device:

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from fxplace.capture.trace import Capture
+from fxplace.capture.tracing.trace import Capture
 from fxplace.config.rules import BACKWARD
 from fxplace.core import ir
 from fxplace.core.script import Bindings
@@ -12,12 +12,6 @@ from fxplace.errors import CaptureError
 def require_streamable(captured: Capture, bindings: Bindings) -> None:
     """Up to its first commit a step reads the delayed weights, and after it the newest."""
     graph, script = captured.graph, captured.script
-    if script.loss and not script.conditions:  # After a branch it is a batch that the step skips.
-        _refuse(script.loss.source, "returns a loss to differentiate", "Call `backward()` and the optimizer inside it")
-    for segment in script.segments:
-        if segment.commits_before and segment.conditions:
-            what = "branches on a tensor after a call of an optimizer, scheduler or scaler"
-            _refuse(segment.conditions[0].source, what, "Branch before that call")
     weights = set(script.weight_slots(bindings))
     delayed = ir.descendants(
         graph, lambda node: node.op == "placeholder" and ir.slot_index(node) in weights and not node.meta["read"].commit

@@ -1,7 +1,6 @@
 """A placed graph with its simulated time and memory."""
 
 import functools
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -106,7 +105,7 @@ def _stream_setting(graph: fx.Graph, context: Context, tasks: TaskGraph) -> Stre
     written = {slot for commit in script.commits for slot in commit.data}
     reads = [node.meta["read"] for node in graph.find_nodes(op="placeholder")]
     # The commits must need no worker, and change nothing but weights that the workers read.
-    is_free = not script.conditions and all(task.kind == "load" or not task.segment for task in tasks.tasks)
+    is_free = not script.answers and all(task.kind == "load" or not task.segment for task in tasks.tasks)
     is_free &= not any(read.kind == "grad" or (read.kind == "tensor" and read.index in written) for read in reads)
     # A plan that is short of memory has no room for the activations, or the streamed weights, of two batches.
     has_room = strategy.prefetches and not strategy.weights.are_streamed
@@ -120,12 +119,6 @@ def _resident(context: Context, footprints: Mapping[int, Footprint]) -> dict[str
         homes = [context.homes[index]] if index in context.homes else []
         for device in homes if slot.has_home else context.everywhere(slot):
             resident[device] += footprints[index].resident / (1 if slot.batch_dim is None else context.options.shards)
-    for commit in context.script.revocable_commits:
-        for index in itertools.chain(
-            commit.data, commit.grad_data, commit.grads.keys() - commit.dropped, *commit.overwritten_by_call()
-        ):
-            if index in context.homes:
-                resident[context.homes[index]] += context.script.slots[index].nbytes(context.sizes)
     return dict(resident)
 
 

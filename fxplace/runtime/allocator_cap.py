@@ -36,3 +36,7 @@ class AllocatorCap:
         )
         self._budgets = {}
         return True
+
+
+class CapLifted(Exception):
+    """The call ran out of memory under the cap, before any commit. It should start again."""

@@ -61,14 +61,14 @@ class Cluster(Protocol):
     def changing_state(self) -> contextlib.AbstractContextManager[None]:
         """After an error in here, the processes may hold the state of different steps, which is then never saved."""
 
-    def run_effects(self, run: Callable[[], None]) -> None:
-        """`run` makes a commit's effects, if this process has any."""
+    def run_effects(self, run: Callable[[], object]) -> None:
+        """After a commit, every process calls it if any has an effect to make."""
 
     def adopt(self, tensors: Mapping[Tensor, str]) -> None:
         """Take note of new tensors that a commit has given a home, with their names."""
 
-    def start_again(self) -> None:
-        """Every process is about to look for another plan, since a branch went another way."""
+    def at_rest(self) -> contextlib.AbstractContextManager[None]:
+        """A plan waits for the step's Python, with nothing under way. It may never go on."""
 
     def claim(self, plan: CompiledPlan) -> None:
         """Take the plan's connections until the end of `together`, as `begin` does."""
@@ -97,12 +97,12 @@ class SingleProcess(Cluster):
     def together(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    changing_state = together
+    changing_state = at_rest = together
 
     def updating(self, tensors: Sequence[Tensor], check: object = None) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def run_effects(self, run: Callable[[], None]) -> None:
+    def run_effects(self, run: Callable[[], object]) -> None:
         run()
 
     def costs(self, given: Costs | None, progress: Callable[[str], None]) -> Costs:
@@ -126,9 +126,7 @@ class SingleProcess(Cluster):
     def _with_nobody_to_tell(self, *_: object, **__: object) -> None:
         pass
 
-    agree_on_call = admit = claim = require_apart = adopt = start_again = barrier = abort = share_overflow = (
-        _with_nobody_to_tell
-    )
+    agree_on_call = admit = claim = require_apart = adopt = barrier = abort = share_overflow = _with_nobody_to_tell
 
     def gather(self, tensors: Sequence[Tensor], device: torch.device, rank: int | None) -> None:
         if rank not in (None, 0) and not self._options.is_distributed:

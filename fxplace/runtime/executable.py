@@ -1,11 +1,11 @@
-"""Runs a plan: segment by segment on the workers, with checks and commits on the caller's thread."""
+"""Runs a plan: segment by segment on the workers, with answers and commits on the caller's thread."""
 
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +15,14 @@ from fxplace.config.devices import device_of, host_threads
 from fxplace.core import ir, torch_compat
 from fxplace.core.machine.streams import selecting
 from fxplace.core.machine.timing import using_threads
-from fxplace.core.script import UNKNOWN, Bindings, Call, Commit, HeldLoss, Read, Segment
+from fxplace.core.script import Bindings, Commit, HeldLoss, Read
 from fxplace.core.sizes import Extent, Values, memory_order, value_of
-from fxplace.errors import CaptureError, FxplaceError
+from fxplace.errors import CaptureError, FxplaceError, PlacementError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.runtime import held_gradients, spread_updates
+from fxplace.runtime.allocator_cap import CapLifted
 from fxplace.runtime.commits import optimizers
-from fxplace.runtime.commits.apply import detect_anomaly, run_effects, swaps_for_call, swaps_for_writes, write_back
-from fxplace.runtime.commits.rollback import Miss, Rollback
+from fxplace.runtime.commits.apply import detect_anomaly, write_back
 from fxplace.runtime.commits.scalers import make_scaler_call
 from fxplace.runtime.executor import Executor
 from fxplace.runtime.program import BoundInstruction, CallState, Functions, Program, extents_for
@@ -33,16 +33,18 @@ _IDLE_SPIN_SECONDS = 4e-3
 """OpenMP's threads spin for about this long after an op, on cores that the next step's host workers need."""
 
 
+class Draws(Protocol):
+    """Gives every plan that one call starts the same random numbers."""
+
+    def seed(self) -> int: ...
+
+    def rewind(self, device: torch.device) -> None: ...
+
+
 class Executable:
     def __init__(self, plan: CompiledPlan, modules: list[nn.Module], session: Session, functions: Functions) -> None:
         self.is_interpreted = False
         """Whether to use the single-threaded reference interpreter in place of the workers."""
-        if plan.script.loss and plan.options.is_distributed and not session.has_trainer:
-            raise CaptureError(
-                f"{plan.script.loss.source}: the step returns a loss for its caller to differentiate, which across "
-                "ranks needs one of the adapters in `fxplace.trainers`. Otherwise compile the whole step, with "
-                "`backward()` and `optimizer.step()` inside it."
-            )
         self._plan = plan
         self._script = script = plan.script
         self._session = session
@@ -66,7 +68,6 @@ class Executable:
         self._drawing_device = device_of((plan.busy_devices or ["cpu"])[0]).torch
         self._depends_on_scale = script.loss is not None and not script.loss.is_linear
         self._reads_storage = ir.reads_storage(plan.graph)
-        self._last_check = max((number for number, each in enumerate(script.segments) if each.conditions), default=-1)
         host_workers = [name for name in plan.busy_devices if name in local and device_of(name).is_host]
         updating = sum(span.end - span.start for span in plan.simulation.spans if span.instance is None)
         self._commits_alone = len(host_workers) > 1 and updating * (cores - 1) < _IDLE_SPIN_SECONDS
@@ -91,17 +92,24 @@ class Executable:
         self._elsewhere = {
             node.args[1]: ir.operand(node)
             for node in plan.graph.find_nodes(op="call_function", target=ir.store)
-            if script.commits and not any(map(session.owns, ir.devices_of(node)))
+            if node.args[1] in script.rebound and not any(map(session.owns, ir.devices_of(node)))
         }
 
-    def run(self, bindings: Bindings, rollback: Rollback, busy: dict[str, float] | None = None) -> Any:
-        """The step's result, or a `Miss`. Adds to `busy` the seconds for which each worker ran tasks."""
-        with torch.inference_mode(False):
-            executor = self._executor(bindings, self._begin(bindings, rollback), busy)
-            with contextlib.closing(executor):
-                return self._follow_script(executor, bindings, rollback)
+    def run(
+        self, bindings: Bindings, draws: Draws, busy: dict[str, float] | None = None
+    ) -> Generator[bool, None, None]:
+        """It stops after each segment up to the first commit, and says whether that comes next.
 
-    def _begin(self, bindings: Bindings, rollback: Rollback) -> int:
+        Until then it can be closed, and has changed nothing. Each worker's busy seconds are added to `busy`.
+        """
+        seed, start = self._begin(bindings, draws.seed() if self._is_seeded else 0), None
+        if self._is_random and not self._is_seeded:
+            draws.rewind(self._drawing_device)
+            start = torch_compat.default_generator(self._drawing_device).get_state() if self._depends_on_scale else None
+        with contextlib.closing(self._executor(bindings, seed, busy)) as executor:
+            yield from self._follow_script(executor, bindings, start)
+
+    def _begin(self, bindings: Bindings, seed: int) -> int:
         """Bring the state to its homes. Returns the call's seed."""
         moves = self._placement.moves(bindings)
         if moves:
@@ -110,10 +118,8 @@ class Executable:
             is_in_a_trainer = self._script.loss is not None and self._has_accelerator and self._session.rank is None
             if is_in_a_trainer or self._session.rank is not None or self._placement.spreads(moves):
                 self._session.follow(self._modules, is_in_a_trainer)
-        seed = self._session.cluster.begin(self._placement, bindings, moves, rollback.seed() if self._is_seeded else 0)
+        seed = self._session.cluster.begin(self._placement, bindings, moves, seed)
         self._placement.settle(moves)
-        if self._is_random and not self._is_seeded and (self._last_check >= 0 or self._depends_on_scale):
-            rollback.keep_generators(self._drawing_device)
         bindings.loss_scale = self._session.loss_scale if self._depends_on_scale else 1.0
         return seed
 
@@ -121,7 +127,7 @@ class Executable:
         call = CallState(self._extents(tuple(bindings.sizes), bindings.shards), seed, bindings.stored)
         return Executor(call, self._devices, busy)
 
-    def _rerun(self, loss: HeldLoss, bindings: Bindings, seed: int, rollback: Rollback) -> held_gradients.RunAgain:
+    def _rerun(self, loss: HeldLoss, bindings: Bindings, seed: int, start: Tensor | None) -> held_gradients.RunAgain:
         """Call before the commit. What it returns runs the graph on the same inputs and draws, and commits nothing."""
         tensors = list(bindings.tensors)
         for slot in self._script.commits[-1].data:
@@ -131,6 +137,11 @@ class Executable:
         versions = {slot: torch_compat.version_of(tensors[slot]) for slot in read if slot is not None}
 
         def run_again(scale: float) -> list[Tensor]:
+            if self._script.calls:
+                raise FxplaceError(
+                    f"{loss.source}: the step has run an optimizer, so its loss cannot be scaled before `backward()`. "
+                    "Scale it inside the step."
+                )
             for slot, version in versions.items():
                 if torch_compat.version_of(tensors[slot]) != version:
                     raise FxplaceError(
@@ -147,20 +158,19 @@ class Executable:
             ):
                 self._session.loss_scale = scale
                 self._session.cluster.claim(self._plan)
-                if self._is_random and not self._is_seeded:
-                    rollback.rewind_generators()
+                if start is not None:
+                    torch_compat.default_generator(device).set_state(start)
                 for number in range(len(self._script.segments)):
                     self._run_segment(number, executor, again)
                 return held_gradients.unshared([again.stored[key] for key in own])
 
         return run_again
 
-    def _follow_script(self, executor: Executor, bindings: Bindings, rollback: Rollback) -> Any:
-        outcomes: list[Any] = []
+    def _follow_script(
+        self, executor: Executor, bindings: Bindings, start: Tensor | None = None
+    ) -> Generator[bool, None, None]:
+        """`start` is the state of the generator, for a plan that draws from it and may have to run again."""
         for number, segment in enumerate(self._script.segments):
-            for sample in self._script.samples:
-                if sample.commit == segment.commits_before:
-                    sample.evaluate(bindings)
             try:
                 # After a commit, the call could not start again without the cap.
                 with self._session.allocator_cap.applied({} if segment.commits_before else self._resident):
@@ -168,24 +178,20 @@ class Executable:
             except torch.OutOfMemoryError:
                 if segment.commits_before or not self._session.allocator_cap.lift():
                     raise
-                return Miss()
-            except (RuntimeError, IndexError) as error:
-                if self._script.handler is None or isinstance(error, FxplaceError):
-                    raise
-                raise CaptureError(
-                    f"{self._script.handler}: an op failed ({error}), and the `except` here cannot catch what a plan "
-                    "raises. Branch on a test instead, as with `cholesky_ex`, or catch it around the call of the step."
-                ) from error
-            if miss := self._check(segment, bindings, rollback, outcomes):
-                self._session.cluster.start_again()
-                return miss
-            if segment.commit is not None and (loss := self._script.loss) and not self._plan.options.staleness:
-                rerun = None if loss.is_linear else self._rerun(loss, bindings, executor.call.seed, rollback)
+                break
+            if not segment.commits_before:
+                with self._session.cluster.at_rest():
+                    yield segment.commit is not None
+            if segment is self._script.segments[-1] and (loss := self._script.loss):
+                rerun = None if loss.is_linear else self._rerun(loss, bindings, executor.call.seed, start)
                 held_gradients.attach(loss, bindings, rerun, self._session.cluster)
-            if segment.commit is not None and not rollback.redo():
+            if segment.commit is not None:
                 with using_threads(1 if self._commits_alone else torch.get_num_threads()):
-                    self._commit(segment.commit, bindings, rollback, may_be_taken_back=number < self._last_check)
-        return self._script.result.evaluate(bindings)
+                    self._commit(segment.commit, bindings)
+        else:
+            bindings.stored = dict(bindings.stored)  # The executor empties its own.
+            return
+        raise CapLifted
 
     def _run_segment(self, number: int, executor: Executor, bindings: Bindings) -> None:
         self._load(number, executor, bindings)
@@ -239,8 +245,8 @@ class Executable:
 
     def _read(self, read: Read, bindings: Bindings) -> Tensor:
         if read.kind == "number":
-            expression, dtype = self._script.numbers[read.index]
-            return torch.tensor(expression.evaluate(bindings), dtype=dtype, device="cpu")
+            number = self._script.numbers[read.index]
+            return torch.tensor(number.value(bindings), dtype=number.dtype, device="cpu")
         tensor = bindings.tensors[read.index]
         value: Any = tensor if read.kind == "tensor" else tensor.grad
         if bindings.copies and value is tensor:
@@ -262,45 +268,40 @@ class Executable:
         start = extent[0] - sum(bindings.shards.rows[: self._session.rank])
         return own.detach().narrow(dim, start, extent[1]).contiguous()
 
-    def _check(self, segment: Segment, bindings: Bindings, rollback: Rollback, outcomes: list[Any]) -> Miss | None:
-        for condition in segment.conditions:
-            # An outcome that is already known stands, or rounding could send two plans back and forth for ever.
-            is_known = len(outcomes) < len(rollback.known)
-            outcomes.append(rollback.known[len(outcomes)] if is_known else condition.evaluate(bindings))
-            if condition.expected is UNKNOWN or outcomes[-1] != condition.expected:
-                rollback.sampled = {
-                    key: value for key, value in bindings.sampled.items() if key[1] <= segment.commits_before
-                }
-                rollback.microbatches = self._plan.strategy.microbatches if self._is_random else None
-                return rollback.miss(outcomes, condition.source)
-        return None
+    def with_all_rows(self, key: int, own: Tensor) -> Tensor:
+        """With `batch="per_rank"`. Every rank must ask."""
+        if key not in self._row_layouts:
+            return own
+        parts, dim = self._session.cluster.all_gather(own.cpu()), self._row_layouts[key][0]
+        if len({(each.shape[:dim], each.shape[dim + 1 :]) for each in parts}) > 1:
+            raise PlacementError(
+                "the step asks for rows whose other sizes differ between the ranks. Reduce over those first."
+            )
+        return join_rows(parts, *self._row_layouts[key])
 
-    def _commit(self, commit: Commit, bindings: Bindings, rollback: Rollback, may_be_taken_back: bool) -> None:
-        if commit.assignments:  # A buffer that is rebound in another process has no storage in this one.
-            blanks = {
-                value: _blank_like(value.meta["val"], self._script.by_symbol(bindings.sizes))
-                for value in self._elsewhere.values()
-            }
-            bindings.stored.update({key: blanks[value] for key, value in self._elsewhere.items()})
+    def _commit(self, commit: Commit, bindings: Bindings) -> None:
+        for key, value in self._elsewhere.items():  # A new buffer in another process has no storage in this one.
+            bindings.stored[key] = _blank_like(value.meta["val"], self._script.by_symbol(bindings.sizes))
         self._refuse_resizing(commit, bindings)
         if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled():
             detect_anomaly(commit, bindings, self._script.slots)
             self._session.cluster.barrier()  # Only a gradient's home sees it.
-        swaps = swaps_for_writes(commit, bindings) if may_be_taken_back else []
-        forerunners = [each.get(bindings) for each in commit.assignments]
-        cluster = self._session.cluster
-        with cluster.changing_state():
+        with self._session.cluster.changing_state():
             write_back(commit, bindings)
-            if rebound := self._placement.adopt_rebound(commit, bindings, forerunners):
-                cluster.adopt(rebound)
-        cluster.run_effects(functools.partial(run_effects, commit, bindings))
-        if may_be_taken_back:
-            rollback.record(swaps + swaps_for_call(commit, bindings))
         for key in (*commit.data.values(), *commit.grad_data.values(), *commit.grads.values()):
             bindings.stored.pop(key, None)  # type: ignore[arg-type]
-        if commit.call is not None:
-            with cluster.changing_state() if commit.call.optimizer else contextlib.nullcontext():
-                self._call(commit.call, bindings, rollback)
+        if (call := commit.call) is not None:
+            with self._session.cluster.changing_state() if call.optimizer else contextlib.nullcontext():
+                if call.scaler is None:
+                    optimizers.make_call(call, bindings)
+                else:
+                    make_scaler_call(call, bindings, self._session.cluster.share_overflow)
+
+    def adopt_rebound(self, buffers: Mapping[int, Tensor], bindings: Bindings) -> None:
+        """`buffers` has the new ones, by the keys under which they were stored."""
+        self._placement.adopt_rebound(buffers, bindings)
+        names = {key: self._script.slots[slot].name for key, slot in self._script.rebound.items()}
+        self._session.cluster.adopt({buffers[key]: names[key] for key in sorted(buffers)})
 
     def _refuse_resizing(self, commit: Commit, bindings: Bindings) -> None:
         """A quantization observer resizes its buffers on first use, which a trace does not show."""
@@ -310,13 +311,6 @@ class Executable:
                 line = next(ir.operand(node).meta["source"] for node in stores if node.args[1] == key)
                 name = self._script.slots[slot].name
                 raise CaptureError(f"{line}: an op resizes `{name}`. Run the model once in eager first.")
-
-    def _call(self, call: Call, bindings: Bindings, rollback: Rollback) -> None:
-        if isinstance(call.owner, torch.amp.GradScaler):
-            rollback.on_failure.append(lambda: torch_compat.scaler_records(call.owner).clear())
-            make_scaler_call(call, bindings, self._session.cluster.share_overflow)
-        else:
-            optimizers.make_call(call, bindings)
 
 
 def _blank_like(tensor: Tensor, sizes: Values) -> Tensor:

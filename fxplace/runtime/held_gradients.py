@@ -101,8 +101,7 @@ def attach(loss: HeldLoss, bindings: Bindings, run_again: RunAgain | None, clust
                 leaf.requires_grad_()
             anchor = torch.empty(0, device="cpu", requires_grad=True)
             inputs = leaves if cluster.rank is None else [anchor]
-            value: Any = _Loss.apply(stored[min(loss.keys)].clone, held, *inputs)  # type: ignore[no-untyped-call]
-            stored.update(dict.fromkeys(loss.keys, value))
+            stored[loss.key] = _Loss.apply(stored[loss.key].clone, held, *inputs)  # type: ignore[no-untyped-call]
             for key in loss.others:
                 stored[key] = _NotTheLoss.apply(stored[key].detach, loss.source, anchor)  # type: ignore[no-untyped-call]
     finally:

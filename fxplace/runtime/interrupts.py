@@ -4,6 +4,8 @@ import contextlib
 import signal
 import threading
 
+from fxplace.core.machine.signals import users_handler
+
 
 class HeldInterrupts:
     def __init__(self) -> None:
@@ -12,7 +14,7 @@ class HeldInterrupts:
 
     def hold(self) -> None:
         """If another one holds them already, that is enough."""
-        handler = signal.getsignal(signal.SIGINT)
+        handler = users_handler(signal.SIGINT)
         is_held = isinstance(getattr(handler, "__self__", None), HeldInterrupts)
         if threading.current_thread() is threading.main_thread() and callable(handler) and not is_held:
             signal.signal(signal.SIGINT, self._note)

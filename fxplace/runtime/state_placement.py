@@ -1,14 +1,14 @@
 """Keeps one plan's parameters and buffers at their homes."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from fxplace.config.devices import device_of
 from fxplace.core import ir
 from fxplace.core.homes import home_of, set_home, trainers_of, whereabouts
-from fxplace.core.script import Bindings, Commit, stored_keys
+from fxplace.core.script import Bindings
 from fxplace.errors import PlacementError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.runtime import state
@@ -42,14 +42,6 @@ class StatePlacement:
         self.homeless = [
             index for index, slot in enumerate(plan.script.slots) if slot.kind == "other" and index in read
         ]
-        assigned = {
-            key for commit in plan.script.commits for each in commit.assignments for key in stored_keys(each.value)
-        }
-        self._rebound: dict[Any, int] = {
-            node.args[1]: node.meta["slot"]
-            for node in plan.graph.find_nodes(op="call_function", target=ir.store)
-            if node.args[1] in assigned and node.meta["slot"] in plan.homes
-        }
         state.follow_optimizers(call.optimizer for call in plan.script.calls if call.optimizer)
 
     def moves(self, bindings: Bindings) -> list[Move]:
@@ -118,15 +110,10 @@ class StatePlacement:
             self._placed[id(tensor)] = tensor
         self.is_first = False
 
-    def adopt_rebound(self, commit: Commit, bindings: Bindings, forerunners: Sequence[Any]) -> dict[Tensor, str]:
-        """A buffer that the step rebinds is a new tensor, which takes over the home of what its variable held."""
-        adopted = {}
-        kept = {id(each.get(bindings)) for each in commit.assignments}
-        for each, forerunner in zip(commit.assignments, forerunners, strict=True):
-            if id(forerunner) not in kept:
-                self._placed.pop(id(forerunner), None)
-            for key in sorted(self._rebound.keys() & stored_keys(each.value)):
-                tensor = bindings.stored[key]
-                set_home(tensor, self.plan.homes[self._rebound[key]], self._trainers)
-                self._placed[id(tensor)], adopted[tensor] = tensor, self.plan.script.slots[self._rebound[key]].name
-        return adopted
+    def adopt_rebound(self, buffers: Mapping[int, Tensor], bindings: Bindings) -> None:
+        """A buffer that the step rebinds is a new tensor, which takes over the home of the old one."""
+        for key, tensor in buffers.items():
+            slot = self.plan.script.rebound[key]
+            self._placed.pop(id(bindings.tensors[slot]), None)
+            set_home(tensor, self.plan.homes[slot], self._trainers)
+            self._placed[id(tensor)] = tensor

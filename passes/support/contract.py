@@ -34,6 +34,7 @@ META = {
     "slot": Key(CAPTURE, "For a store or update, the slot on whose device it is due. None stands for the caller."),
     "draw": Key(CAPTURE, "For a random op, what its seed is derived from. Its recomputations have the same."),
     "is_drawn_on_host": Key(CAPTURE, "For a random op, whether eager runs it on the host wherever the model lies."),
+    "flags": Key(CAPTURE, "torch's switches for its kernel, if the step changes them for some op."),
     "pin": Key(pin_nodes, "The devices that the user chose for it, or None.", True),
     "layer": Key(find_layers, "The number of the layer that the planner places it with.", True),
     "part": Key(split_heads, "For attention on a group of heads, and for its joins, the replica that runs it."),

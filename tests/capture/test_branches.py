@@ -168,11 +168,9 @@ def test_a_random_branch_draws_as_eager_does_on_one_device():
     assert len(placed.step.plans) == 2
 
 
-@pytest.mark.parametrize(
-    ("limit", "goes_on"), [("MAX_BRANCHES", lambda x: x.sum() > 0), ("MAX_GRAPH_NODES", lambda x: True)]
-)
-def test_a_loop_that_never_ends_is_refused(monkeypatch, limit, goes_on):
-    monkeypatch.setattr(limits, limit, 50)
+@pytest.mark.parametrize("goes_on", [lambda x: x.sum() > 0, lambda x: True])
+def test_a_loop_that_never_ends_is_refused(monkeypatch, goes_on):
+    monkeypatch.setattr(limits, "MAX_GRAPH_NODES", 50)
 
     @compiled
     def step(x):

@@ -1,4 +1,4 @@
-"""A capture leaves alone what other threads, signal handlers, profilers and child processes do."""
+"""A step leaves alone what other threads, signal handlers, profilers and child processes do."""
 
 import copy
 import cProfile
@@ -14,7 +14,6 @@ import torch
 from tests.support.harness import compiled, mlp, regression, training
 
 X = torch.ones(4, 4)
-save_requested = False
 
 
 class Bystander:
@@ -67,22 +66,42 @@ def test_another_thread_sees_the_real_builtins():
     assert other.results == [(1.0, True, True)]
 
 
-def test_a_signal_handler_is_no_part_of_the_step():
-    def request_save(*_):
-        global save_requested
-        save_requested = True
+def test_a_signal_handler_finds_real_weights_whenever_it_runs():
+    world, seen = training(mlp(4, 4, 4), regression), []
 
-    global save_requested
-    step = compiled(lambda x: (x * (1 + save_requested), signal.raise_signal(signal.SIGUSR1))[0])
-    previous = signal.signal(signal.SIGUSR1, request_save)
+    def save(*_):
+        seen.append({type(each) for each in world.model.state_dict().values()} | {type(torch.ones(1))})
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.005)
+
+    previous = signal.signal(signal.SIGVTALRM, save)
     try:
-        step(X)
+        save()
+        compiled(lambda x: (signal.raise_signal(signal.SIGVTALRM), world.step(x, x)), devices=["cpu"])(X)
     finally:
-        signal.signal(signal.SIGUSR1, previous)
-    assert save_requested
-    save_requested = False
-    step(X)
-    assert not save_requested
+        signal.signal(signal.SIGVTALRM, signal.SIG_IGN)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+    assert len(seen) > 2 and all(each == {torch.Tensor} for each in seen)
+
+
+def test_a_ctrl_c_at_any_moment_leaves_torch_usable():
+    world, previous = training(mlp(4, 4), regression), signal.signal(signal.SIGPROF, signal.default_int_handler)
+    step, interrupted = compiled(world.step, devices=["cpu"]), 0
+    step(X, X)
+    try:
+        for rows in range(5, 45):
+            try:
+                signal.setitimer(signal.ITIMER_PROF, 0.001 * (rows % 20 + 1))
+                for _ in range(20):
+                    step(*torch.ones(2, rows, 4))
+                signal.setitimer(signal.ITIMER_PROF, 0)
+            except KeyboardInterrupt:
+                interrupted += 1
+            assert type(torch.ones(1)) is torch.Tensor and torch.is_grad_enabled()
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
+    assert interrupted and step(X, X)[0].isfinite()
 
 
 def test_a_running_profiler_goes_on():

@@ -72,7 +72,7 @@ def test_schedulers_and_settings_need_no_new_capture(run, name, is_inside):
             loss, _ = inner(x, y)
             if is_inside:
                 advance(loss.detach())
-            return loss * before, scheduler.get_last_lr(), world.optimizer.param_groups[0]["lr"]
+            return before, scheduler.get_last_lr(), world.optimizer.param_groups[0]["lr"]
 
         return SimpleNamespace(**vars(world) | {"step": step}, advance=advance)
 
@@ -346,7 +346,7 @@ def test_running_totals_and_prints_happen_on_every_call(run, capsys):
 
         return SimpleNamespace(**vars(world) | {"step": step}, totals=totals)
 
-    assert len(run(build).step.plans) == 2
+    assert len(run(build).step.plans) == 1
     lines = capsys.readouterr().out.splitlines()
     assert len(set(lines)) == len(BATCHES)
     assert lines[0::2] == lines[1::2]
@@ -407,7 +407,7 @@ def test_a_new_capture_logs_what_changed(caplog):
     with caplog.at_level(logging.INFO, "fxplace"):
         step(*BATCHES[0])
         step(*(each[:3] for each in BATCHES[0]))
-    assert "the shape of batch[0] was torch.Size([6, 4]), is torch.Size([3, 4])" in caplog.text
+    assert "`batch[0]` was (6, 4) with strides (4, 1), and is (3, 4)" in caplog.text
 
 
 def test_a_compiled_step_inside_another_is_ordinary_code():

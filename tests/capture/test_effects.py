@@ -103,18 +103,18 @@ def calling():
 @pytest.mark.parametrize("make_effect", [appending, writing, queueing, progress, drawing, calling])
 def test_an_effect_is_repeated(captures, make_effect):
     run_both(make_effect)
-    assert len(captures) == 1
+    assert len(captures) == 1 + (make_effect is drawing)  # A number is an input once it has changed.
 
 
-def test_a_branch_on_a_draw_takes_a_plan_for_each_path(captures):
+def test_a_branch_on_a_draw_needs_no_plan_for_each_path(captures):
     def make_effect():
-        return lambda loss: loss * random.random() if random.random() < 0.5 else loss * random.choice([1, 2]), int
+        return lambda loss: loss * random.random() if random.random() < 0.5 else loss * random.choice([1.0, 2.0]), int
 
     run_both(make_effect, BATCHES * 3)
-    assert len(captures) == 3
+    assert len(captures) == 2
 
 
-def test_logging_keeps_its_line_and_follows_the_level(captures, caplog):
+def test_logging_keeps_its_line_and_follows_the_level(caplog):
     def step(x):
         log.info("sum %.1f", x.sum())
         log.warning(f"mean {x.mean():.1f}")
@@ -128,7 +128,7 @@ def test_logging_keeps_its_line_and_follows_the_level(captures, caplog):
         for each in caplog.records
         if each.name == __name__
     ]
-    assert (seen, len(captures)) == ([("mean 1.0", 2), ("sum 4.0", 1), ("mean 2.0", 2)], 1)
+    assert seen == [("mean 1.0", 2), ("sum 4.0", 1), ("mean 2.0", 2)]
 
 
 def test_a_warning_is_given_on_each_call():
@@ -169,12 +169,12 @@ def test_an_effect_before_a_branch_that_goes_another_way_happens_once():
     assert seen == ["before", "up", "before", "down", "before", "up"]
 
 
-def test_check_puts_a_list_back_and_gives_both_sides_the_same_draws():
+def test_check_gives_both_sides_the_same_draws():
     model, losses = mlp(4, 4), []
 
     def step(x):
-        losses.append(loss := model(x).sum() * random.random())
+        losses.append((loss := model(x).sum() * random.random()).detach().cpu())
         loss.backward()
 
     fxplace.check(compiled(step), (torch.ones(2, 4),))
-    assert losses == []
+    assert losses[-1] == pytest.approx(losses[-2].item())

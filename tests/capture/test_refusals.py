@@ -1,14 +1,7 @@
 """What fxplace cannot do faithfully it refuses, naming the line, with the user's state as it was."""
 
-import datetime
-import gc
-import itertools
-import os
-import random
-import time
-import weakref
+import traceback
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -20,80 +13,48 @@ from fxplace.core import torch_compat
 from tests.support.harness import A, B, assert_same, compiled, mlp, on_host, random_batches, regression, training
 
 BATCH = random_batches((6, 4), (6, 4))[0]
-LOG = []
-SEEN = set()
-STREAM = itertools.count()
-HIDDEN = torch.ones(())
-REFERENCE = weakref.ref(HIDDEN)
-GENERATOR = torch.Generator()
 
-
-def swallow_refusal():
-    try:
-        return random.sample(range(3), 2)
-    except Exception:
-        return 0.0
-
-
-def time_the_work(loss):
-    start = time.perf_counter()
-    return loss * 2, time.perf_counter() - start
-
-
-def swap_data(world):
-    world.model[0].bias.data = world.model[2].bias.data
-
-
-EFFECTS = {
-    "`LOG` longer": lambda world, loss: LOG.append(loss) or len(LOG),
-    "changes `SEEN`": lambda world, loss: SEEN.add(1),
-    "Python's `random`": lambda world, loss: random.shuffle([1, 2]),
-    "numpy.random": lambda world, loss: np.random.rand(3),
-    "iterator `STREAM`": lambda world, loss: next(STREAM),
-    "times its own work": lambda world, loss: time_the_work(loss),
-    "`now`": lambda world, loss: datetime.datetime.now(),
-    "`stat`": lambda world, loss: os.path.exists("stop"),
-    "`urandom`": lambda world, loss: np.random.default_rng(),
-    "a plan of its own": lambda world, loss: range(torch.randint(99, ())),
-    "saves a file": lambda world, loss: torch.save(loss, "never-written.pt"),
-    "seeds the random": lambda world, loss: torch.manual_seed(0),
-    "generator `GENERATOR`": lambda world, loss: torch.rand(2, generator=GENERATOR),
-    "closure": lambda world, loss: world.optimizer.step(lambda: loss),
-    "optimizer's state": lambda world, loss: world.optimizer.state,
-    "NumPy array": lambda world, loss: loss.detach().numpy(),
-    "Python float": lambda world, loss: nn.functional.leaky_relu(loss, loss.item()),
-    "neither printed": lambda world, loss: f"{loss:.2f}" == "1.00",
-    "cannot watch": lambda world, loss: loss * REFERENCE(),
+REFUSED = {
     "sparse": lambda world, loss: loss.expand(2, 2).to_sparse(),
-    "dtype or layout": lambda world, loss: world.model.double(),
-    "share memory": lambda world, loss: swap_data(world),
-    "creates a SGD": lambda world, loss: torch.optim.SGD(world.model.parameters()),
-    "adds to": lambda world, loss: world.model.register_forward_hook(print),
-    "cannot be traced": lambda world, loss: torch.ones(2, 3) @ torch.ones(2, 3),
-    "no single number": lambda world, loss: swallow_refusal(),
+    "grad_fn.next_functions": lambda world, loss: loss.grad_fn.next_functions,
+    "torch.distributed": lambda world, loss: torch.distributed.all_reduce(loss),
+    "with layout": lambda world, loss: loss * SPARSE,
 }
+SPARSE = torch.ones(2, 2).to_sparse()
 
 
-@pytest.mark.parametrize("words", EFFECTS)
-def test_an_effect_that_would_happen_only_once(words):
+@pytest.mark.parametrize("words", REFUSED)
+def test_what_cannot_be_recorded(words):
     world = training(mlp(4, 4, 4), regression)
     world.step(*BATCH)
-    effect = EFFECTS[words]
 
     @compiled
     def step(x, y):
-        loss, _ = world.step(x, y)
-        effect(world, loss)
+        world.optimizer.zero_grad()
+        (loss := regression(world.model, x, y)).backward()
+        REFUSED[words](world, loss)
+        world.optimizer.step()
 
-    before = on_host(vars(world)), random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]
-    with pytest.raises(CaptureError, match=r"test_refusals\.py:\d+") as raised:
+    before = on_host(vars(world))
+    with pytest.raises(CaptureError, match=rf"test_refusals\.py:\d+: .*{words}"):
         step(*BATCH)
-    assert words in str(raised.value)
-    assert_same(on_host(vars(world)), before[0])
-    assert (random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]) == before[1:]
-    assert (LOG, SEEN, dict(world.model._forward_hooks)) == ([], set(), {})
-    assert all(type(each) is nn.Parameter and each.device.type == "cpu" for each in world.model.parameters())
-    assert "__getattribute__" not in vars(nn.Module)
+    assert_same(on_host(vars(world)), before)
+
+
+@pytest.mark.parametrize(
+    ("step", "error"),
+    [
+        (lambda x: x @ torch.ones(3, 3), "mat1 and mat2 shapes cannot be multiplied"),
+        (lambda x: x.requires_grad_().exp().add_(1).sum().backward(), "modified by an inplace operation"),
+        (lambda x: x[(x.sum() + 9).long().view(1)], "out of bounds"),
+    ],
+)
+def test_eagers_error_arrives_as_itself_with_its_line(step, error):
+    with pytest.raises((RuntimeError, IndexError), match=error) as raised:
+        compiled(step, devices=["cpu"])(torch.ones(2, 2))
+    assert f"test_refusals.py:{step.__code__.co_firstlineno}" in "".join(
+        traceback.format_exception(raised.value)
+    ).replace('", line ', ":")
 
 
 def test_sparse_gradients_are_refused_by_name():
@@ -104,15 +65,8 @@ def test_sparse_gradients_are_refused_by_name():
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_is_refused_by_name():
-    with pytest.raises(CaptureError, match=r"test_refusals\.py:\d+: `flex_attention` takes a function"):
+    with pytest.raises(CaptureError, match=r"test_refusals\.py:\d+: .*`flex_attention` takes the function"):
         compiled(lambda x: flex_attention(x, x, x), devices=["cpu"])(torch.ones(2, 2, 8, 16))
-
-
-def test_a_scripted_module_is_refused_by_name():
-    layer = torch.jit.script(nn.Linear(4, 4))
-    with pytest.raises(CaptureError, match=r"test_refusals\.py:\d+: `layer` is a TorchScript module"):
-        compiled(lambda x: layer(x).sum().backward())(BATCH[0])
-    assert layer.weight.grad is None
 
 
 def test_autograd_ends_at_the_step():
@@ -230,18 +184,3 @@ def test_a_meta_model_is_planned_but_not_run():
 def test_ranks_need_a_process_group():
     with pytest.raises(PlacementError, match="torchrun"):
         compiled(lambda x: x + 1, devices=["rank:0/cpu", "rank:1/cpu"])(BATCH[0])
-
-
-def test_what_the_cycle_collector_calls_is_no_effect_of_the_step():
-    def on_collection(*_):
-        datetime.datetime.now()
-
-    thresholds = gc.get_threshold()
-    gc.callbacks.append(on_collection)
-    gc.set_threshold(50, 10**6, 10**6)
-    try:
-        assert compiled(training(mlp(4, 4), regression).step)(*BATCH)[0] > 0
-        assert gc.isenabled()
-    finally:
-        gc.callbacks.remove(on_collection)
-        gc.set_threshold(*thresholds)

@@ -1,4 +1,4 @@
-"""A fake tensor or a symbolic number behaves as what it stands for, or the step is refused with a way out."""
+"""A placeholder behaves as what it stands for, or the step is refused with a way out."""
 
 import configparser
 import contextlib
@@ -50,7 +50,11 @@ def tied_weights_by_address(model):
 
 def exact_types(model):
     return lambda x: (
-        1 + (type(x) is torch.Tensor) + (type(model[0].bias) is nn.Parameter) + (type(x.sum().item()) is float)
+        1
+        + (type(x) is torch.Tensor)
+        + isinstance(2 * x, torch.Tensor)
+        + (type(model[0].bias) is nn.Parameter)
+        + (type(x.sum().item()) is float)
     )
 
 
@@ -158,35 +162,17 @@ def test_modes_around_a_later_call():
         step(X * 0)
 
 
-def test_an_error_of_the_trace_cannot_be_swallowed():
-    def step(x):
-        try:
-            return torch.linalg.lstsq(x, x)
-        except RuntimeError:
-            return None
-
-    with pytest.raises(CaptureError, match=r"test_stand_ins.py:\d+: .*lstsq"):
-        compiled(step)(X)
-
-
-def test_nor_can_the_lack_of_a_fake_kernel_and_the_advice_works():
+def test_an_op_with_no_fake_kernel_runs_at_once_unless_it_needs_a_gradient():
     @torch.library.custom_op("stand_ins::successor", mutates_args=())
     def successor(x: torch.Tensor) -> torch.Tensor:
         return x + 1
 
-    def step(x):
-        try:
-            return successor(x)
-        except RuntimeError:
-            return x
-
+    assert compiled(lambda x: successor(2 * x), devices=["cpu"])(X).equal(2 * X + 1)
     with pytest.raises(CaptureError, match=r"test_stand_ins.py:\d+: .*successor.*register_fake"):
-        compiled(step, devices=["cpu"])(X)
-    successor.register_fake(torch.empty_like)
-    assert compiled(step, devices=["cpu"])(X).equal(X + 1)
+        compiled(lambda x: successor(x).sum().backward(), devices=["cpu"])(X.clone().requires_grad_())
 
 
-def test_an_error_of_the_data_is_not_caught_silently_and_the_advice_works():
+def test_an_error_of_the_data_comes_too_late_for_the_steps_own_except():
     def catching(gram):
         try:
             return torch.linalg.cholesky(gram)
@@ -199,7 +185,7 @@ def test_an_error_of_the_data_is_not_caught_silently_and_the_advice_works():
 
     step = compiled(catching, devices=["cpu"])
     assert step(torch.eye(2)).equal(torch.eye(2))
-    with pytest.raises(CaptureError, match=r"test_stand_ins.py:\d+.*cholesky_ex"):
+    with pytest.raises(torch.linalg.LinAlgError, match=r"test_stand_ins.py:\d+"):
         step(-torch.eye(2))
     assert compiled(branching, devices=["cpu"])(-torch.eye(2)).equal(torch.eye(2))
 
@@ -220,12 +206,6 @@ def gradient_in_a_buffer(world, undo):
     undo.callback(setattr, bias, "grad", bias.grad.clone())
 
 
-def observer_that_resizes(world, undo):
-    world.model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86", version=0)
-    torch.ao.quantization.prepare_qat(world.model, inplace=True)
-    undo.callback(world.model, X.float())
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("prepare", "words"),
@@ -233,7 +213,6 @@ def observer_that_resizes(world, undo):
         (hook_on_accumulator, "gradient accumulator"),
         (optimizer_in_a_hook, "from a hook during backward"),
         (gradient_in_a_buffer, "share memory"),
-        (observer_that_resizes, "once in eager"),
     ],
 )
 def test_a_refusal_names_a_line_and_its_advice_works(prepare, words):

@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import random
 import sys
+import threading
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 from tests.support.harness import assert_same, compiled, on_host
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxplace")
+MODEL = torch.nn.Linear(2, 2).requires_grad_(False)
 PRELUDE = """
 import argparse, collections, contextlib, contextvars, dataclasses, functools, sys, threading, types, weakref
 import torch
@@ -87,7 +89,7 @@ def before(call):
         {outside} = {initial}
 def step(x):
     {f"{inside} = {inside} + 1" if is_counted else "pass"}
-    return x * {use.format(place=inside)}
+    return MODEL(x) * {use.format(place=inside)}
 def after():
     return {outside}
 """
@@ -117,12 +119,28 @@ def cases():
         )
 
 
+@pytest.fixture(scope="module", autouse=True)
+def reading_thread():
+    """It reads the weights that the steps use, and notes their class."""
+    seen, is_done = set(), threading.Event()
+
+    def read():
+        while not is_done.wait(0.002):
+            seen.update(type(each) for each in MODEL.state_dict().values())
+
+    (thread := threading.Thread(target=read)).start()
+    yield
+    is_done.set()
+    thread.join()
+    assert seen == {torch.Tensor}
+
+
 @pytest.mark.parametrize(("place", "route", "value", "change", "folder"), list(cases()))
 def test_the_step_follows_its_state(tmp_path, monkeypatch, place, route, value, change, folder):
     source, seen = program(place, route, value, change), []
     for name, wrap in (("eager", lambda step: step), ("placed", lambda step: compiled(step, devices=["cpu"]))):
         module = load(source, tmp_path / folder, f"generated_{name}", monkeypatch)
-        step = wrap(module.step)
+        module.MODEL, step = MODEL, wrap(module.step)
         seen.append([on_host((module.before(call), step(torch.ones(2)), module.after())) for call in range(4)])
     for call, (actual, expected) in enumerate(zip(*reversed(seen), strict=True)):
         assert_same(actual, expected, f"{source[len(PRELUDE) :]}\ncall {call}")

@@ -19,13 +19,13 @@ def eventful():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 4))
     world = training(model, lambda model, x, y: regression(model, x.mul_(2), y), torch.optim.Adam)
     world.scheduler = torch.optim.lr_scheduler.StepLR(world.optimizer, 1, 0.5)
-    world.totals = {"calls": 0, "loss": torch.zeros(())}
-    inner = world.step
+    world.totals = {"loss": torch.zeros(())}
+    inner, model.calls = world.step, 0
 
     def step(x, y):
         loss, _ = inner(x, y)
         world.scheduler.step()
-        world.totals["calls"] += 1
+        model.calls += 1
         world.totals["loss"] += loss.detach()
         return {"loss": loss.item()}
 
@@ -35,7 +35,7 @@ def eventful():
 
 def everything(world):
     devices = [str(each.device) for each in world.model.state_dict().values()]
-    return on_host([vars(world), BATCH, torch.get_rng_state(), devices])
+    return on_host([vars(world), world.model.calls, BATCH, torch.get_rng_state(), devices])
 
 
 @pytest.mark.parametrize("has_run", [False, True])

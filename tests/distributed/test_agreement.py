@@ -1,6 +1,7 @@
 """What keeps the ranks together: one search, and a check of every call's inputs."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 import fxplace
 from fxplace.core.checksums import Checksums
 from fxplace.distributed.shells import Shell
+from fxplace.driver.compile import Compilation
 from fxplace.driver.search import Search
 from tests.support.calls import record_calls
 from tests.support.harness import assert_same, mlp, on_host
@@ -17,7 +19,7 @@ from tests.support.ranks.parity import BATCHES, HALVES, R0, R1, against_eager, c
 
 DRIFTS = {
     "rows": "the checksum of `x`",
-    "number": "`weight`: rank 0 has 3.0, and rank 1 has 7.0",
+    "number": r"a number at \S+test_agreement.py:\d+: rank 0 has 3.0, and rank 1 has 7.0",
     "tensor": "the checksum of `scale`",
     "lr": "`lr` in group 0 of optimizer 1: rank 0 has 0.1, and rank 1 has 0.5",
 }
@@ -75,15 +77,15 @@ def _count_searches():
 
 @pytest.mark.parametrize("forgetful", [0, 1])
 @on_ranks(2)
-def test_a_rank_that_captures_alone_gets_the_strategy_of_the_others(forgetful):
+def test_when_one_rank_has_no_plan_all_capture(forgetful):
     eager, placed = twins(small, placement=HALVES)
     train_both(eager, placed)
     if dist.get_rank() == forgetful:
         placed.step._dispatcher = placed.step._dispatcher.without_plans()
     with pytest.MonkeyPatch.context() as monkeypatch:
-        searches = record_calls(monkeypatch, Search, "_try")
+        captures = record_calls(monkeypatch, Compilation, "compile")
         train_both(eager, placed)
-    assert len(searches) == (dist.get_rank() == forgetful)
+    assert len(captures) == 1
 
 
 @pytest.mark.slow
@@ -101,3 +103,15 @@ def test_a_rank_may_plan_alone_after_the_first_call():
 def test_every_rank_is_told_that_nothing_fits():
     with pytest.raises(fxplace.MemoryBudgetError, match="no plan fits"):
         compiled(small().step, memory=100)(*BATCHES[0])
+
+
+@on_ranks(2)
+def test_python_draws_as_on_rank_0_within_the_step_and_as_its_own_outside():
+    model, first, own = mlp(6, 10, 12, 3), random.Random(0), random.Random(1)
+    random.seed(dist.get_rank())
+    step = compiled(torch.no_grad()(lambda x: model(x) * random.random()), placement=HALVES)
+    expected = on_host(model(x := torch.ones(8, 6)).detach())
+    for draws_between in (False, False, True, False):
+        assert_same(on_host(step(x)), expected * first.random())
+        if draws_between:
+            assert random.random() == (first.random(), own.random())[dist.get_rank()]

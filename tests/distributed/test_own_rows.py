@@ -178,8 +178,7 @@ def test_lengths_may_differ_where_no_op_mixes_the_rows():
 MIXING = {
     "mean": (torch.mean, r"test_own_rows.py:\d+: `\w+` mixes the rows of all ranks, and `\S+.shape\[1\]` differs"),
     "sort": (lambda y: y.sort(0).values.sum(), "`sort` mixes the rows"),
-    "branch": (lambda y: y.sum() if y.shape[1] > 4 else -y.sum(), r"depends on `\S+.shape\[1\]`, which differs"),
-    "print": (lambda y: (print(y.shape[1]), y.sum())[1], r"uses `\S+.shape\[1\]` in Python"),
+    "branch": (lambda y: y.sum() if y.shape[1] > 4 else -y.sum(), r"the ops that the step runs: .*own_rows.py:\d+"),
 }
 
 

@@ -224,7 +224,7 @@ def test_a_ring_buffer_whose_place_is_kept_in_a_tensor(captures):
         return SimpleNamespace(step=step, queue=queue, place=place)
 
     against_eager(build, random_batches((3, 2), count=6))
-    assert len(captures) == 1
+    assert len(captures) == 2
 
 
 def test_a_history_that_grows_by_plus_equals_and_a_tensor_in_percent_d(captures):

@@ -168,7 +168,7 @@ def peak_of(device, model, loss, batch, is_interpreted=False, **settings):
     step = compiled(training(model, loss, lambda each: torch.optim.SGD(each, 0.1)).step, **settings)
     strict.disown_storages()
     step(*batch)
-    step._dispatcher.cache._entries[0].runnables[0].executable.is_interpreted = is_interpreted
+    step._dispatcher.cache.entries[0].runnables[0].executable.is_interpreted = is_interpreted
     strict.reset()
     before = strict.used(device)
     step(*batch)

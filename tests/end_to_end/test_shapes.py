@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxplace
-from fxplace.capture.python.listener import Listener
 from fxplace.core import ir, torch_compat
 from tests.support import strict, varying, zoo
 from tests.support.calls import record_calls
@@ -240,15 +239,17 @@ def test_a_larger_batch_is_planned_again_or_refused_before_anything_moves(settin
     assert max(plan.peak_memory[A] for plan in world.step.plans) <= budget
 
 
-def test_three_captures_in_a_row_name_the_value_and_the_line():
+def test_three_captures_in_a_row_name_the_line():
     model = mlp(4, 4)
 
     def step(x, mode):
-        (model(x).sum() * len(mode)).backward()
+        getattr(model(x), mode)().sum().backward()
 
     placed = compiled(step, devices=[A])
-    with pytest.warns(UserWarning, match=rf"test_shapes.py:{step.__code__.co_firstlineno + 1}: 3 calls in a row.*mode"):
-        for mode in ("a", "bb", "ccc"):
+    with pytest.warns(
+        UserWarning, match=rf"test_shapes.py:{step.__code__.co_firstlineno + 1}: 3 calls in a row.*another path"
+    ):
+        for mode in ("sin", "cos", "exp", "tanh"):
             placed(torch.randn(2, 4), mode)
 
 
@@ -265,14 +266,3 @@ def test_causal_attention_keeps_eagers_kernel(use_cache):
         kernels = [ir.arguments(node) for node in nodes if ir.op_name(node).startswith("_scaled_dot")]
         assert kernels
         assert all(each["is_causal"] and each["attn_mask"] is None for each in kernels)
-
-
-def test_a_capture_does_not_listen_to_torchs_arithmetic_on_sizes(monkeypatch):
-    """That would double the time of the capture that makes sizes vary."""
-    step = compiled(training(mlp(4, 4, 4), regression).step, devices=["cpu"])
-    step(*torch.ones(2, 3, 5, 4))
-    calls = record_calls(monkeypatch, Listener, "_on_call")
-    step(*torch.ones(2, 3, 7, 4))
-    heard = {frame.f_code.co_name for _, frame in calls}
-    assert "forward" in heard
-    assert "handle_sym_dispatch" not in heard

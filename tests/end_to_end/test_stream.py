@@ -197,7 +197,7 @@ def test_python_draws_keep_their_order():
         chance = random.Random(3)
         return training(mlp(6, 10, 12, 3), lambda model, x, y: chance.random() * regression(model, x, y))
 
-    with pytest.warns(UserWarning, match="draws a Python number"):
+    with pytest.warns(UserWarning, match=r"a number at .*test_stream.py:\d+ changes"):
         against_delayed(build, BATCHES, **HALVES)
 
 
@@ -301,7 +301,7 @@ class TestStopping:
         assert len(seen) == 3
         assert_as_after(placed, small(), BATCHES[:3])
 
-    @pytest.mark.parametrize("where", ["_collect", "_call"])
+    @pytest.mark.parametrize("where", ["_collect", "_refuse_resizing"])
     def test_ctrl_c_before_or_in_the_update(self, settings, where, monkeypatch):
         placed, seen, original = small(), [], getattr(StreamExecutable, where)
 
@@ -380,16 +380,14 @@ def unstreamable(kind, model, optimizer):
         optimizer.step()
         if kind == "runs a backward after":
             regression(model, x, y).backward()
-        if kind == "branches on a tensor after" and model[0].bias.sum() > 0:
+        if kind == "needs state" and model[0].bias.sum() > 0:
             return None
         return loss
 
     return step
 
 
-@pytest.mark.parametrize(
-    "kind", ["returns a loss", "writes to `0.bias`", "runs a backward after", "branches on a tensor after"]
-)
+@pytest.mark.parametrize("kind", ["returns a loss", "writes to `0.bias`", "runs a backward after", "needs state"])
 def test_what_cannot_be_streamed_is_refused_by_name(kind):
     world = small()
     step, before = compiled(unstreamable(kind, world.model, world.optimizer), **HALVES), state_of(world)

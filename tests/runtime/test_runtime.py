@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fxplace.capture.python import authorship
 from fxplace.codegen.host import matmul
 from fxplace.codegen.rng import dropout_mask
 from fxplace.core import ir
@@ -169,9 +168,6 @@ def test_one_device_draws_what_eager_draws(device, reentrant):
 def test_a_trace_on_the_accelerator_itself(monkeypatch):
     """CUDA takes this path. The strict devices are otherwise traced on the host."""
     monkeypatch.setattr(trace_target, "_TRACEABLE_TYPES", ("sim",))
-    # A real device's kernels are no Python code, so the capture must not take these for the user's.
-    monkeypatch.setattr(authorship, "_OURS", (*authorship._OURS, os.path.dirname(strict.__file__)))
-    authorship.author_of_file.cache_clear()
 
     def loss(model, x, y):
         hidden = model(x.cpu() + torch.arange(4) * torch.tensor([1.0, 0.5, 2.0, 0.0]))

@@ -138,7 +138,7 @@ def compiled_plan_of(step):
 
 
 def executable_of(step):
-    return step._dispatcher.cache._entries[0].runnables[0].executable
+    return step._dispatcher.cache.entries[0].runnables[0].executable
 
 
 def devices_used(step, phase=None, module=None):

@@ -1,1 +1,1 @@
-"""What the step does besides tensor ops and assignments: each is repeated on every call, or refused."""
+"""What a step does besides computing: optimizers, generators and CUDA streams."""

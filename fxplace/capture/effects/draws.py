@@ -1,115 +1,123 @@
-"""Python's and NumPy's random numbers, and clocks. The step gets a symbolic number, which every call reads anew."""
+"""Random ops. They wait on the tape like any other, unless Python has done something to the generator meanwhile."""
 
-import copy
-import functools
-import random
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from fxplace.capture.python.authorship import Author, asker
-from fxplace.capture.python.bytecode import first_mention
-from fxplace.capture.python.patches import Patches
-from fxplace.capture.python.state_tracker import StateTracker
-from fxplace.capture.stand_ins import scalars
+from fxplace.capture.calls import portable
+from fxplace.capture.calls.forms import map_arguments, tensors_among
+from fxplace.capture.calls.outcomes import Outcome
 from fxplace.core import torch_compat
-from fxplace.core.readings import Readings
-from fxplace.core.script import Sample
 
-CLOCKS = [f"{name}{unit}" for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")]
-_SCRATCH: dict[type, Callable[[], Any]] = {
-    random.Random: random.Random,
-    np.random.RandomState: np.random.RandomState,
-    np.random.Generator: np.random.default_rng,
-}
-_OUTSIDE = "Draw it outside the step, and pass it as an argument."
+if TYPE_CHECKING:
+    from fxplace.capture.recording.recorder import Recorder
 
-
-def functions_of(module: Any) -> list[str]:
-    """Those of `random` or `numpy.random` that use its global generator."""
-    return [name for name in dir(module) if type(getattr(getattr(module, name), "__self__", None)) in _SCRATCH]
+_MASKING = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout)
+_HOST = torch.device("cpu")
 
 
 class Draws:
-    def __init__(self, tracker: StateTracker, patches: Patches, readings: Readings) -> None:
-        self._tracker = tracker
-        self._recorder = tracker.recorder
-        self._patches = patches
-        self._readings = readings
-        self._reads: list[Callable[[], Any]] = []
-        self._clock_reads = 0
-        self._clocked_at: object = None
-        self._numpy_state = np.random.get_state()
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+        self._generators = list(dict.fromkeys(map(torch_compat.default_generator, (_HOST, recorder.device))))
+        self._drawn: list[object] = []
+        """What each position has been used for."""
+        self._next = 0
+        self._first: tuple[int, Tensor] | None = None
+        """The host generator's seed and state at the first draw."""
+        self._set_aside: list[Tensor] | None = None
+        """Once Python has seeded the generators: their states, from which the draws before that must come."""
+        self._saved: dict[int, tuple[Tensor, int, list[Tensor] | None]] = {}
+        self._rewinds: dict[torch.Generator, Tensor] = {}
+        self._has_given_seed = False
 
-    def stand_in(self, value: Any) -> Any:
-        """For a generator, or a method of one."""
-        if type(value) in _SCRATCH:
-            return _Generator(value, self.stand_in)
-        is_method = type(getattr(value, "__self__", None)) in _SCRATCH if callable(value) else False
-        return self._patches.redirected(value, self.draw) if is_method else None
+    def position(self, outcome: Outcome) -> int | None:
+        """None if it must draw now."""
+        host = self._generators[0]
+        self._first = self._first or (host.initial_seed(), host.get_state())
+        if self._set_aside is None and host.initial_seed() != self._first[0]:  # Seeded under another name.
+            self._set_aside = [self._first[1], *(each.get_state() for each in self._generators[1:])]
+        if self._set_aside is not None:
+            return None
+        kind = outcome.form.function, [each.layout.shape for each in outcome.results]
+        if self._drawn[self._next : self._next + 1] != [kind]:
+            self._next = len(self._drawn)
+            self._drawn.append(kind)
+        self._next += 1
+        return self._next - 1
 
-    def draw(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        generator, name = method.__self__, method.__name__
-        if asker() is Author.TORCH:
-            with self._patches.paused():
-                return method(*args, **kwargs)
-        if isinstance(generator, random.Random) and name == "choice":
-            return args[0][self.draw(generator.randrange, len(args[0]))]
-        args, kwargs = torch_compat.tree_map(scalars.settled, (args, kwargs))
-        with self._patches.paused():
-            args, kwargs = copy.deepcopy((args, kwargs))
-            example = getattr(_SCRATCH[type(generator)](), name)(*copy.deepcopy(args), **kwargs)
-            if not isinstance(example, int | float | np.integer | np.floating):
-                library = "Python's `random`" if isinstance(generator, random.Random) else "`numpy.random`"
-                self._recorder.refuse(f"the step calls `{name}` of {library}, which gives no single number", _OUTSIDE)
-            if self._recorder.pieces[-1].conditions:
-                self._recorder.refuse(
-                    "the step draws a Python number after a branch on a tensor", "Draw it before the branch."
-                )
-            key = f"draw {len(self._reads)} {id(generator)} {name} {args} {kwargs}"
-            self._reads.append(functools.partial(self._readings.take, key, functools.partial(method, *args, **kwargs)))
-            # Where no branch on a tensor comes first, it is drawn as the call starts, and can choose the plan.
-            commit = self._recorder.commit_count if self._recorder.condition_count else 0
-            sample = Sample(key, commit, functools.partial(_in_order, tuple(self._reads)), is_reading=True)
-            self._recorder.samples.append(sample)
-        return scalars.SymbolicScalar(self._recorder, sample, scalars.plain_kind(type(example)))
+    def note_saved(self, state: Tensor) -> None:
+        self._saved[id(state)] = state, self._next, self._set_aside
 
-    def clock(self, original: Any) -> Any:
-        """One that follows some ops is read when the call first needs it, which is at the commit for what is kept."""
-        with self._patches.paused():
-            if asker() is not Author.USER:
-                return original()
-            graph = self._recorder.tracer.graph
-            latest = next((node for node in reversed(graph.nodes) if node.op == "call_function"), None)
-            if self._clock_reads and self._clocked_at != (latest, self._recorder.commit_count):
-                what = f"the step times its own work with `{original.__name__}`, which runs only later"
-                self._recorder.refuse(what, "Read the clock around the call of the step.")
-            self._clocked_at, self._clock_reads = (latest, self._recorder.commit_count), self._clock_reads + 1
-            key = f"clock {self._clock_reads} {original.__name__}"
-            read = functools.partial(self._readings.take, key, original)
-            sample = Sample(key, self._recorder.commit_count, read, is_reading=True)
-            self._recorder.samples += [sample] * (latest is None)
-            return scalars.SymbolicScalar(self._recorder, sample, type(original()))
+    def note_seeding(self, state: object = None) -> None:
+        """Call before a generator is seeded, or given `state`."""
+        if id(state) in self._saved:  # As a checkpoint does, to repeat its draws.
+            _, self._next, self._set_aside = self._saved[id(state)]
+        elif not self._drawn:
+            self._rewinds.clear()
+        elif self._set_aside is None:
+            self._set_aside = [each.get_state() for each in self._generators]
 
-    def check_unseen(self) -> None:
-        """C code, such as SciPy's, may draw from NumPy's global generator. With other threads, that cannot be told."""
-        is_same = all(map(np.array_equal, np.random.get_state(), self._numpy_state))
-        if not is_same and not self._reads and not self._tracker.writers.may_be_others:
-            np.random.set_state(self._numpy_state)
-            line = first_mention(self._tracker.executed, "random")
-            self._recorder.refuse("the step draws from `numpy.random` in a way that cannot be repeated", _OUTSIDE, line)
+    def seed(self) -> int:
+        """For a plan that derives its draws from one number. It is the same whenever in the call it is asked for."""
+        self._has_given_seed = True
+        return self.peek()
 
+    def peek(self) -> int:
+        copy = torch.Generator()
+        copy.set_state(self._first[1] if self._first else self._generators[0].get_state())
+        return int(torch.randint(2**62, (), generator=copy, device="cpu")) + 1
 
-class _Generator:
-    def __init__(self, real: Any, stand_in: Callable[[Any], Any]) -> None:
-        self._real, self._stand_in = real, stand_in
+    def rewind(self, device: torch.device) -> None:
+        """For a plan that draws from the generator itself: each that the call starts does so from one state."""
+        generator = torch_compat.default_generator(device)
+        generator.set_state(self._rewinds.setdefault(generator, generator.get_state()))
 
-    def __getattr__(self, name: str) -> Any:
-        member = getattr(self._real, name)
-        return self._stand_in(member) or member
+    @contextlib.contextmanager
+    def as_recorded(self, is_commit: bool = False) -> Iterator[None]:
+        """Around a plan's run. The generators are then as they were for the ops on the tape."""
+        is_undone = self._set_aside is not None or (bool(self._drawn) and not self._next)
+        present = [each.get_state() for each in self._generators] if is_undone else []
+        try:
+            for generator, state in zip(self._generators, self._set_aside or (), strict=False):
+                generator.set_state(state)
+            yield
+            if is_commit and self._has_given_seed:
+                torch.randint(2**62, (), device="cpu")
+        finally:
+            if self._set_aside is not None:
+                self._set_aside[:] = [each.get_state() for each in self._generators]
+            for generator, state in zip(self._generators, present, strict=False):
+                generator.set_state(state)
 
-
-def _in_order(reads: tuple[Callable[[], Any], ...]) -> Any:
-    """The last of them, once the generators have given all that came before it."""
-    return [read() for read in reads][-1]
+    def draw_now(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The numbers that eager would draw, which become an input."""
+        recorder, name, tensors = self._recorder, getattr(function, "__name__", ""), tensors_among((args, kwargs))
+        is_in_place = name.endswith("_") or bool(kwargs.get("inplace")) or "out" in kwargs
+        is_blank = function in _MASKING or name.endswith(("_", "_like"))
+        with recorder:
+            blank = [(each.shape, each.dtype) for each in tensors[:1]] if is_blank else []
+            has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        if has_gradient and not is_blank and name not in ("normal", "bernoulli", "multinomial", "poisson"):
+            recorder.refuse(
+                f"`{name}` draws after the step has seeded a generator that it had drawn from", "Seed it first."
+            )
+        values = {id(each): recorder.values.of(each) for each in tensors[len(blank) :]}
+        is_on_host = portable.makes_host_tensor(function, dict(kwargs)) or not recorder.runner.is_alone
+        device = kwargs["generator"].device if kwargs.get("generator") else _HOST if is_on_host else recorder.device
+        with recorder.paused():
+            values = {key: each.to(device, copy=True) for key, each in values.items()}
+            values |= {id(tensors[0]): torch.ones(shape, dtype=dtype, device=device) for shape, dtype in blank}
+            real = map_arguments(
+                lambda each: values[id(each)] if isinstance(each, Tensor) else each, (args, dict(kwargs))
+            )
+            drawn = portable.call(function, real[0], real[1], device)
+            drawn = recorder.own(drawn if recorder.runner.is_alone else recorder.runner.all_gather(drawn.cpu())[0])
+        with recorder:
+            if function in _MASKING:
+                return tensors[0].mul_(drawn) if is_in_place else tensors[0] * drawn
+            return kwargs.get("out", tensors[0] if tensors else None).copy_(drawn) if is_in_place else drawn

@@ -12,8 +12,8 @@ from torch.fx import traceback as fx_traceback
 
 from fxplace.capture.graph.out_of_place import ALIASES, rewrite_out_of_place
 from fxplace.capture.graph.split_at_commits import Subtrace, split_at_commits
-from fxplace.capture.recorder import Piece, Recorder
-from fxplace.capture.tensors.dispatch_mode import Tag
+from fxplace.capture.tracing.dispatch_mode import Tag
+from fxplace.capture.tracing.trace_log import Piece, TraceLog
 from fxplace.core import ir, torch_compat
 from fxplace.core.ops import traits
 from fxplace.core.ops.traits import Trait
@@ -27,19 +27,19 @@ aten = torch.ops.aten
 class JointGraph:
     """Its nodes carry `val`, and either `read` or `tag`. Stores and updates also carry `commit` and `slot`."""
 
-    def __init__(self, raw: fx.GraphModule, recorder: Recorder, fake_mode: torch_compat.FakeTensorMode) -> None:
+    def __init__(self, raw: fx.GraphModule, log: TraceLog, fake_mode: torch_compat.FakeTensorMode) -> None:
         self.graph = ir.Graph()
         self.constants: dict[str, Any] = {}
         self._raw = raw
-        self._recorder = recorder
+        self._log = log
         self._fake_mode = fake_mode
         self._placeholders: dict[Read, fx.Node] = {}
         self._written: dict[int, int] = {}
         """Slot -> the number of commits after which its content last changed."""
         self._effects: list[fx.Node] = []
         carried: dict[fx.Node, fx.Node] = {}
-        for position, subtrace in enumerate(split_at_commits(raw.graph, recorder)):
-            carried = self._add_piece(position, subtrace, recorder.pieces[position], carried)
+        for position, subtrace in enumerate(split_at_commits(raw.graph, log)):
+            carried = self._add_piece(position, subtrace, log.pieces[position], carried)
         self.graph.output(self._effects)
 
     def _add_piece(
@@ -58,7 +58,7 @@ class JointGraph:
         }
         for node, value in mutated.items():
             if (read := subtrace.inputs[node]) is not None:
-                key = self._recorder.reserve_key(node)
+                key = self._log.new_key()
                 stores[key] = self._store(value, key, read.index, position, piece.source)
                 if read.kind == "grad":
                     piece.commit.grad_data[read.index] = key
@@ -69,8 +69,8 @@ class JointGraph:
         return dict(zip(subtrace.carried, outputs[len(subtrace.stored) :], strict=True))
 
     def _read(self, read: Read, value: Tensor) -> fx.Node:
-        fake_input = self._recorder.fakes.all[read.index] if read.kind == "tensor" else None
-        if fake_input and read.index in self._recorder.arguments and not fake_input.is_optimized:
+        fake_input = self._log.fakes.all[read.index] if read.kind == "tensor" else None
+        if fake_input and read.index in self._log.arguments and not fake_input.is_optimized:
             # No optimizer can reach an argument, so work on it need not wait for a commit.
             read = read._replace(commit=self._written.get(read.index, 0))
         if read not in self._placeholders:
@@ -92,7 +92,7 @@ class JointGraph:
         with_grad = set(piece.grads.values())
         for slot in call.slots:
             if slot in with_grad:
-                fake_input = self._recorder.fakes.all[slot]
+                fake_input = self._log.fakes.all[slot]
                 key = piece.commit.grads.get(slot, piece.commit.grad_data.get(slot))
                 grad = self._read(Read("grad", slot, position), fake_input.fake) if key is None else stores[key]
                 parameter = self._read(Read("tensor", slot, position), fake_input.fake)
@@ -182,8 +182,8 @@ class JointGraph:
             return values[ir.operand(node)]
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         op: Any = node.target
-        # AOTAutograd would take upsampling apart into far slower gathers.
-        is_kept = traits.has(op, Trait.SLOW_IF_DECOMPOSED)
+        # AOTAutograd would take upsampling apart into far slower gathers. A trace with symbols has seen to that.
+        is_kept = traits.has(op, Trait.SLOW_IF_DECOMPOSED) and not self._log.fakes.sizes.variables
         with torch_compat.without_decompositions() if is_kept else contextlib.nullcontext():
             return op(*args, **kwargs)
 

@@ -1,12 +1,25 @@
 """The names under which selectors know the step's modules and tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from fxplace.capture.tensors.fake_inputs import FakeInput
+from fxplace.capture.recording.tape import Tape
+from fxplace.capture.tracing.fake_inputs import FakeInput
 from fxplace.core.script import Slot, SlotKind
 from fxplace.core.sizes import expression
+
+
+def in_use(found: Mapping[nn.Module, str], tape: Tape, fakes: Sequence[FakeInput]) -> dict[nn.Module, str]:
+    """Those of the outermost modules that have run an op of the tape, or own one of its tensors.
+
+    The rules may name a model that only another part of the call uses, so a tape that is a part keeps them all.
+    """
+    running = {module: None for op in tape.ops for module in reversed(op.path.site.modules)}
+    used = {*running, *(each.variable.owner for each in fakes)}
+    roots = {root: name for root, name in found.items() if not (tape.is_whole_call and used.isdisjoint(root.modules()))}
+    inner = {module for root in roots for module in root.modules()}
+    return roots | {module: type(module).__name__ for module in running if module not in inner}
 
 
 def name_modules(found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]) -> dict[nn.Module, list[str]]:
@@ -37,7 +50,7 @@ def helpers(found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]) -> 
 
 def _unnamed_roots(found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]) -> list[nn.Module]:
     named = {module for model in models.values() for module in model.modules()}
-    inner = {child for module in found for child in module.children()}
+    inner = {each for module in found for each in module.modules() if each is not module}
     return [module for module in found if module not in inner and module not in named]
 
 
@@ -45,9 +58,7 @@ def _has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def describe_slots(
-    fakes: list[FakeInput], names: Mapping[nn.Module, list[str]], argument_of: Mapping[int, str]
-) -> list[Slot]:
+def describe_slots(fakes: list[FakeInput], names: Mapping[nn.Module, list[str]]) -> list[Slot]:
     tensor_names: dict[int, list[str]] = {}
     for module, module_names in names.items():
         members = (
@@ -57,18 +68,21 @@ def describe_slots(
         for key, tensor in members:
             tensor_names.setdefault(id(tensor), []).extend(f"{name}.{key}".lstrip(".") for name in module_names)
     slots = []
-    for index, fake_input in enumerate(fakes):
-        real, own_names = fake_input.real, tuple(tensor_names.get(id(fake_input.real), ()))
-        kind: SlotKind = "buffer" if own_names else "argument" if index in argument_of else "other"
+    for fake_input in fakes:
+        real, (variable, owner, key) = fake_input.real, fake_input.variable
+        # The step may have put a new buffer in its place.
+        former = (f"{name}.{key}".lstrip(".") for name in names.get(owner, ()))  # type: ignore[arg-type]
+        own_names = tuple(tensor_names.get(id(real), former))
+        kind: SlotKind = "buffer" if own_names else "argument" if fake_input.argument else "other"
         slots.append(
             Slot(
-                name=own_names[0] if own_names else fake_input.name,
+                name=own_names[0] if own_names else variable,
                 kind="parameter" if isinstance(real, nn.Parameter) or fake_input.is_optimized else kind,
                 device=real.device,
-                shape=tuple(map(expression, fake_input.layout[0])),
+                shape=tuple(map(expression, fake_input.shape)),
                 itemsize=real.itemsize,
                 names=own_names,
-                argument=argument_of.get(index),
+                argument=fake_input.argument,
             )
         )
     return slots

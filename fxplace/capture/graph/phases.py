@@ -5,26 +5,37 @@ from collections.abc import Collection, Mapping, Sequence
 
 from torch import fx, nn
 
-from fxplace.capture.tensors.dispatch_mode import Tag
+from fxplace.capture.tracing.dispatch_mode import Tag
 from fxplace.config.rules import BACKWARD
 from fxplace.core import ir
+from fxplace.core.kernel_flags import Flags
 from fxplace.core.script import Slot
+from fxplace.core.torch_compat import OpOverload
 
 
 def number_draws(graph: fx.Graph) -> None:
-    """Give each random op its `draw`. A checkpoint's recomputation takes that of the forward op which it repeats."""
-    firsts: dict[tuple[int, object], fx.Node] = {}
+    """Give each random op its `draw`. One that repeats another, as a checkpoint's recomputation does, takes its."""
+    firsts: dict[object, fx.Node] = {}
     numbers = itertools.count()
     for node in filter(ir.is_random, ir.values(graph)):
         tag: Tag = node.meta["tag"]
         first = node if tag.draw is None else firsts.setdefault((tag.draw, node.target), node)
-        if first is not node and tag.is_backward:
+        if first is not node:
             node.meta["draw"] = first.meta["draw"]
             graph.output_node().replace_input_with(node, first)  # It does not move the generator on.
         else:
             node.meta["draw"] = next(numbers)
         if tag.is_meant_for_host:
             node.meta["is_drawn_on_host"] = True
+
+
+def keep_flags(graph: fx.Graph, outer: Flags) -> None:
+    """If the step changes torch's flags for some op, every op that depends on them gets its own."""
+    nodes = [node for node in ir.values(graph) if getattr(node.meta.get("tag"), "flags", None)]
+    if any(node.meta["tag"].flags != outer for node in nodes):
+        for node in nodes:
+            if isinstance(node.target, OpOverload) and not ir.is_view(node):
+                node.meta["flags"] = node.meta["tag"].flags
 
 
 def label_nodes(

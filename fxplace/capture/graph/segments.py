@@ -1,7 +1,7 @@
-"""Divides the joint graph into segments, between which the caller's thread checks conditions and commits.
+"""Divides the joint graph into segments, between which the caller's thread takes answers and commits.
 
-A node runs in the first segment that has its inputs. So a branch on the loss is checked before the optimizer
-runs even where the step wrote it after, and a miss has nothing to take back.
+A node runs in the first segment that has its inputs. So a plan can run ahead of the step's Python, which has only got
+as far as asking for the loss, and nothing has to be taken back if that goes another way.
 """
 
 from collections.abc import Sequence
@@ -9,28 +9,27 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from fxplace.capture.recorder import Piece, last_commit
+from fxplace.capture.tracing.trace_log import Piece
 from fxplace.core import ir
 from fxplace.core.ops import traits
 from fxplace.core.ops.traits import Trait
-from fxplace.core.script import UNKNOWN, Condition, Segment, stored_keys
+from fxplace.core.script import Answer, Segment
 from fxplace.core.torch_compat import OpOverload
 
 Position = tuple[int, int]
-"""The number of commits made, and of checks passed since the last one."""
+"""The number of commits made, and of answers given since the last one."""
 
 
 def assign_segments(graph: fx.Graph, pieces: Sequence[Piece]) -> list[Segment]:
-    conditions = [condition for piece in pieces for condition in piece.conditions]
+    answers = [answer for piece in pieces for answer in piece.answers]
     stores = {node.args[1]: node for node in graph.find_nodes(op="call_function", target=ir.store)}
     positions: dict[fx.Node, Position] = {}
     checked_at: list[Position] = []
 
     def check_position(index: int) -> Position:
         while len(checked_at) <= index:
-            expression = conditions[len(checked_at)].expression
-            values = [positions[ir.operand(stores[key])] for key in stored_keys(expression)]
-            checked_at.append(max([(last_commit(expression), 0), *values, *checked_at[-1:]]))
+            value = ir.operand(stores[answers[len(checked_at)].key])
+            checked_at.append(max([positions[value], *checked_at[-1:]]))
         return checked_at[index]
 
     last_draw = (0, 0)
@@ -38,28 +37,27 @@ def assign_segments(graph: fx.Graph, pieces: Sequence[Piece]) -> list[Segment]:
         position = max((positions[source] for source in node.all_input_nodes), default=(0, 0))
         if node.op == "placeholder":
             position = (node.meta["read"].commit, 0)
-        elif "tag" in node.meta and node.meta["tag"].conditions_before and _may_fail(node):
+        elif "tag" in node.meta and node.meta["tag"].answers_before and _may_fail(node):
             # The branch before it may be what keeps its indices in range.
-            commit, check = check_position(node.meta["tag"].conditions_before - 1)
+            commit, check = check_position(node.meta["tag"].answers_before - 1)
             position = max(position, (commit, check + 1))
         if ir.is_random(node):
             position = last_draw = max(position, last_draw)
         positions[node] = position
-    if conditions:
-        check_position(len(conditions) - 1)
-    return _number(positions, pieces, list(zip(conditions, checked_at, strict=True)))
+    if answers:
+        check_position(len(answers) - 1)
+    return _number(positions, pieces, list(zip(answers, checked_at, strict=True)))
 
 
 def _number(
-    positions: dict[fx.Node, Position], pieces: Sequence[Piece], checks: list[tuple[Condition, Position]]
+    positions: dict[fx.Node, Position], pieces: Sequence[Piece], checks: list[tuple[Answer, Position]]
 ) -> list[Segment]:
     used = {*positions.values(), *(position for _, position in checks), *((commit, 0) for commit in range(len(pieces)))}
     segments = {position: Segment(position[0]) for position in sorted(used)}
     last_of_commit = {position[0]: position for position in segments}
-    for condition, position in checks:
-        segments[position].conditions.append(condition)
-    is_complete = not checks or checks[-1][0].expected is not UNKNOWN
-    for commit, piece in enumerate(pieces if is_complete else pieces[:-1]):
+    for answer, position in checks:
+        segments[position].answers.append(answer)
+    for commit, piece in enumerate(pieces):
         segments[last_of_commit[commit]].commit = piece.commit
     index = {position: number for number, position in enumerate(segments)}
     for node, position in positions.items():

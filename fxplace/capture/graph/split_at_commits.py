@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxplace.capture.recorder import Piece, Recorder
+from fxplace.capture.tracing.trace_log import Piece, TraceLog
 from fxplace.core import ir, torch_compat
 from fxplace.core.ops import traits
 from fxplace.core.ops.traits import Trait
@@ -34,17 +34,17 @@ class Subtrace:
     carried: list[fx.Node] = field(default_factory=list)
 
 
-def split_at_commits(graph: fx.Graph, recorder: Recorder) -> list[Subtrace]:
-    pieces = recorder.pieces[:-1]
+def split_at_commits(graph: fx.Graph, log: TraceLog) -> list[Subtrace]:
+    pieces = log.pieces[:-1]
     bodies = _bodies(graph, pieces)
-    _check_data_assignments(graph, recorder)
+    _check_data_assignments(graph, log)
     same = _name_tensors_once(graph)
     subtraces: list[Subtrace] = []
     needed: list[fx.Node] = []
     for position in reversed(range(len(pieces))):
         grads = {same.get(node, node): slot for node, slot in pieces[position - 1].grads.items()} if position else {}
         stored = [same.get(store.node, store.node) for store in pieces[position].stores]
-        subtrace = _subtrace(bodies[position], stored, needed, recorder.fakes.reads, grads, position)
+        subtrace = _subtrace(bodies[position], stored, needed, log.fakes.reads, grads, position)
         needed = [node for node, read in subtrace.inputs.items() if read is None]
         subtraces.append(subtrace)
     return subtraces[::-1]
@@ -125,10 +125,10 @@ def _name_tensors_once(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     return same
 
 
-def _check_data_assignments(graph: fx.Graph, recorder: Recorder) -> None:
+def _check_data_assignments(graph: fx.Graph, log: TraceLog) -> None:
     """`tensor.data = value` was traced as a copy. That holds if the value and all older views are done with."""
     order = {node: position for position, node in enumerate(graph.nodes)}
-    for copy, line in recorder.data_assignments:
+    for copy, line in log.data_assignments:
         target, value = ir.operand(ir.operand(copy)), copy.args[1]
         assert isinstance(value, fx.Node)
         while shares_storage(value):

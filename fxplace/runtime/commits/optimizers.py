@@ -1,4 +1,4 @@
-"""Runs the user's optimizer, scheduler or scaler for real."""
+"""Runs the user's optimizer or scaler for real."""
 
 import contextlib
 import itertools
@@ -9,30 +9,50 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from fxplace.core.script import Bindings, Call
+from fxplace.core.script import Bindings, Call, Invocation
 from fxplace.core.stock_optimizers import is_stock, leaves_kernel_open
 from fxplace.runtime.downloads import WaitingForDownloads
 from fxplace.runtime.spread_updates import AcrossDevices
 
 
 def make_call(call: Call, bindings: Bindings) -> None:
-    args, kwargs = call.arguments.evaluate(bindings)
-    method = getattr(call.owner, call.method)
-    if call.optimizer is None:
-        method(*args, **kwargs)
-        return
-    parameters = [bindings.tensors[slot] for slot in call.slots]
+    invocation, parameters = bindings.invocations[call.number], [bindings.tensors[slot] for slot in call.slots]
+    invocation.has_run = True
     with contextlib.ExitStack() as stack:
-        stack.enter_context(local_only(parameters))
-        stack.enter_context(_fused_on_host(call.optimizer))
-        settings = (each for group in call.optimizer.param_groups for each in group.values())
-        scalars = {each.device for each in settings if isinstance(each, Tensor) and not each.is_cpu}
-        if scalars or not is_stock(call.optimizer):
-            devices = scalars | {each.device for each in parameters if not each.is_meta}
-            if len(devices) > 1:
-                stack.enter_context(AcrossDevices())  # type: ignore[no-untyped-call]
-                stack.enter_context(WaitingForDownloads())
-        method(*args, **kwargs)
+        if call.optimizer is not None:
+            stack.enter_context(_as_when_called(invocation))
+            stack.enter_context(local_only(parameters))
+            stack.enter_context(_fused_on_host(call.optimizer))
+            settings = (each for group in call.optimizer.param_groups for each in group.values())
+            scalars = {each.device for each in settings if isinstance(each, Tensor) and not each.is_cpu}
+            may_mix = scalars or not is_stock(call.optimizer)
+            if may_mix and len(scalars | {each.device for each in parameters if not each.is_meta}) > 1:
+                stack.enter_context(on_several_devices())
+            if bindings.before_update and call.scaler is None:
+                bindings.before_update(call.optimizer)
+        invocation.result = invocation.function()
+
+
+@contextlib.contextmanager
+def on_several_devices() -> Iterator[None]:
+    with AcrossDevices(), WaitingForDownloads():  # type: ignore[no-untyped-call]
+        yield
+
+
+@contextlib.contextmanager
+def _as_when_called(invocation: Invocation) -> Iterator[None]:
+    """What the optimizer itself changes in its groups stays."""
+    later = [
+        {key: value for key, value in group.items() if then.get(key, value) is not value}
+        for group, then in invocation.groups
+    ]
+    try:
+        for (group, then), changed in zip(invocation.groups, later, strict=True):
+            group.update({key: then[key] for key in changed})
+        yield
+    finally:
+        for (group, _), changed in zip(invocation.groups, later, strict=True):
+            group.update(changed)
 
 
 @contextlib.contextmanager

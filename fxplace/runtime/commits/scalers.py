@@ -12,7 +12,8 @@ from fxplace.runtime.commits import optimizers
 
 def make_scaler_call(call: Call, bindings: Bindings, share_overflow: Callable[[GradScaler, Optimizer], None]) -> None:
     """`share_overflow` makes the ranks agree, if there are several."""
-    scaler = call.owner
+    scaler = call.scaler
+    assert scaler is not None
     torch_compat.start_scaler(scaler)
     if call.optimizer is not None and call.method == "step":
         with optimizers.local_only([bindings.tensors[slot] for slot in call.slots]):

@@ -83,10 +83,7 @@ def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    children = containers.children(value) if containers.is_container(value) else []
-    return [tensor for _, child in children for tensor in tensors_in(child)]
+    return [tensor for _, tensor in containers.tensors_in(value, "")]
 
 
 def moved(value: Any, device: torch.device) -> Any:

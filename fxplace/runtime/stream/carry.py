@@ -4,7 +4,6 @@ import contextlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
@@ -39,8 +38,7 @@ class Carry:
     current: Flight | None = None
     ahead: Flight | None = None
     is_last: bool = False
-    results: list[Any] = field(default_factory=list)
-    """Has the current batch's, once it is committed."""
+    has_committed: bool = False
     until_turn_ends: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     _misses: int = 0
     _has_warned: bool = False

@@ -5,18 +5,15 @@ weights. Its turn checks that. After a wrong guess it starts again, from the del
 """
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any
-
-import torch
 
 from fxplace.codegen.rng import new_seed
 from fxplace.core import torch_compat
 from fxplace.core.checksums import Checksums
-from fxplace.core.script import Bindings, Bound, Commit, Read, Sample
+from fxplace.core.script import Bindings, Commit
 from fxplace.errors import FxplaceError
 from fxplace.planning.schedule.unroll import Leg
-from fxplace.runtime.commits.rollback import Miss, Rollback
 from fxplace.runtime.executable import Executable
 from fxplace.runtime.executor import Executor
 from fxplace.runtime.program import BoundInstruction, CallState
@@ -58,45 +55,40 @@ class StreamExecutable(Executable):
         self._commits_alone |= bool(self._program.segments[_MIDDLE]) and self._computes_on_host
         self._reads = [read for load in self._program.loads[0] for read in load.reads]
 
-    def start_turn(self, carry: Carry, bindings: Bindings, rollback: Rollback) -> None:
+    def start_turn(self, carry: Carry, bindings: Bindings) -> None:
         """Take over the work that this batch has done ahead, if it still holds. The next batch may then be fetched."""
         ahead, carry.ahead = carry.ahead, None
-        with torch.inference_mode(False):
-            if ahead and ahead.seed:
-                rollback.seed(ahead.seed)
-            seed = self._begin(bindings, rollback)
-            weights = self._script.weight_slots(bindings)
-            arguments = [bindings.tensors[slot] for slot in self._script.argument_slots if slot not in weights]
-            if carry.current:  # A branch went another way, after the next batch was fetched.
-                if not all(each in carry.current.batch for each in arguments):
-                    raise FxplaceError("the stream's iterator refills one container. Yield a new one for each batch.")
-                carry.current = Flight(self, bindings, seed, carry.current.batch)
-            elif ahead and self._still_holds(carry, ahead, bindings) and ahead.executor:
-                carry.current, bindings.stored = ahead, ahead.bindings.stored
-            else:
-                carry.current = Flight(self, bindings, seed, copies_of(arguments))
-            bindings.copies = carry.delayed_on([bindings.tensors[slot] for slot in weights]) | carry.current.batch
+        earlier = next((each.seed for each in (carry.current, ahead) if each and each.seed), 0)
+        seed = self._begin(bindings, (earlier or new_seed() + 1) if self._is_seeded else 0)
+        weights = self._script.weight_slots(bindings)
+        arguments = [bindings.tensors[slot] for slot in self._script.argument_slots if slot not in weights]
+        if carry.current:  # Another plan has begun this batch, and the next batch was fetched.
+            if not all(each in carry.current.batch for each in arguments):
+                raise FxplaceError("the stream's iterator refills one container. Yield a new one for each batch.")
+            carry.current = Flight(self, bindings, seed, carry.current.batch)
+        elif ahead and self._still_holds(carry, ahead, bindings) and ahead.executor:
+            carry.current, bindings.stored = ahead, ahead.bindings.stored
+        else:
+            carry.current = Flight(self, bindings, seed, copies_of(arguments))
+        bindings.copies = carry.delayed_on([bindings.tensors[slot] for slot in weights]) | carry.current.batch
 
-    def finish_turn(self, carry: Carry, bindings: Bindings, rollback: Rollback, following: Bindings | None) -> Any:
-        """The step's result, or a `Miss`. `following` has the next batch, if this plan suits it."""
+    def finish_turn(self, carry: Carry, bindings: Bindings, following: Bindings | None) -> Generator[bool, None, None]:
+        """As `run`. `following` has the next batch, if this plan suits it."""
         assert carry.current is not None
         self._carry, executor = carry, carry.current.executor or self._executor(bindings, carry.current.seed)
         try:
-            with torch.inference_mode(False), contextlib.closing(executor), carry.until_turn_ends:
+            with contextlib.closing(executor), carry.until_turn_ends:
                 carry.ahead = self._look_ahead(following)
-                if isinstance(outcome := self._follow_script(executor, bindings, rollback), Miss):
-                    carry.ahead = None
-                else:
-                    carry.results.append(outcome)
-        except Exception:
+                yield from self._follow_script(executor, bindings)
+                carry.has_committed = True
+        except BaseException as error:
             carry.ahead = None
-            if not carry.results or self._plan.options.is_distributed:
+            if not (carry.has_committed and isinstance(error, Exception)) or self._plan.options.is_distributed:
                 raise
             # The next batch has failed. It will again in its own turn, unless it did so on a wrong guess.
         finally:
             del self._carry
             bindings.copies = {}
-        return outcome
 
     def _still_holds(self, carry: Carry, ahead: Flight, bindings: Bindings) -> bool:
         inputs = self._inputs(bindings) if ahead.executable is self else {}
@@ -114,8 +106,8 @@ class StreamExecutable(Executable):
         weights, values = set(self._script.weight_slots(bindings)), dict[str, Any]()
         for read in self._reads:
             if read.kind == "number":
-                expression = self._script.numbers[read.index][0]
-                values.setdefault(self._name_of(read), []).append(expression.evaluate(bindings))
+                number = self._script.numbers[read.index]
+                values.setdefault(f"a number at {number.source}", []).append(number.value(bindings))
                 continue
             slot, tensor = self._script.slots[read.index], bindings.tensors[read.index]
             name = f"`{slot.name}{'.grad' * (read.kind == 'grad')}`"
@@ -126,12 +118,6 @@ class StreamExecutable(Executable):
                 values[name] = torch_compat.version_of(value)
             values[f"the tensor that is {name}"] = id(value)
         return Checksums(values).facts()
-
-    def _name_of(self, read: Read) -> str:
-        leaves = self._script.numbers[read.index][0].leaves()
-        names = [self._script.number_names.get(each.index) for each in leaves if isinstance(each, Bound)]
-        names += [each.label for each in leaves if isinstance(each, Sample)]
-        return " or ".join(f"`{name}`" for name in dict.fromkeys(names) if name) or "a number"
 
     def _look_ahead(self, bindings: Bindings | None) -> Flight | None:
         """It enters on the newest weights themselves. They are copied only when the update is about to change them."""
@@ -182,10 +168,10 @@ class StreamExecutable(Executable):
             return False
         return True
 
-    def _commit(self, commit: Commit, bindings: Bindings, rollback: Rollback, may_be_taken_back: bool) -> None:
+    def _commit(self, commit: Commit, bindings: Bindings) -> None:
         if commit is self._script.commits[0]:
             self._delay_weights(bindings)
-        super()._commit(commit, bindings, rollback, may_be_taken_back)
+        super()._commit(commit, bindings)
 
     def _delay_weights(self, bindings: Bindings) -> None:
         """From here on, this batch reads the newest state, and the next one a copy of the weights."""

@@ -1,0 +1,207 @@
+"""What a torch call returns and changes, found on fake tensors."""
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxplace.capture.calls import portable
+from fxplace.capture.calls.forms import Form
+from fxplace.core import torch_compat
+from fxplace.core.ops import counted_ops, traits
+from fxplace.core.ops.traits import Trait
+
+aten = torch.ops.aten
+_ITSELF_BY_CHANCE = (Tensor.contiguous, Tensor.sum_to_size)
+"""Whether they return their argument depends on its sizes and strides, and one tape should serve for all."""
+_BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
+_CONVOLUTIONS = (aten.convolution, aten.convolution_backward, aten._grouped_mm)
+
+
+class Layout(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool = False
+    is_leaf: bool = True
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_leaf)
+
+    def dense(self, requires_grad: bool = False) -> "Layout":
+        strides = torch_compat.contiguous_strides(self.shape)
+        return Layout(self.shape, strides, self.dtype, requires_grad, not requires_grad)
+
+    def with_history(self) -> "Layout":
+        return self._replace(requires_grad=True, is_leaf=False)
+
+
+class Result(NamedTuple):
+    layout: Layout
+    shares: int | None = None
+    """The operand whose memory it shares."""
+    is_view: bool = False
+    """Whether autograd knows of that, as it does not for `detach`."""
+    is_operand: bool = False
+
+
+class Kind(enum.Enum):
+    ONE = enum.auto()
+    MANY = enum.auto()
+    NOTHING = enum.auto()
+    FACT = enum.auto()
+    """It returns no tensor and changes none, so it is not recorded."""
+    ITSELF = enum.auto()
+    NEEDS_VALUES = enum.auto()
+    NEEDS_FLAGS = enum.auto()
+
+
+@dataclass(slots=True)
+class Outcome:
+    """Operands are counted among the call's tensors."""
+
+    form: Form
+    kind: Kind
+    results: Sequence[Result] = ()
+    value: Any = None
+    """For a fact, the fact. For many results, what packs them."""
+    writes: Sequence[int] = ()
+    changes: Sequence[tuple[int, Layout]] = ()
+    edges: Sequence[int] = ()
+    """The operands to which it passes gradients."""
+    draws: bool = False
+    reads_flags: bool = False
+
+
+def run_op(op: Any, args: Any, kwargs: Any) -> Any:
+    if op is aten._grouped_mm.default and args[0].dtype is not torch.bfloat16 and len(args) <= 3:
+        return counted_ops.grouped_mm(*(*args, None)[:3])  # Its fake kernel takes only bfloat16.
+    return op(*args, **kwargs)
+
+
+def reads_flags(op: Any) -> bool:
+    is_dense = traits.has(op, Trait.MATMUL | Trait.ATTENTION) or op.overloadpacket in (*_CONVOLUTIONS, *_BATCH_NORMS)
+    return is_dense or op.namespace not in ("aten", "prim")
+
+
+class _Spy(torch_compat.TorchDispatchMode):
+    """Versions do not show every write, so it goes by the ops' schemas."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.written: set[object] = set()
+        self.draws = self.reads_flags = self.has_effect = False
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        formals, kwargs = torch_compat.schema_of(op).arguments, kwargs or {}
+        given = dict(zip((each.name for each in formals), args, strict=False)) | kwargs
+        names = [each.name for each in formals if each.alias_info and each.alias_info.is_write]
+        if op.overloadpacket in _BATCH_NORMS and given["training"]:
+            names += ["running_mean", "running_var"]
+        if torch.Tag.inplace_view not in op.tags:
+            changed = torch_compat.tree_leaves([given.get(name) for name in names])
+            self.written.update(each.untyped_storage() for each in changed if isinstance(each, Tensor))
+        self.draws |= traits.draws(op, given)
+        self.reads_flags |= reads_flags(op)
+        self.has_effect |= op.namespace != "prim" and not torch_compat.schema_of(op).returns
+        return run_op(op, args, kwargs)
+
+
+class _History(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, leaf: Tensor) -> Tensor:
+        return leaf.new_empty_strided(leaf.shape, leaf.stride())
+
+
+def operands_like(layouts: Sequence[Layout], device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
+    """Also returns the leaf behind each."""
+    leaves = [
+        torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device=device).requires_grad_(
+            each.requires_grad
+        )
+        for each in layouts
+    ]
+    with torch.enable_grad():
+        pairs = zip(leaves, layouts, strict=True)
+        return [leaf if each.is_leaf else _History.apply(leaf) for leaf, each in pairs], leaves  # type: ignore[no-untyped-call]
+
+
+def observe(
+    form: Form, operands: list[Tensor], leaves: list[Tensor], numbers: Sequence[Any], device: torch.device
+) -> Outcome:
+    before = list(map(Layout.of, operands))
+    args, kwargs = form.filled(operands, numbers)
+    with form.ambient.applied(device), _Spy() as spy:
+        returned = portable.call(form.function, args, kwargs, device)
+    parts, pack = ([returned], None) if isinstance(returned, Tensor) else _unpacked(returned)
+    if any(each.layout is not torch.strided for each in parts):
+        raise SparseResultError
+    outcome = Outcome(form, Kind.ONE if pack is None else Kind.MANY if parts else Kind.NOTHING, value=pack)
+    outcome.results = [_result(each, operands) for each in parts]
+    outcome.writes = [index for index, each in enumerate(operands) if each.untyped_storage() in spy.written]
+    after = list(map(Layout.of, operands))
+    outcome.changes = [(index, new) for index, new in enumerate(after) if _differ(new, before[index])]
+    made = [each for each, result in zip(parts, outcome.results, strict=True) if not result.is_operand]
+    written = [operands[index] for index in outcome.writes] if form.ambient.has_grad else []
+    outcome.edges = _edges([*made, *written], leaves)
+    outcome.draws, outcome.reads_flags = spy.draws, spy.reads_flags
+    if not (outcome.writes or outcome.changes or spy.has_effect):
+        if not parts and (returned is not None or form.name == "__get__"):
+            outcome.kind, outcome.value = Kind.FACT, returned
+        elif pack is None and outcome.results[0].is_operand:
+            if form.function in _ITSELF_BY_CHANCE or "memory_format" in kwargs:
+                layout = outcome.results[0].layout
+                outcome.results = [Result(layout.with_history() if layout.requires_grad else layout, 0, True)]
+                outcome.edges = [0] * layout.requires_grad
+            else:
+                outcome.kind, outcome.value = Kind.ITSELF, outcome.results[0].shares
+    return outcome
+
+
+class SparseResultError(Exception):
+    pass
+
+
+def _differ(new: Layout, old: Layout) -> bool:
+    return (new.requires_grad, new.is_leaf) != (old.requires_grad, old.is_leaf) or repr(new) != repr(old)
+
+
+def tensors_in_result(returned: Any) -> list[Tensor]:
+    return [returned] if isinstance(returned, Tensor) else _unpacked(returned)[0]
+
+
+def _unpacked(returned: Any) -> tuple[list[Tensor], Callable[[list[Tensor]], Any]]:
+    if type(returned) in (tuple, list) and all(isinstance(each, Tensor) for each in returned):
+        return list(returned), type(returned)
+    parts, tree = torch_compat.tree_flatten(returned)
+    others = [Tensor if isinstance(each, Tensor) else each for each in parts]
+    return [each for each in parts if isinstance(each, Tensor)], functools.partial(_packed, tree, others)
+
+
+def _packed(tree: Any, others: list[Any], tensors: list[Tensor]) -> Any:
+    remaining = iter(tensors)
+    return tree.unflatten([next(remaining) if each is Tensor else each for each in others])
+
+
+def _result(tensor: Tensor, operands: list[Tensor]) -> Result:
+    storage = tensor.untyped_storage()
+    shares = next((index for index, each in enumerate(operands) if each.untyped_storage() is storage), None)
+    if shares is None:
+        return Result(Layout.of(tensor))
+    return Result(Layout.of(tensor), shares, torch_compat.is_view(tensor), tensor is operands[shares])
+
+
+def _edges(tensors: list[Tensor], leaves: list[Tensor]) -> list[int]:
+    nodes: list[Any] = [each.grad_fn for each in tensors if each.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        earlier = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= earlier
+        nodes += earlier
+    reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    return [index for index, leaf in enumerate(leaves) if id(leaf) in reached]

@@ -1,1 +1,0 @@
-"""Watches the interpreter: what the step reads, writes and calls."""

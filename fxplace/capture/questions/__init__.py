@@ -1,0 +1,1 @@
+"""Gives Python the values that it asks for before the tape has run."""

@@ -1,1 +1,0 @@
-"""Watches torch: fake inputs, and the modes that see every function and op."""

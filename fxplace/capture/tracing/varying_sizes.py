@@ -1,0 +1,187 @@
+"""Decides which sizes of the call's tensors become symbols, and collects what the trace assumes of them."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxplace.capture.tracing.size_guards import Assumption, Form, SizeGuards
+from fxplace.core import torch_compat
+from fxplace.core.script import Variable
+from fxplace.core.sizes import dense_strides, expression
+
+Place = tuple[str, int]
+"""A tensor's name, and one of its dimensions."""
+
+
+@dataclass
+class ShapeHistory:
+    """What the captures of one step have learnt about its shapes."""
+
+    batch_dim: int | Mapping[str, int | None] = 0
+    seen: dict[str, list[tuple[int, ...]]] = field(default_factory=lambda: defaultdict(list))
+    """Each tensor's shape at each capture."""
+    has_changed: bool = False
+    has_changed_beside_batch: bool = False
+    special_at_one: set[Place] = field(default_factory=set)
+    """Where the step takes another path for a size of 1."""
+    fixings: Counter[Place] = field(default_factory=Counter)
+    """How often the step has needed a size as a plain int, as `range` does."""
+    on_ranks: Mapping[int, Sequence[tuple[int, ...]]] = field(default_factory=dict)
+    """By the `id` of a joined tensor of the call in progress: the shape of each rank's part."""
+
+    def note_capture(self, names: Sequence[str], shapes: Sequence[torch.Size]) -> None:
+        for name, shape in zip(names, shapes, strict=True):
+            self.seen[name].append(tuple(shape))
+
+    def note_change(self, name: str, argument: str | None, new: tuple[int, ...]) -> None:
+        old = self.seen[name][-1] if self.seen[name] else new
+        if len(old) == len(new) and old != new:
+            changed = {dim for dim in range(len(new)) if old[dim] != new[dim]}
+            self.has_changed = True
+            self.has_changed_beside_batch |= argument is not None and changed != {self._batch_of(argument, len(new))}
+
+    def varies(self, name: str, argument: str | None, tensor: Tensor, dim: int) -> bool:
+        """Once any size has changed, those that often do are made symbols too, which saves their captures."""
+        size = tensor.shape[dim]
+        if size == 0 or self.fixings[name, dim] > 1 or (size == 1 and (name, dim) in self.special_at_one):
+            return False
+        if len({size, *self.sizes(name, tensor, dim)}) > 1:
+            return True
+        if argument is None or not self.has_changed:
+            return False
+        is_batch = dim == self._batch_of(argument, tensor.dim())
+        return size > 1 and (is_batch or self.has_changed_beside_batch or not tensor.is_floating_point())
+
+    def sizes(self, name: str, tensor: Tensor, dim: int) -> tuple[int, ...]:
+        shapes = (*self.seen[name], *self.on_ranks.get(id(tensor), ()))
+        return tuple(shape[dim] for shape in shapes if len(shape) == tensor.dim())
+
+    def _batch_of(self, argument: str, rank: int) -> int | None:
+        dim = self.batch_dim.get(argument, 0) if isinstance(self.batch_dim, Mapping) else self.batch_dim
+        return None if dim is None else dim % rank
+
+
+class SizeEnvironment(torch_compat.ShapeEnv):
+    """A `ShapeEnv` that knows the user's line for each guard, and can leave out those that only pick a layout."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.line = ""
+        self.lines: list[str] = []
+        self._is_choosing_layout = False
+
+    @contextlib.contextmanager
+    def choosing_layout(self) -> Iterator[None]:
+        """For ops that take a short cut where a size is 1. The long way is right there too."""
+        was_choosing, self._is_choosing_layout = self._is_choosing_layout, True
+        try:
+            yield
+        finally:
+            self._is_choosing_layout = was_choosing
+
+    def evaluate_expr(self, condition: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        is_ignored = self._is_choosing_layout and _sets_only_one_apart(condition)
+        with self.suppress_guards() if is_ignored else contextlib.nullcontext():
+            outcome = super().evaluate_expr(condition, *args, **kwargs)
+        if len(self.guards) > len(self.lines):
+            self.lines += [self.line] * (len(self.guards) - len(self.lines))
+        return outcome
+
+
+def _sets_only_one_apart(condition: Any) -> bool:
+    """Whether it compares a product of sizes with a number, and so tells sizes of 1 from all larger ones."""
+    if not condition.is_Relational or torch_compat.has_unbacked_symbols(condition):
+        return False
+    product, number = sorted(condition.args, key=lambda side: bool(side.is_number))
+    if not number.is_number or not all(each.is_Symbol or each.is_number for each in product.as_ordered_factors()):
+        return False
+    outcomes = [bool(condition.xreplace(dict.fromkeys(condition.free_symbols, size))) for size in (1, 2, 2**20)]
+    return outcomes[0] != outcomes[1] == outcomes[2]
+
+
+class VaryingSizes:
+    """The symbols of one trace."""
+
+    def __init__(self, history: ShapeHistory | None, environment: SizeEnvironment) -> None:
+        """Without a `history`, every size is fixed."""
+        self.variables: list[Variable] = []
+        self.values: list[int] = []
+        """Each variable's value in this call."""
+        self.guards = SizeGuards(self.variables)
+        self.environment = environment
+        self.may_vary = history is not None
+        self.has_new_special_ones = False
+        self._history = history
+        self._has_varied: set[Any] = set()
+        self._made: dict[object, torch.SymInt] = {}
+        self._places: dict[Any, list[Place]] = defaultdict(list)
+
+    def layout_for(self, real: Tensor, slot: int, name: str, argument: str | None) -> tuple[list[Any], list[Any]]:
+        """The shape and strides of the fake input that stands for `real`."""
+        shape: list[Any] = list(real.shape)
+        history, repeats = self._history, Counter[object]()
+        for dim in range(real.dim()) if history and not isinstance(real, torch.nn.Parameter) else ():
+            assert history is not None
+            if history.varies(name, argument, real, dim):
+                # Sizes that have always been equal share a symbol, but never two of one tensor.
+                sizes = (*history.sizes(name, real, dim), real.shape[dim])
+                repeats[sizes] += 1
+                variable = Variable(None, f"{name}.shape[{dim}]", slot, dim, False, max(sizes))
+                shape[dim] = self._symbol((sizes, repeats[sizes]), variable, real.shape[dim])
+                self._places[expression(shape[dim])].append((name, dim))
+                self._has_varied.update([expression(shape[dim])] * (len(set(sizes)) > 1))
+        if all(type(size) is int for size in shape):
+            return shape, list(real.stride())
+        strides = self._strides(real, shape, slot, name)
+        self.guards.forms[slot] = Form(name, tuple(map(expression, shape)), tuple(map(expression, strides)))
+        return shape, strides
+
+    def _strides(self, real: Tensor, shape: list[Any], slot: int, name: str) -> list[Any]:
+        dense = dense_strides(real.shape, real)
+        if all(expression(size) == 1 or real.stride(dim) == dense[dim] for dim, size in enumerate(shape)):
+            return dense_strides(shape, real)
+        # A slice, such as `tokens[:, :-1]`, has gaps that vary too.
+        return [
+            stride
+            if stride <= 1
+            else self._symbol((slot, dim), Variable(None, f"{name}.stride({dim})", slot, dim, True, stride), stride)
+            for dim, stride in enumerate(real.stride())
+        ]
+
+    def symbol_for(self, index: int, number: int, largest: int, name: str) -> Any:
+        """For a number on the tape, which must keep its sign."""
+        sign = 1 if number > 0 else -1
+        return self._symbol(index, Variable(None, name, None, index, False, largest, sign), abs(number))
+
+    def _symbol(self, key: object, variable: Variable, value: int) -> torch.SymInt:
+        if key not in self._made:
+            # Traced as 1, it would lead torch into short cuts that hold for no other value.
+            size = self._made[key] = torch_compat.new_size(self.environment, f"size{len(self._made)}", max(value, 2))
+            self.variables.append(variable._replace(symbol=expression(size)))
+            self.values.append(value)
+        return self._made[key]
+
+    def seal(self) -> bool:
+        """Returns False if the trace does not hold for this call, which then has a size of 1 that is special."""
+        lines = [*self.environment.lines, *[""] * len(self.environment.guards)]
+        found = torch_compat.size_assumptions(self.environment)
+        self.guards.seal(
+            [Assumption(condition, lines[number] if number is not None else "") for condition, number in found]
+        )
+        self.guards.places = dict(self._places)
+        broken = self.guards.broken(self.values)
+        if self._history is not None:
+            ones = self.guards.ones_in(broken, self.values) - self._history.special_at_one
+            self.has_new_special_ones = bool(ones)
+            self._history.special_at_one |= ones
+            for variable, value in zip(self.variables, self.values, strict=True):
+                if not broken and value > 1 and variable.symbol in self.environment.replacements:
+                    is_fixed = self.environment.replacements[variable.symbol].is_number
+                    has_varied = variable.slot is not None and variable.symbol in self._has_varied
+                    self._history.fixings.update(self._places[variable.symbol] * (is_fixed and has_varied))
+        return not broken

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fxplace.compare.check import check
     from fxplace.config.effect import effect
     from fxplace.config.pinning import on
+    from fxplace.core.ops.declared_rules import split_rule
     from fxplace.cost_model import CostModel
     from fxplace.plan import Plan
     from fxplace.step import Step, compile
@@ -30,6 +31,7 @@ __all__ = [
     "compile",
     "effect",
     "on",
+    "split_rule",
 ]
 
 # Only with this does NCCL promise that several communicators on one GPU cannot deadlock. It reads the setting once,
@@ -47,6 +49,7 @@ _MODULE_OF = {
     "compile": "step",
     "effect": "config.effect",
     "on": "config.pinning",
+    "split_rule": "core.ops.declared_rules",
 }
 
 

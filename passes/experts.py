@@ -96,7 +96,7 @@ class _Merging:
             or len(ir.tensors_of(first)) > 1
         ):
             return None
-        sizes = [name for name in ir.arguments(first) if name in split_rules.SIZE_ARGUMENTS]
+        sizes = split_rules.size_arguments(first)
         if len({repr(_settings(chunk, sizes)) for chunk in chunks}) > 1:
             return None
         # A chunk of one row lets an op pass for another, as `squeeze` or a broadcast does.

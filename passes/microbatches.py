@@ -244,7 +244,4 @@ def note_size_argument(node: fx.Node, is_cut: bool) -> None:
         # `squeeze` would eat a micro-batch of one row.
         node.target, node.args = aten.view.default, (node.args[0], list(node.meta["val"].shape))
     if is_cut:
-        names = list(ir.arguments(node))
-        node.meta["size_argument"] = next(
-            (names.index(name) for name in split_rules.SIZE_ARGUMENTS if name in names), None
-        )
+        node.meta["size_argument"] = next(map(list(ir.arguments(node)).index, split_rules.size_arguments(node)), None)

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor, fx
 
 from fxplace.codegen import kernel_inputs, tile_loop
+from fxplace.codegen.checked_op import CheckedOp
 from fxplace.codegen.host import buffers as buffers
 from fxplace.codegen.rng import RandomOp
 from fxplace.codegen.tile_loop import Ends, TileLoop, in_order
 from fxplace.core import ir
 from fxplace.core.kernel_flags import UnderFlags
+from fxplace.core.ops.declared_rules import rules_of
 from fxplace.core.sizes import (
     ROWS,
     START,
@@ -253,6 +255,8 @@ class Specialization:
         if ir.is_random(node) and (variant.is_seeded or variant.repeated_draws):
             wrapped = RandomOp(op, node.meta["draw"], variant.device, node.meta["draw"] in variant.repeated_draws)
             return self.call(node, wrapped, self.draws, *args, **kwargs)
+        if rules_of(op):
+            return self.call(node, CheckedOp(op), *args, **kwargs)
         if ir.keeps_unreduced(node):
             return self.call(node, aten.clone.default, self.call(node, op, *args, **kwargs))  # type: ignore[arg-type]
         # A cut, a copy or a compiler may have changed the strides on which the traced view relied.

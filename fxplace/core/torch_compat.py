@@ -71,6 +71,10 @@ def schema_of(op: Any) -> Any:
     return op._schema
 
 
+def overload_of_custom_op(definition: Any) -> Any:
+    return definition._opoverload
+
+
 def overload_name(op: Any) -> str:
     return str(op._overloadname)
 

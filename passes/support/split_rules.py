@@ -16,7 +16,7 @@ from torch import fx
 
 from fxplace.core import ir, torch_compat
 from fxplace.core.ir import OPAQUE, PARTIAL, Split, Unsplit
-from fxplace.core.ops import counted_ops, rnn_ops, traits
+from fxplace.core.ops import counted_ops, declared_rules, rnn_ops, traits
 from fxplace.core.ops.traits import Trait
 from fxplace.core.sizes import Dim, exact_quotient, expression, shape_of
 from fxplace.passes.reductions import ELEMENTWISE_LOSSES, MEAN, NONE
@@ -50,7 +50,7 @@ def _all_outputs(node: fx.Node, dim: Axis) -> list[Axis]:
     return [dim] * (len(value) if isinstance(value, tuple | list) else 1)
 
 
-def _by_name(node: fx.Node, **dims: Axis) -> list[Axis]:
+def _by_name(node: fx.Node, /, **dims: Axis) -> list[Axis]:
     names = [argument.name for argument in torch_compat.schema_of(node.target).arguments]
     given = [*zip(names, node.args, strict=False), *node.kwargs.items()]
     return [
@@ -382,8 +382,30 @@ RULES = _table(
     ("index_select index_add", index_select),
     ("index index_put _unsafe_index _unsafe_index_put", index),
 )
-SIZE_ARGUMENTS = ("size", "input_sizes", "input_size", "N")
-"""The arguments that state the result's shape, or its rows, and so shrink with the micro-batch."""
+
+
+def size_arguments(node: fx.Node) -> list[str]:
+    """Those that state the result's shape, or its rows, and so shrink with the micro-batch."""
+    names = () if declared_rules.rules_of(node.target) else ("size", "input_sizes", "input_size", "N")
+    return [name for name in names if name in ir.arguments(node)]
+
+
+def declared(node: fx.Node) -> Iterator[Option]:
+    results = node.meta["val"] if isinstance(node.meta["val"], tuple | list) else [node.meta["val"]]
+    for rule in declared_rules.rules_of(node.target):
+        inputs = list(zip(map(_shape, tensor_arguments(node)), _by_name(node, **dict(rule.inputs)), strict=True))
+        outputs = [
+            ((), PARTIAL) if each is None or dim == "sum" else (shape_of(each), dim)
+            for each, dim in zip(results, rule.outputs, strict=True)
+        ]
+        cut = [(shape, dim) for shape, dim in (*inputs, *outputs) if isinstance(dim, int)]
+        if declared_rules.common_size(cut) is not None:
+            yield Option(
+                *(
+                    [dim % len(shape) if isinstance(dim, int) else dim for shape, dim in side]
+                    for side in (inputs, outputs)
+                )
+            )
 
 
 def rule_for(node: fx.Node) -> SplitRule | None:
@@ -393,10 +415,14 @@ def rule_for(node: fx.Node) -> SplitRule | None:
         return None if is_packed or any(map(ir.is_data_dependent, node.all_input_nodes)) else rnn_layer
     if op is counted_ops.ctc:
         return None if any(map(ir.is_data_dependent, node.all_input_nodes)) else ctc
-    if not isinstance(op, torch_compat.OpOverload) or op.namespace != "aten" or op is torch.ops.aten.view.dtype:
+    is_declared = bool(declared_rules.rules_of(op))
+    if not (is_declared or ir.is_aten(node)) or op is torch.ops.aten.view.dtype:
         return None
     if not ir.tensors_of(node) or any(
         ir.is_data_dependent(each) or not ir.tensors_of(each) for each in (node, *node.all_input_nodes)
     ):
         return None
-    return RULES.get(ir.op_name(node)) or (pointwise if torch.Tag.pointwise in op.tags else None)
+    if is_declared:
+        return declared
+    is_pointwise = isinstance(op, torch_compat.OpOverload) and torch.Tag.pointwise in op.tags
+    return RULES.get(ir.op_name(node)) or (pointwise if is_pointwise else None)

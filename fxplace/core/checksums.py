@@ -21,7 +21,8 @@ class Checksums:
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor) and not value.is_meta}
         self._texts = {name: repr(value) for name, value in values.items() if not isinstance(value, Tensor)}
         self._sketches = {
-            name: _sketch(tensor).to("cpu", non_blocking=has_streams(tensor.device)) for name, tensor in tensors.items()
+            name: _sketch(tensor).to("cpu", non_blocking=has_streams(tensor.device), copy=True)
+            for name, tensor in tensors.items()
         }
         devices = {tensor.device for tensor in tensors.values()}
         self._arrivals = [current_stream(device).record_event() for device in devices if has_streams(device)]

@@ -62,6 +62,7 @@ class Call:
         self.is_on_ranks, self.may_flush = options.is_distributed, not options.staleness
         self.has_budget = bool(options.memory)
         self.has_rows = self._batch is None or self._batch.has_rows
+        self.batch = self._batch.first if self._batch else None
         self._is_shared = selection.session.rank is not None and not selection.may_be_alone
         self._run: _Run | None = None
         self._microbatches: int | None = None

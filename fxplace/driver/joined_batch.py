@@ -42,6 +42,7 @@ class JoinedBatch:
         self._copies: list[tuple[Any, Any, containers.Children]] = []
         """Each container that holds a part, the copy that the step is given, and what that held at first."""
         self.arguments = self._replacing(self._shown)
+        self.first = self._shown[0]
         self.has_rows = self.rows[cluster.rank or 0] > 0
 
     def release(self) -> None:

@@ -32,8 +32,10 @@ def all_have_plans(cluster: Cluster, tape: Tape, wanted: Any, has_plan: bool) ->
     """If one rank must capture, all do, since they fit their formulas together."""
     facts = {"the values that the step keeps, returns or asks for": repr((sorted(wanted[0].items()), wanted[1]))}
     for ref in sorted(tape.made):
-        data = tape.inputs[ref].tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-        facts[f"the values of tensor {ref}, which the step makes at {tape.line_of(ref)}"] = str(zlib.crc32(data.data))
+        data = tape.inputs[ref].tensor.detach().to("cpu", copy=True).contiguous().reshape(-1).view(torch.uint8).numpy()
+        facts[f"the checksum of {_described(tape, tape.inputs[ref].position)}, input {ref}"] = str(
+            zlib.crc32(data.data)
+        )
     table = _meet(
         cluster,
         _SELECTING,

@@ -1,7 +1,6 @@
 """Hugging Face's Trainer and its subclasses, with fxplace in place of DDP."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -40,23 +39,6 @@ def place(trainer: Any, **settings: Any) -> None:
         trainer.compute_loss = _on_pairs(trainer.compute_loss, accelerator.compile(**settings))
     else:
         trainer.compute_loss = accelerator.compile(trainer.compute_loss, **settings)
-    if type(trainer).compute_loss.__module__.startswith("trl.") and hasattr(trainer, "_total_train_tokens"):
-        trainer.compute_loss = functools.partial(_with_fresh_logs, trainer, trainer.compute_loss)
-
-
-def _with_fresh_logs(trainer: Any, compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """TRL's loss adds to logs that keep changing, which would take new plans. So it starts empty ones on each call."""
-    logs, tokens = trainer._metrics, trainer._total_train_tokens
-    trainer._metrics, trainer._total_train_tokens = {mode: defaultdict(list) for mode in logs}, 0
-    try:
-        return compute_loss(*args, **kwargs)
-    finally:
-        trainer._total_train_tokens += tokens
-        for mode, added in trainer._metrics.items():
-            for name, values in added.items():
-                is_total = name == "num_tokens"
-                logs[mode][name] = [trainer._total_train_tokens] if is_total else [*logs[mode][name], *values]
-        trainer._metrics = logs
 
 
 def _padded_alike(trainer: Any, prepare: Callable[[Any], Any], inputs: Any) -> Any:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.harness import A, B, against_eager, mlp, random_batches
+from tests.support.harness import A, B, against_eager, assert_same, compiled, mlp, on_host, random_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxplace", "ignore:Full backward hook")
 BATCHES = random_batches((6, 4), count=3, dtype=torch.float64)
@@ -134,3 +134,26 @@ def test_a_checkpoint_repeats_its_draws(is_reentrant):
         return SimpleNamespace(model=model, step=step)
 
     against_eager(build, BATCHES, devices=["cpu"], microbatches=1)
+
+
+def test_a_returned_loss_has_its_gradient_after_an_early_commit():
+    def build():
+        model, seen = mlp(4, 8, 1).double(), torch.zeros(1)
+        array = seen.numpy()
+
+        def step(x):
+            loss = model(x).square().mean()
+            seen.add_(1)  # NumPy must see this at once.
+            return loss * 2 if array[0] == 2 else loss
+
+        return model, step
+
+    gradients = []
+    for wrap in (lambda step: step, lambda step: compiled(step, placement={"*": B, "0": A})):
+        torch.manual_seed(0)
+        model, step = build()
+        step = wrap(step)
+        for batch in BATCHES:
+            step(*batch).backward()
+        gradients.append(on_host([each.grad for each in model.parameters()]))
+    assert_same(*gradients)

@@ -115,3 +115,8 @@ def test_python_draws_as_on_rank_0_within_the_step_and_as_its_own_outside():
         assert_same(on_host(step(x)), expected * first.random())
         if draws_between:
             assert random.random() == (first.random(), own.random())[dist.get_rank()]
+
+
+def test_a_checksum_leaves_its_tensor_resizable():
+    Checksums({"x": (x := torch.ones(3))}).facts()
+    assert x.untyped_storage().resizable()

@@ -154,7 +154,7 @@ def test_ranks_that_differ_are_refused_at_the_start():
     assert "the ops that the step runs" in refusal(small(clip=1.0 + rank))
     weights = np.array([1, 1, 1 + rank], dtype=np.float32)
     weighted = harness.training(small().model, lambda model, x, y: (model(x) * torch.from_numpy(weights)).sum())
-    assert re.search(r"which the step makes at \S*test_failures.py:\d+", refusal(weighted))
+    assert re.search(r"the checksum of .* first used at \S*test_failures.py:\d+", refusal(weighted))
 
 
 @on_ranks(2)

@@ -53,6 +53,11 @@ class Cuts:
                 if (found := tape.input_behind(ref)) is not None:
                     self._updated[id(found.tensor)] = len(self._earlier), position
 
+    @property
+    def tapes(self) -> list[Tape]:
+        """Those that have been flushed."""
+        return list(self._earlier)
+
     def note_versions(self) -> None:
         for tape, earlier in self._earlier.items():
             if not earlier.versions:

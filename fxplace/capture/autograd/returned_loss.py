@@ -15,10 +15,17 @@ def hold_loss(recorder: "Recorder", result: object) -> None:
     """Call with the recorder's mode on. What a backward inside the step has passed through is returned detached."""
     tape, runner = recorder.tape, recorder.runner
     members: list[Any] = [each for _, each in containers.tensors_in(result, "") if type(each) is Placeholder]
+    if not members:
+        return
+    tapes = [tape, *recorder.cuts.tapes]
+    has_trained = any(op.mark in (Mark.BACKWARD, Mark.UPDATE) for each in tapes for op in reversed(each.ops))
+    if not has_trained:
+        with recorder.mode_off():
+            for each in (each for each in members if each._tape is not tape):
+                recorder.cuts.carry_over(each)
     returned = [each for each in members if each._tape is tape and not tape.layouts[each._ref].is_leaf]
     if not (returned := [each for each in returned if each._ref not in tape.spent]):
         return
-    has_trained = recorder.has_flushed or any(op.mark in (Mark.BACKWARD, Mark.UPDATE) for op in tape.ops)
     loss: Any = loss_in(result, returned)
     if not any(loss is each for each in returned):
         if not has_trained:

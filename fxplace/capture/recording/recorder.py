@@ -55,6 +55,8 @@ class Runner(Protocol):
     may_flush: bool
     has_budget: bool
     has_rows: bool
+    batch: Tensor | None
+    """With `batch="per_rank"`, a tensor that has the rows. Every plan needs one, even if it reads none."""
 
     def predicted(self, tape: Tape, question: Question) -> Tensor | None:
         """The value, from a plan that is known to begin as the tape does. Nothing is committed."""
@@ -141,6 +143,8 @@ class Recorder(TorchFunctionMode):
         self.draws = self.tape.draws = Draws(self)
         self.gradients: Gradients = Gradients(self)
         self.values, self.arrays = Values(self), SharedArrays(self)
+        if self.runner.batch is not None:
+            self.adopt(self.runner.batch)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:

@@ -36,7 +36,7 @@ class Place(NamedTuple):
     """Whether autograd is running its own ops."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # torch's logs print it, and a module may print tensors that have no value yet.
 class Tag:
     module: nn.Module | None = None
     source: str = ""

@@ -31,9 +31,7 @@ def split_rule(op: Any, inputs: Sequence[int | None], outputs: Sequence[int | Li
     if schema.is_mutable or any(each.alias_info or str(each.type) != "Tensor" for each in schema.returns):
         raise FxplaceError(f"{text}: the op must write to no argument, and return only new tensors, not in a list.")
     if torch.Tag.nondeterministic_seeded in overload.tags:
-        raise FxplaceError(
-            f"{text}: the op is random, so no rule can be checked. Pass it the random values."
-        )
+        raise FxplaceError(f"{text}: the op is random, so no rule can be checked. Pass it the random values.")
     if not _is_list_of(inputs, len(names), None) or set(inputs) <= {None}:
         raise FxplaceError(
             f"{text}: `inputs` needs a dimension or None for each of {', '.join(names)}, and at least one dimension."

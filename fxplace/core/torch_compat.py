@@ -385,15 +385,20 @@ def wrap_custom_functions(wrap: Callable[[Any], Any]) -> None:
 
 def wrap_optimizer_steps(wrap: Callable[[Any], Any]) -> None:
     """Goes between each class's `step` and the hooks that torch runs around it, where no alias can bypass it."""
+
+    def wrap_within(hooked: Any) -> Any:
+        cell = hooked.__closure__[hooked.__code__.co_freevars.index("func")]
+        cell.cell_contents = wrap(cell.cell_contents)
+        return hooked
+
     base: Any = torch.optim.Optimizer
     add_hooks, kinds = base.profile_hook_step, [base]
-    base.profile_hook_step = staticmethod(lambda step: add_hooks(wrap(step)))
+    base.profile_hook_step = staticmethod(lambda step: wrap_within(add_hooks(step)))
     for kind in kinds:
         kinds += kind.__subclasses__()
     for hooked in {vars(kind)["step"] for kind in kinds if getattr(vars(kind).get("step"), "hooked", False)}:
-        for name, cell in zip(hooked.__code__.co_freevars, hooked.__closure__, strict=True):
-            if name == "func":
-                cell.cell_contents = wrap(cell.cell_contents)
+        if "func" in hooked.__code__.co_freevars:  # A decorator may have copied the mark.
+            wrap_within(hooked)
 
 
 def current_stream_key() -> Any:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fxplace.capture.recording.placeholders import running
@@ -19,7 +18,6 @@ from fxplace.driver.runnable import Runnable
 from fxplace.driver.selection import Selection, Wanted, given_by
 from fxplace.errors import CaptureError, PlacementError
 from fxplace.runtime.allocator_cap import CapLifted
-from fxplace.runtime.commits.optimizers import on_several_devices
 from fxplace.runtime.executable import Executable
 
 Start = Callable[[Entry, Runnable, Bindings, Any], Generator[bool, None, None]]
@@ -262,9 +260,6 @@ class Call:
 
     def all_gather(self, value: Any) -> list[Any]:
         return self._cluster.all_gather(value) if self._is_shared else [value]
-
-    def updating(self, optimizer: torch.optim.Optimizer) -> contextlib.AbstractContextManager[Any]:
-        return on_several_devices()
 
 
 def questions_for_plans(tape: Tape) -> list[Question]:

@@ -31,6 +31,7 @@ from fxplace.runtime.executable import Executable
 from fxplace.runtime.plain import validation
 from fxplace.runtime.python_state import PythonState
 from fxplace.runtime.session import Session
+from fxplace.runtime.spread_updates import mend_optimizers
 
 Watcher = Callable[[CompiledPlan, Bindings], None]
 _MOST_PATHS = 500_000
@@ -38,6 +39,7 @@ _MOST_PATHS = 500_000
 
 class Dispatcher:
     def __init__(self, function: Callable[..., Any], options: Options, costs: Costs | None, group: Any) -> None:
+        mend_optimizers()
         self.function = function
         self.options = options
         self.cache = PlanCache(options)

@@ -1,20 +1,30 @@
 """Makes torch's optimizers, scaler and checkpoints right for parameters that lie on several devices, or on the host."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fxplace.core import torch_compat
+from fxplace.core.homes import home_of
+from fxplace.core.live_optimizers import parameters_of
 from fxplace.core.ops import traits
 from fxplace.core.ops.traits import Trait
+from fxplace.core.stock_optimizers import is_stock
 from fxplace.runtime.downloads import WaitingForDownloads
 
 
 class AcrossDevices(torch_compat.TorchDispatchMode):
     """Lets an optimizer mix tensors of several devices: for a global norm, or with its learning rate on one GPU."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or `torch.compile` would skip an optimizer's compiled parts."""
+        return True
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -32,6 +42,44 @@ class AcrossDevices(torch_compat.TorchDispatchMode):
 
 def _scalar_on(device: torch.device, value: Any) -> Any:
     return value.to(device) if isinstance(value, Tensor) and not value.is_cpu and value.dim() == 0 else value
+
+
+@contextlib.contextmanager
+def on_several_devices() -> Iterator[None]:
+    with AcrossDevices(), WaitingForDownloads():  # type: ignore[no-untyped-call]
+        yield
+
+
+@functools.cache
+def mend_optimizers() -> None:
+    """Before the first call, which may come from an optimizer's closure."""
+    with torch_compat.ONE_TRACE_AT_A_TIME:
+        torch_compat.wrap_optimizer_steps(lambda step: _wrapped(step, _step))
+
+
+def _step(original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    """An optimizer that is not known to treat its parameters apart may stack or join those of several devices."""
+    if is_stock(optimizer):
+        return original(optimizer, *args, **kwargs)
+    with contextlib.ExitStack() as stack:
+
+        def mix_if_spread() -> None:
+            parameters = [each for each in parameters_of(optimizer) if not each.is_meta]
+            if any(map(home_of, parameters)) and len({each.device for each in parameters}) > 1:
+                stack.enter_context(on_several_devices())
+
+        def as_plain(closure: Callable[[], Any]) -> Any:
+            stack.close()
+            loss = closure()  # Its first call may place the parameters.
+            mix_if_spread()
+            return loss
+
+        if args and callable(args[0]):
+            args = (functools.partial(as_plain, args[0]), *args[1:])
+        elif callable(kwargs.get("closure")):
+            kwargs["closure"] = functools.partial(as_plain, kwargs["closure"])
+        mix_if_spread()
+        return original(optimizer, *args, **kwargs)
 
 
 @functools.cache
@@ -74,5 +122,5 @@ def _update(original: Callable[..., Any], parameters: Sequence[Tensor], *args: A
     scalars = {each.device for each in settings.values() if isinstance(each, Tensor) and not each.is_cpu}
     if not scalars or len(scalars | {each.device for each in parameters}) == 1:
         return original(parameters, *args, **settings)
-    with AcrossDevices(), WaitingForDownloads():  # type: ignore[no-untyped-call]
+    with on_several_devices():
         return original(parameters, *args, **settings)

@@ -18,7 +18,10 @@ SCRIPTS = {
     "wrapper": (trainers.with_accelerates_optimizer_in_the_step, "0-1"),
     "lightning": (trainers.with_lightning, "backbone"),
     "pairs": (trainers.with_trainer, "0"),
-    "sft": (functools.partial(trainers.with_trainer, kind="SFT"), "base_model.model.model.layers"),
+    **{
+        kind.lower(): (functools.partial(trainers.with_trainer, kind=kind), "base_model.model.model.layers")
+        for kind in ("SFT", "DPO", "GRPO")
+    },
 }
 """Each with the first stage of its pipeline."""
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
@@ -39,7 +42,7 @@ def test_the_frameworks_train_on_two_ranks_and_resume_on_three(tmp_path):
 
 @pytest.mark.slow
 def test_trl_with_lora_on_two_ranks(tmp_path):
-    against_stock(2, _train, tmp_path, ["sft"])
+    against_stock(2, _train, tmp_path, ["sft", "dpo"])
 
 
 def against_stock(size, on_rank, folder, names):
@@ -69,7 +72,7 @@ def _resume(folder, names):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["accelerate", "lightning", "pairs"])
+@pytest.mark.parametrize("name", ["accelerate", "lightning", "pairs", "dpo", "grpo"])
 def test_in_one_process(name, tmp_path):
     script, first = SCRIPTS[name]
     settings = {"devices": [A, B], "placement": {"*": B, first: A}, "cost_model": COSTS, "microbatches": 2}

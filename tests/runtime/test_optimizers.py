@@ -1,5 +1,6 @@
 """The user's own optimizer runs, and checkpoints stay plain."""
 
+import functools
 import io
 from types import SimpleNamespace
 
@@ -208,3 +209,49 @@ def test_the_update_and_its_state_can_stay_on_the_host():
     before = strict.used(0)
     world.step(*BATCHES[0])
     assert strict.used(0) <= before
+
+
+class Stacking(optim.Optimizer):
+    """Updates equal shapes as one tensor, in a compiled function."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.graphs = []
+
+        def backend(graph, _):
+            self.graphs.append(graph)
+            return graph
+
+        self.direction = torch.compile(lambda grads: grads / grads.norm(), fullgraph=True, backend=backend)
+
+    @torch.no_grad()
+    def step(self):
+        weights = [each for each in self.param_groups[0]["params"] if each.dim() == 2]
+        for weight, change in zip(weights, self.direction(torch.stack([each.grad for each in weights])), strict=True):
+            weight.sub_(change, alpha=0.1)
+
+
+@pytest.mark.parametrize("is_inside", [True, False], ids=["inside", "outside"])
+@pytest.mark.parametrize("kind", [Stacking, functools.partial(optim.LBFGS, max_iter=3)], ids=["stacking", "lbfgs"])
+def test_an_optimizer_that_joins_the_parameters_of_two_devices(kind, is_inside):
+    def train(wrap):
+        torch.manual_seed(0)
+        optimizer = kind((model := mlp(4, 4, 4).double()).parameters())
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := regression(model, *(each.double() for each in BATCHES[0]))).backward()
+            return loss
+
+        def step(closure):
+            return (closure(), optimizer.step()) if kind is Stacking else optimizer.step(closure)
+
+        call = wrap(lambda: step(closure)) if is_inside else functools.partial(step, wrap(closure))
+        for _ in range(2):
+            call()
+        assert kind is not Stacking or optimizer.graphs
+        return on_host(model)
+
+    expected = train(lambda function: function)
+    torch.compiler.reset()
+    assert_same(train(lambda function: compiled(function, placement=HALVES)), expected)

@@ -146,7 +146,7 @@ def with_lightning(settings, folder, resumes_from=None):
 
 
 def with_trainer(settings, folder, resumes_from=None, kind="pairs"):
-    """`kind` is "SFT" for TRL's trainer, or "pairs" for a subclass of Trainer that ranks TRL's pairs itself."""
+    """`kind` names one of TRL's trainers, or is "pairs" for a subclass of Trainer that ranks TRL's pairs itself."""
     import accelerate
     import datasets
     import huggingface_hub
@@ -185,7 +185,10 @@ def with_trainer(settings, folder, resumes_from=None, kind="pairs"):
             with torch.no_grad():
                 return self.compute_loss(model, self._prepare_inputs(inputs)), None, None
 
-    columns = ("prompt", "completion") if kind == "SFT" else ("prompt", "chosen", "rejected")
+    def reward(completion_ids, **_):
+        return [float(sum(each) % 5) for each in completion_ids]
+
+    columns = {"SFT": ("prompt", "completion"), "GRPO": ("prompt",)}.get(kind, ("prompt", "chosen", "rejected"))
     data = datasets.Dataset.from_list([{column: text(row) for column in columns} for row in range(4 * ROWS)])
     arguments = getattr(trl, f"{kind}Config", transformers.TrainingArguments)(
         folder,
@@ -204,6 +207,7 @@ def with_trainer(settings, folder, resumes_from=None, kind="pairs"):
         remove_unused_columns=kind != "pairs",
         logging_steps=1,
         disable_tqdm=True,
+        **{"num_generations": 3, "max_completion_length": 4} if kind == "GRPO" else {},
     )
     if kind == "pairs":
         rows = [{f"{key}_ids": tokenizer(each).input_ids for key, each in row.items()} for row in data]
@@ -211,9 +215,8 @@ def with_trainer(settings, folder, resumes_from=None, kind="pairs"):
         trainer = Ranking(nn.Sequential(nn.Embedding(32, 4), *mlp(4, 4, 1)), arguments, collator, rows, rows[:ROWS])
     else:
         lora = peft.LoraConfig(task_type="CAUSAL_LM")
-        trainer = trl.SFTTrainer(
-            model(), args=arguments, train_dataset=data, processing_class=tokenizer, peft_config=lora
-        )
+        given = {"args": arguments, "train_dataset": data, "processing_class": tokenizer, "peft_config": lora}
+        trainer = getattr(trl, f"{kind}Trainer")(model(), **given, **{"reward_funcs": reward} if kind == "GRPO" else {})
     if ranks() > 1:  # On GPUs it takes the group that the tests have started for NCCL's.
         accelerate.PartialState().backend = "gloo"
     if settings is not None:
@@ -222,7 +225,7 @@ def with_trainer(settings, folder, resumes_from=None, kind="pairs"):
         trainer.train(resumes_from and str(resumes_from / "checkpoint-2"))
     trainer.accelerator.wait_for_everyone()
     (saved,) = (folder / f"checkpoint-{arguments.max_steps}").glob("*.safetensors")
-    varying = ("runtime", "second", "flos")
+    varying = ("runtime", "second", "flos", "time")
     logs = [
         {key: value for key, value in entry.items() if not any(word in key for word in varying)}
         for entry in trainer.state.log_history

@@ -147,7 +147,7 @@ class Updates:
 
         with recorder.mode_off():
             recorder.flush()
-        with recorder.paused(), recorder.runner.updating(optimizer):
+        with recorder.paused():
             return step(optimizer, recorded)
 
 

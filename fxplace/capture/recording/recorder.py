@@ -84,9 +84,6 @@ class Runner(Protocol):
 
     def all_gather(self, value: Any) -> list[Any]: ...
 
-    def updating(self, optimizer: torch.optim.Optimizer) -> contextlib.AbstractContextManager[None]:
-        """For a step of the optimizer that no plan makes."""
-
 
 class Knowledge:
     """What the calls of one step learn, and share."""

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from fxplace.core import torch_compat
 from fxplace.core.script import Bindings, Call, Invocation
-from fxplace.core.stock_optimizers import is_stock, leaves_kernel_open
-from fxplace.runtime.downloads import WaitingForDownloads
-from fxplace.runtime.spread_updates import AcrossDevices
+from fxplace.core.stock_optimizers import leaves_kernel_open
+from fxplace.runtime.spread_updates import on_several_devices
 
 
 def make_call(call: Call, bindings: Bindings) -> None:
@@ -25,18 +25,12 @@ def make_call(call: Call, bindings: Bindings) -> None:
             stack.enter_context(_fused_on_host(call.optimizer))
             settings = (each for group in call.optimizer.param_groups for each in group.values())
             scalars = {each.device for each in settings if isinstance(each, Tensor) and not each.is_cpu}
-            may_mix = scalars or not is_stock(call.optimizer)
+            may_mix = scalars or torch_compat.has_step_hooks(call.optimizer)
             if may_mix and len(scalars | {each.device for each in parameters if not each.is_meta}) > 1:
                 stack.enter_context(on_several_devices())
             if bindings.before_update and call.scaler is None:
                 bindings.before_update(call.optimizer)
         invocation.result = invocation.function()
-
-
-@contextlib.contextmanager
-def on_several_devices() -> Iterator[None]:
-    with AcrossDevices(), WaitingForDownloads():  # type: ignore[no-untyped-call]
-        yield
 
 
 @contextlib.contextmanager

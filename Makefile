@@ -7,8 +7,9 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 ON_NULL_GPU := .venv-cuda/bin/python -m tests.support.null_gpu
 CUDA_TESTS ?= not slow or cuda_too
+NEEDS_NO_GPU := $(addprefix --ignore tests/,planning report config passes)
 
-.PHONY: demo test test-all test-slow bench-cuda-host test-gpu test-cuda gpu-check lint wheel-test test-versions bench
+.PHONY: demo test test-all test-slow test-long bench-cuda-host test-gpu test-cuda gpu-check lint wheel-test test-versions bench
 
 demo: .venv/installed
 	$(BIN)/python examples/quickstart.py
@@ -17,7 +18,10 @@ test: .venv/installed-dev
 	$(BIN)/python $(PYTEST) -m 'not slow'
 
 test-slow: .venv/installed-dev
-	$(BIN)/python $(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) -m 'slow and not long'
+
+test-long: .venv/installed-dev
+	$(BIN)/python $(PYTEST) -m long
 
 test-all: test test-slow
 
@@ -28,7 +32,7 @@ test-gpu: .venv/installed-dev
 test-cuda:
 	@if [ "$$(uname -sm)" != "Linux x86_64" ] || ! { command -v g++ && command -v nm; } > /dev/null; then \
 		echo "Skipped: the null GPU needs Linux on x86-64, g++ and nm."; \
-	else $(MAKE) .venv-cuda/installed && $(ON_NULL_GPU) $(PYTEST) -m '$(CUDA_TESTS)' --ignore tests/planning; fi
+	else $(MAKE) .venv-cuda/installed && $(ON_NULL_GPU) $(PYTEST) -m '$(CUDA_TESTS)' $(NEEDS_NO_GPU); fi
 
 # It uses the Python that you name, as it is, and installs nothing. ONLY="parity memory" runs only those.
 gpu-check:

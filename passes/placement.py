@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import fx
 
 from fxplace.config.devices import Devices, device_of
@@ -55,8 +54,6 @@ def place_nodes(graph: fx.Graph, context: Context) -> None:
                 _assign(node, [owner] if owner and owner in working and not ir.runs_per_microbatch(node) else devices)
         elif not ir.is_inlined(node):
             ir.set_devices(node, _following(node, by_module, context))
-        if "device" in node.meta and _lacks_float64(node):
-            ir.set_devices(node, [device_of(name).host for name in ir.devices_of(node)])
     for node in graph.find_nodes(op="call_function", target=ir.join):
         # Join where the result is due: the pieces of a data set's gradient never meet on the device.
         readers = ir.readers_of(node)
@@ -87,13 +84,6 @@ def _drawn_for_python(graph: fx.Graph) -> set[fx.Node]:
             found.remove(node)
     left_out = ir.descendants(graph, lambda node: ir.is_random(node) and node not in found) if found else set()
     return {node for node in found - left_out if not ir.is_inlined(node)}
-
-
-def _lacks_float64(node: fx.Node) -> bool:
-    """MPS does, and Python's arithmetic on an `.item()` is traced in it."""
-    if node.op != "call_function" or device_of(ir.devices_of(node)[0]).type != "mps":
-        return False
-    return any(each.dtype is torch.float64 for value in (node, *node.all_input_nodes) for each in ir.tensors_of(value))
 
 
 def _choose_homes(planned: Mapping[fx.Node, Devices], context: Context) -> dict[int, str]:

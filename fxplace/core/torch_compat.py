@@ -72,7 +72,8 @@ def schema_of(op: Any) -> Any:
 
 
 def overload_of_custom_op(definition: Any) -> Any:
-    return definition._opoverload
+    """Anything but what `torch.library.custom_op` returns is left as it is."""
+    return getattr(definition, "_opoverload", definition)
 
 
 def overload_name(op: Any) -> str:
@@ -241,7 +242,10 @@ def stops_recomputation(error: BaseException) -> bool:
 
 OPS = (OpOverload, torch._ops.OpOverloadPacket)
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
-CHECKPOINT = (importlib.import_module("torch.utils.checkpoint"), "_checkpoint_without_reentrant_generator")
+SCRIPTED = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+_checkpointing = importlib.import_module("torch.utils.checkpoint")
+_GENERATOR = "_checkpoint_without_reentrant_generator"
+CHECKPOINT = (_checkpointing, f"{_GENERATOR}_impl" if hasattr(_checkpointing, f"{_GENERATOR}_impl") else _GENERATOR)
 _PROFILER_OPS = (torch.ops.profiler._record_function_enter_new, torch.ops.profiler._record_function_exit)
 BOOKKEEPING = (
     *(torch._C._nn._parse_to, torch._has_compatible_shallow_copy_type, Tensor._is_view, *_PROFILER_OPS),
@@ -377,10 +381,18 @@ def plain_autograd() -> Iterator[None]:
             torch._C._autograd._push_saved_tensors_default_hooks(*pair)
 
 
-def wrap_custom_functions(wrap: Callable[[Any], Any]) -> None:
-    """`Function.apply` ends there through `super()`, so an alias that was bound earlier does too."""
+def wrap_custom_functions(wrap: Callable[[Any], Any]) -> bool:
+    """Returns whether an alias of `apply` that was bound earlier goes through the wrapper too, as up to torch 2.13."""
     base: Any = torch.autograd.function._SingleLevelFunction
     base.apply = classmethod(wrap(lambda kind, *args, **kwargs: super(base, kind).apply(*args, **kwargs)))
+    if isinstance(native := vars(torch.autograd.Function)["apply"], classmethod):  # It calls `super().apply`.
+        return True
+
+    def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return native(kind, *args, **kwargs)
+
+    torch.autograd.Function.apply = classmethod(wrap(apply))  # type: ignore[method-assign, assignment]
+    return False
 
 
 def wrap_optimizer_steps(wrap: Callable[[Any], Any]) -> None:
@@ -723,6 +735,19 @@ FETCHING_UPDATES = tuple((importlib.import_module(f"torch.optim.{name}"), name) 
 UNSCALING = (_SCALERS.GradScaler, "_unscale_grads_")
 GROUPING_BY_DEVICE = (torch._C, "_group_tensors_by_device_and_dtype")
 """The global clip, the optimizers and `AveragedModel` sort their tensors with it."""
+
+
+def run_unfused(scripted: Any, args: Any, kwargs: Any) -> Any:
+    """A copy, since TorchScript launches the kernels that it has fused on whatever it is given, fake tensors too."""
+    given = [scripted.owner, *args] if isinstance(scripted, torch._C.ScriptMethod) else list(args)
+    given += [kwargs.get(each.name, each.default_value) for each in scripted.schema.arguments[len(given) :]]
+    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        return torch._C._create_function_from_graph("unfused", scripted.inlined_graph)(*given)
+
+
+def checkpoint_contexts(args: Any, kwargs: Any) -> Any:
+    """The `context_fn` among the arguments of `CHECKPOINT`."""
+    return args[2] if CHECKPOINT[1] == _GENERATOR and len(args) > 2 else kwargs.get("context_fn")
 
 
 def checkpoint_fetch() -> tuple[Any, str]:

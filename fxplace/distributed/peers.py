@@ -204,6 +204,7 @@ class Peers:
 
     def wait_for(self, works: Sequence[Any], peer: int | None) -> None:
         with self.talking_to(peer):
+            self._groups.require_sound(self._claimed)  # If NCCL has run out of patience, gloo need not do so again.
             for work in works:
                 work.wait()
         if not self._own_gpus:  # A rank that feeds a GPU leaves cores free, and must not fall behind.

@@ -400,12 +400,11 @@ def declared(node: fx.Node) -> Iterator[Option]:
         ]
         cut = [(shape, dim) for shape, dim in (*inputs, *outputs) if isinstance(dim, int)]
         if declared_rules.common_size(cut) is not None:
-            yield Option(
-                *(
-                    [dim % len(shape) if isinstance(dim, int) else dim for shape, dim in side]
-                    for side in (inputs, outputs)
-                )
-            )
+            yield Option(_from_the_front(inputs), _from_the_front(outputs))
+
+
+def _from_the_front(axes: Sequence[tuple[Sequence[Dim], Axis]]) -> list[Axis]:
+    return [dim % len(shape) if isinstance(dim, int) else dim for shape, dim in axes]
 
 
 def rule_for(node: fx.Node) -> SplitRule | None:

@@ -2,13 +2,15 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.harness import A, B, against_eager, assert_same, compiled, mlp, on_host, random_batches
+import fxplace
+from tests.support.harness import A, B, against_eager, compiled, mlp, random_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxplace", "ignore:Full backward hook")
 BATCHES = random_batches((6, 4), count=3, dtype=torch.float64)
@@ -24,6 +26,10 @@ class Reversal(torch.autograd.Function):
     def backward(ctx, grad):
         ctx.world.log.append("backward")
         return -grad / len(ctx.world.log), None
+
+
+reverse = Reversal.apply
+"""Bound before any step has run."""
 
 
 class Exp(torch.autograd.Function):
@@ -92,7 +98,7 @@ def write_through_a_view(w, x):
 
 
 FORWARDS = {
-    "a factor that changes": lambda w, x: w.model[2](Reversal.apply(w.model[0](x), w)),
+    "a factor that changes": lambda w, x: w.model[2](reverse(w.model[0](x), w)),
     "no gradient for an input": lambda w, x: Exp.apply(w.model[0](x), w.model[2].bias)[0],
     "a function in place": lambda w, x: Doubling.apply(w.model(x)),
     "a hook before a write": hook_before_a_write,
@@ -136,24 +142,13 @@ def test_a_checkpoint_repeats_its_draws(is_reentrant):
     against_eager(build, BATCHES, devices=["cpu"], microbatches=1)
 
 
-def test_a_returned_loss_has_its_gradient_after_an_early_commit():
-    def build():
-        model, seen = mlp(4, 8, 1).double(), torch.zeros(1)
-        array = seen.numpy()
+def test_a_loss_from_before_an_early_commit_is_not_returned_without_its_gradient():
+    model, seen = mlp(4, 8, 1).double(), torch.from_numpy(np.zeros(1))
 
-        def step(x):
-            loss = model(x).square().mean()
-            seen.add_(1)  # NumPy must see this at once.
-            return loss * 2 if array[0] == 2 else loss
+    def step(x):
+        loss = model(x).square().mean()
+        seen.add_(1)  # NumPy must see this at once.
+        return loss
 
-        return model, step
-
-    gradients = []
-    for wrap in (lambda step: step, lambda step: compiled(step, placement={"*": B, "0": A})):
-        torch.manual_seed(0)
-        model, step = build()
-        step = wrap(step)
-        for batch in BATCHES:
-            step(*batch).backward()
-        gradients.append(on_host([each.grad for each in model.parameters()]))
-    assert_same(*gradients)
+    with pytest.raises(fxplace.CaptureError, match=r"returned loss's backward passes through the commit that \S+:\d+"):
+        compiled(step, placement={"*": B, "0": A})(*BATCHES[0])

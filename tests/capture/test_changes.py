@@ -233,7 +233,7 @@ def test_a_float_that_keeps_changing_becomes_an_input(run, name):
 @pytest.mark.slow
 def test_a_float_that_an_op_needs_as_a_constant_stays_right_and_is_named(run):
     batches = [(*batch, 0.1 * call) for call, batch in enumerate(BATCHES)]
-    with pytest.warns(UserWarning, match=r"max_plans=2.*keeps changing: batch\[2\]"):
+    with pytest.warns(UserWarning, match=r"max_plans=2.*keeps changing: a number at \S+test_changes.py:\d+"):
         world = run(usual(lambda model, x, y, slope: F.leaky_relu(model(x), slope).mean()), batches, max_plans=2)
     assert len(world.step.plans) == 2
 

@@ -17,6 +17,7 @@ def test_it_lists_devices_and_links_and_passes(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_mismatch_gives_a_failing_status(capsys, monkeypatch):
     monkeypatch.setattr(program, "_add", lambda inputs, _: inputs[:1])  # One replica's gradients are lost.
     monkeypatch.setattr(self_test, "_trials", lambda devices: {"replicas": {"placement": {"*": devices}}})

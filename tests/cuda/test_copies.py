@@ -100,4 +100,4 @@ def test_a_distributed_checkpoint_waits_for_every_gpu(tmp_path):
     step(*random_batches((8, 8), (8, 8))[0])
     dcp.save(world.model.state_dict(), checkpoint_id=tmp_path)
     dcp.load(loaded := mlp(8, 8, 8).state_dict(), checkpoint_id=tmp_path)
-    assert_same(dict(loaded), on_host(dict(world.model.state_dict())))
+    assert_same(on_host(dict(loaded)), on_host(dict(world.model.state_dict())))

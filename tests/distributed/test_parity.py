@@ -272,7 +272,7 @@ def test_a_new_batch_size_makes_a_new_plan():
 def test_an_unknown_optimizer_must_live_on_one_rank():
     against_eager(lambda: small(Normalised), placement=HALVES | {"*:update": R0})
     eager, placed = twins(lambda: small(Normalised), placement=HALVES)
-    with pytest.raises(fxplace.FxplaceError, match="Normalised is not known to treat each parameter on its own"):
+    with pytest.raises(fxplace.FxplaceError, match="Normalised did not treat each parameter on its own"):
         placed.step(*BATCHES[0])
     assert_same(on_host(placed.model), on_host(eager.model))
 

@@ -63,6 +63,7 @@ def _train_sharded():
 @pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads the resident size that glibc leaves")
 @on_ranks(4)
+@pytest.mark.long
 def test_a_sharded_ranks_peak_is_near_that_of_fsdp():
     ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 16)  # A freed tensor goes back to the system at once.
 

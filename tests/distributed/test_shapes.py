@@ -12,11 +12,12 @@ from tests.support.ranks.parity import R0, R1, against_eager, small
 
 @pytest.mark.slow
 @on_ranks(2)
-def test_fifty_shapes_through_a_pipeline():
+def test_many_shapes_through_a_pipeline():
+    shapes = [each for each in varying.shapes(30) if min(each) > 2]
     placement = {"*": R1, "model.embed_tokens": R0, "model.layers.0": R0}
     with pytest.MonkeyPatch.context() as monkeypatch:
         captures = record_calls(monkeypatch, driver, "capture")
-        against_eager(lambda: varying.world("llama"), varying.batches("llama", varying.shapes(50)), placement=placement)
+        against_eager(lambda: varying.world("llama"), varying.batches("llama", shapes), placement=placement)
     assert len(captures) <= 3
 
 

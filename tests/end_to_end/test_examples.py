@@ -1,7 +1,6 @@
 """Every example runs. Each checks its own result against eager, and says so."""
 
 import gc
-import os
 import re
 import runpy
 import subprocess
@@ -132,7 +131,7 @@ def test_under_torchrun(name):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not os.environ.get("FXPLACE_LONG_TESTS"), reason="set FXPLACE_LONG_TESTS=1 to run it")
+@pytest.mark.long
 def test_trl_under_torchrun(distilgpt2, monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     losses = losses_under_torchrun("with_trl", "--steps=2")
@@ -141,6 +140,7 @@ def test_trl_under_torchrun(distilgpt2, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_cutting_the_link_and_resuming():
     done = subprocess.run([sys.executable, EXAMPLES / "cut_the_link.py"], capture_output=True, text=True, timeout=400)
     if done.returncode == 77:

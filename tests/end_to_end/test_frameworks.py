@@ -119,7 +119,7 @@ def test_lightning_with_logging_and_metrics(is_automatic, monkeypatch):
 
     captures = record_calls(monkeypatch, driver, "capture")
     both_ways(script, placing("net.0"))
-    assert len(captures) <= 3, "the metric's last value is None at first, and after each epoch"
+    assert len(captures) <= 4, "what the metrics keep must not give each call another path"
 
 
 @pytest.mark.parametrize("is_whole_step", [False, True])

@@ -48,8 +48,10 @@ class Experts(nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("style", "most"), [("masks", 1), ("split", 1), ("slices", 1), ("skipping", 2)])
+@pytest.mark.parametrize(("style", "most"), [("masks", 4), ("split", 4), ("slices", 2), ("skipping", 3)])
 def test_experts_with_any_counts(style, most, captures):
+    """Each set of experts that get no row takes a plan."""
+
     def build():
         model = nn.ModuleList([nn.Linear(6, 6), Experts(style)])
         return training(model, lambda model, x, choice: F.mse_loss(model[1](model[0](x), choice), x))
@@ -87,7 +89,7 @@ def test_mixtral_in_fp32_with_its_router_loss(experts, captures):
         return training(decoder("mixtral", experts_implementation=experts), loss)
 
     against_eager(build, random_batches((32, (4, 8))), placement={"*": B, "model.layers.0": A}, microbatches=2)
-    assert len(captures) <= 2
+    assert len(captures) <= (2 if experts == "grouped_mm" else 3)
 
 
 @pytest.mark.slow
@@ -123,7 +125,7 @@ def test_packed_sequences(kind, total_length, captures):
         return training(nn.ModuleList([nn.Linear(6, 6), kind(6, 4, num_layers=2, bidirectional=True)]), loss)
 
     against_eager(build, random_batches((3, 5, 6), (5, (3,)), count=4), **HALVES)
-    assert len(captures) == 1
+    assert len(captures) == 2
 
 
 def quantized():

@@ -335,7 +335,7 @@ def check_option(node, option, values, whole, chance):
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), part)
         args = list(args)
         for position, name in enumerate(ir.arguments(node)):
-            if name in split_rules.SIZE_ARGUMENTS:
+            if name in split_rules.size_arguments(node):
                 shape = list(wholes[0].shape)
                 shape[option.outputs[0]] = length
                 args[position] = length if name == "N" else shape

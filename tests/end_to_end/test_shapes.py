@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -39,13 +40,17 @@ def small():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", varying.MODELS)
-def test_fifty_shapes_take_three_captures_at_most(captures, searches, name):
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(each, marks=[pytest.mark.long] * (each in ("t5", "gpt2", "llama"))) for each in varying.MODELS],
+)
+def test_fifty_shapes_take_three_captures_for_a_path(captures, searches, name):
     batches = varying.batches(name, varying.shapes(50))
     placement = {"*:forward": A, "*:backward": [B, C]}
     against_eager(lambda: varying.world(name), batches, placement=placement, microbatches=2)
-    assert len(captures) <= 3
-    assert len(searches) <= 3
+    assert max(Counter(request.tape.path for request, *_ in captures).values()) <= 3
+    assert len(captures) <= 5, "transformers takes other paths for a batch with no padding, and for one token"
+    assert len(searches) <= len(captures)
 
 
 PLANS = {
@@ -109,7 +114,13 @@ MIXERS = [
 
 
 @pytest.mark.filterwarnings("ignore:fxplace")
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed != 2)) for seed in range(10)])
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(seed, marks=[pytest.mark.slow] * (seed != 2) + [pytest.mark.long] * (seed > 4))
+        for seed in range(10)
+    ],
+)
 def test_random_models_over_random_shapes(seed):
     def build():
         chance = random.Random(seed)

@@ -314,7 +314,7 @@ class TestStopping:
         monkeypatch.setattr(StreamExecutable, where, interrupted)
         with pytest.raises(KeyboardInterrupt):
             seen.extend(compiled(placed.step, **settings).stream(BATCHES, staleness=1))
-        assert len(seen) == (3 if where == "_call" else 2)
+        assert len(seen) == (2 if where == "_collect" else 3)
         assert_as_after(placed, small(), BATCHES[: len(seen)])
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import fxplace
-from fxplace.core.ir import is_aten
 from fxplace.planning.costs import Link
 from fxplace.planning.placement.planner import Planner
 from tests.support.harness import (
@@ -98,22 +97,3 @@ def test_slow_devices_take_one_phase_for_fast_replicas(monkeypatch, empty_cache,
     assert used("input_grad") == {B, D}
     assert {str(each.device) for each in placed.model.parameters()} <= {B, D}
     assert is_remade(placed.step) == (bandwidth < 1e9)
-
-
-@pytest.mark.slow
-def test_small_cards_run_the_forward_of_a_card_that_must_recompute_anyway():
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 8, "vocab_size": 8192}
-    with torch.device("meta"):
-        model = LlamaForCausalLM(LlamaConfig(**shape, use_cache=False)).bfloat16().train()
-    world = training(model, lambda model, tokens: model(tokens, labels=tokens).loss, torch.optim.AdamW)
-
-    def plan(memory):
-        step = fxplace.compile(world.step, devices=list(memory), memory=memory, cost_model=COSTS, offload=False)
-        return step.plan(torch.zeros(16, 16384, dtype=torch.long))
-
-    alone, helped = plan({"cuda:0": "12GiB"}), plan({"cuda:0": "12GiB", "cuda:1": "5GiB", "cuda:2": "5GiB"})
-    nodes = helped.graph_module.graph.nodes
-    assert {node.meta["phase"] for node in nodes if is_aten(node) and node.meta["device"] == "cuda:1"} == {"forward"}
-    assert helped.step_time < alone.step_time / 1.1

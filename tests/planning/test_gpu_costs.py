@@ -87,11 +87,9 @@ def test_a_suggested_budget_is_enough_and_no_more(nbytes, communicators):
     assert nbytes <= usable("cuda:0", budget, communicators) <= 1.01 * nbytes
 
 
-def test_pythons_arithmetic_on_an_item_stays_off_mps():
-    def step(x):
-        return x * (1 / (x.sum().item() + 0.5))
-
-    nodes = list(ir.values(compiled(step, devices=["mps"]).plan(torch.ones(4)).graph_module.graph))
-    wide = {node.meta["device"] for node in nodes if any(each.dtype is torch.float64 for each in ir.tensors_of(node))}
-    assert wide == {"cpu"}
+def test_a_float_that_changes_needs_no_float64_on_mps():
+    step = compiled(lambda x, factor: x * factor, devices=["mps"])
+    plans = [step.plan(torch.ones(4), factor) for factor in (0.5, 0.25)]
+    nodes = list(ir.values(plans[-1].graph_module.graph))
+    assert {each.dtype for node in nodes for each in ir.tensors_of(node)} == {torch.float32}
     assert any(node.meta["device"].startswith("mps") and ir.op_name(node) == "mul" for node in nodes)

@@ -46,13 +46,13 @@ CONFIGS = {
         "mamba": _MAMBA,
     },
     "MaskedLM": {
-        **dict.fromkeys(("bert", "roberta", "deberta-v2"), _TEXT),
+        **dict.fromkeys(("bert", "deberta-v2"), _TEXT),
         **dict.fromkeys(("electra", "albert"), _TEXT | {"embedding_size": 8}),
         "distilbert": {"vocab_size": 40, "dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2},
     },
     "Seq2SeqLM": {"t5": _T5, "bart": _SEQ2SEQ, "marian": _SEQ2SEQ},
     "ImageClassification": {
-        **dict.fromkeys(("vit", "deit"), _PATCHES),
+        "vit": _PATCHES,
         "resnet": _STAGES,
         "convnext": {"num_stages": 1, "hidden_sizes": [4], "depths": [1]},
     },

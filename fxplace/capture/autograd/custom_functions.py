@@ -1,6 +1,9 @@
 """Runs an `autograd.Function` on placeholders: its forward at once, and its backward when a backward reaches it."""
 
 import collections
+import gc
+import inspect
+import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -92,8 +95,31 @@ def _added(table: dict[int, Any], hook: Callable[..., Any]) -> RemovableHandle:
     return handle
 
 
+def rebind_aliases() -> None:
+    """A name such as `swish = Swish.apply` holds torch's native method, which no wrapper can get into."""
+
+    def is_alias(value: Any) -> bool:
+        is_native = type(value) is types.BuiltinMethodType and value.__name__ == "apply"
+        return is_native and isinstance(value.__self__, type) and issubclass(value.__self__, torch.autograd.Function)
+
+    objects = gc.get_objects()
+    classes = [each for each in objects if issubclass(type(each), type)]
+    aliases = [each for each in objects if type(each) is types.BuiltinMethodType and is_alias(each)]
+    for kind in classes:
+        for name, alias in [pair for pair in type.__getattribute__(kind, "__dict__").items() if is_alias(pair[1])]:
+            setattr(kind, name, alias.__self__.apply)
+    for holder in gc.get_referrers(*aliases) if aliases else ():
+        if type(holder) is types.CellType:
+            holder.cell_contents = holder.cell_contents.__self__.apply
+        elif type(table := getattr(holder, "__dict__", holder)) is dict:
+            table.update({name: each.__self__.apply for name, each in table.items() if is_alias(each)})
+
+
 def apply(recorder: "Recorder", function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call with the recorder's mode on."""
+    if function.setup_context is not torch.autograd.Function.setup_context:
+        (bound := inspect.signature(function.forward).bind(*args, **kwargs)).apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
     needs = tuple(isinstance(each, Tensor) and each.requires_grad and torch.is_grad_enabled() for each in args)
     context, tape, start = Context(function, needs), recorder.tape, len(recorder.tape.layouts)
     with torch.no_grad():

@@ -212,9 +212,11 @@ class Gradients:
 
     def _pass_on(self, leaves: list[Ref], settings: Backward) -> None:
         if settings.inputs or settings.is_held or settings.creates:
+            what = "the returned loss's backward" if settings.is_held else "this backward"
             self._recorder.refuse(
-                "this backward passes through a commit, which only a plain `backward()` inside the step can",
-                "Read what the optimizer has changed, or a tensor's address, after it.",
+                f"{what} passes through the commit that {self._recorder.cuts.tapes[-1].flushed_at} needs, which only "
+                "a plain `backward()` inside the step can",
+                "Move that line after the backward, or out of the step.",
             )
         grads = [self._read(ref) for ref in leaves]
         for ref in leaves:

@@ -22,6 +22,8 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], device: tor
         args = (args[0], device, *args[2:])
     if getattr(function, "__name__", "") in fused_rnn.MODES and not kwargs:
         return fused_rnn.trace_rnn(function.__name__, *args)
+    if isinstance(function, torch_compat.SCRIPTED):
+        return torch_compat.run_unfused(function, args, kwargs)
     return _SUBSTITUTES.get(function, function)(*args, **kwargs)
 
 

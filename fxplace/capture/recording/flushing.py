@@ -88,10 +88,10 @@ def _run(recorder: "Recorder", tape: Tape, grads: dict[Ref, Tensor], is_last: bo
         values |= {root: grads[root].grad for root in roots & grads.keys()}
         values |= {ref: view_of(values[tape.storages[ref]], tape, ref) for ref in views if tape.storages[ref] in values}
         tape.delivered = {ref: values[ref] for ref in historic if ref in values}
-        tape.resolve = _resolve_late
         for each in alive:
             if each._ref in values and each._ref not in tape.delivered:
                 _become(each, values[each._ref])
+        tape.resolve = _resolve_late  # Last, since a thread that waits for a value would call it.
     with signals.released():
         runner.delivered()
 

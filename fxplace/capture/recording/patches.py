@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.ao import quantization
+from torch.autograd.function import BackwardCFunction
 
 from fxplace.capture.autograd import custom_functions
 from fxplace.capture.calls import stock_functions
@@ -39,7 +40,9 @@ def install() -> None:
     with torch_compat.ONE_TRACE_AT_A_TIME:
         for owner, name, replacement in _table():
             setattr(owner, name, _wrapped(getattr(owner, name), replacement))
-        torch_compat.wrap_custom_functions(lambda original: _wrapped(original, _custom_function))
+        if not torch_compat.wrap_custom_functions(lambda original: _wrapped(original, _custom_function)):
+            custom_functions.rebind_aliases()
+            BackwardCFunction.__init__ = _wrapped(lambda *_: None, _unseen_function)  # type: ignore[method-assign]
         torch_compat.wrap_optimizer_steps(lambda original: _wrapped(original, _optimizer_step))
         os.register_at_fork(after_in_child=_stop_recording)
 
@@ -80,6 +83,13 @@ def _custom_function(recorder: Recorder, original: Any, function: Any, /, *args:
     return custom_functions.apply(recorder, function, args, kwargs)
 
 
+def _unseen_function(recorder: Recorder, _: Any, context: Any) -> None:
+    """torch makes a context only where an alias of `apply` has got past its wrapper."""
+    if not torch_compat.is_transforming():
+        name = type(context).__name__.removesuffix("Backward")
+        recorder.refuse(f"`{name}.apply` was bound before the first step", f"Write `{name}.apply(...)` at the call.")
+
+
 def _optimizer_step(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     return recorder.updates.step(original, *args, **kwargs)
 
@@ -97,10 +107,9 @@ def _scaler_call(recorder: Recorder, original: Any, scaler: GradScaler, /, *args
     return recorder.updates.scale(original, scaler, *args, **kwargs)
 
 
-def _checkpoint(
-    recorder: Recorder, _: Any, __: Any, ___: Any = True, context_fn: Any = None, *args: Any, **kwargs: Any
-) -> Iterator[None]:
+def _checkpoint(recorder: Recorder, _: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
     """The forward runs once, and its ops are marked, so that the trace recomputes them."""
+    context_fn = torch_compat.checkpoint_contexts(args, kwargs)
     context = context_fn()[0] if context_fn else contextlib.nullcontext()
     is_selective = isinstance(context, torch_compat.TorchDispatchMode)
     tape, outer, has_grad = recorder.tape, recorder.outer_hooks, torch.is_grad_enabled()

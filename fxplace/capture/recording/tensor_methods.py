@@ -80,6 +80,17 @@ HANDLERS[Tensor.get_device] = lambda recorder, *_: -1 if recorder.device.index i
 HANDLERS |= dict.fromkeys(_methods("cpu cuda xpu pin_memory"), lambda _, __, args, ___: args[0])
 
 
+@_handles(Tensor.to)
+def _to(recorder: "Recorder", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A tensor that is only sent to a device is no input. A metric sends all that it has ever kept, on every call."""
+    if type(tensor := args[0]) is not Placeholder and len(args) < 5 and not kwargs.keys() & {"copy", "memory_format"}:
+        given = (*args[1:], *kwargs.values())
+        is_plain = all(each is tensor.dtype or each is None or type(each) in (torch.device, bool) for each in given)
+        if is_plain and [type(each) for each in given].count(bool) < 2:  # The second would be `copy`.
+            return tensor
+    return recorder.record(function, args, kwargs)
+
+
 @_handles(Tensor.storage_offset)
 def _storage_offset(recorder: "Recorder", function: Any, args: Any, _: Any) -> Any:
     if type(args[0]) is not Placeholder:

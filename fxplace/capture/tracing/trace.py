@@ -1,6 +1,7 @@
 """Captures a tape: one trace of its calls, made functional, with its guards and script."""
 
 import contextlib
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -79,18 +80,24 @@ class Capture:
 def capture(request: Request) -> tuple[Capture, Bindings]:
     """Also returns the values of this call."""
     with torch_compat.ONE_TRACE_AT_A_TIME, gc_pause.paused():
-        trace = _Trace(request)
-        try:
-            return trace.run() or capture(request)
-        except Exception as error:
-            if not trace.sizes.variables:
-                raise
-            has_ints = any(each.slot is None for each in trace.sizes.variables)
-            captured, bindings = capture(
-                replace(request, takes_ints_as_sizes=False, shapes=request.shapes if has_ints else None)
-            )
-            captured.obstacle = captured.obstacle or (None if 1 in trace.sizes.values else str(error))
-            return captured, bindings
+        outcome = _capture(request)
+        gc.collect(0)  # The trace's cycles hold this call's tensors, which no later plan allows for.
+        return outcome
+
+
+def _capture(request: Request) -> tuple[Capture, Bindings]:
+    trace = _Trace(request)
+    try:
+        return trace.run() or _capture(request)
+    except Exception as error:
+        if not trace.sizes.variables:
+            raise
+        has_ints = any(each.slot is None for each in trace.sizes.variables)
+        captured, bindings = _capture(
+            replace(request, takes_ints_as_sizes=False, shapes=request.shapes if has_ints else None)
+        )
+        captured.obstacle = captured.obstacle or (None if 1 in trace.sizes.values else str(error))
+        return captured, bindings
 
 
 class _Trace:

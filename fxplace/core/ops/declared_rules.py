@@ -55,7 +55,7 @@ def common_size(shapes: Sequence[tuple[Sequence[Any], int]]) -> Any:
 
 
 def _overload_of(op: Any) -> Any:
-    overload = torch_compat.overload_of_custom_op(op) if isinstance(op, torch.library.CustomOpDef) else op
+    overload = torch_compat.overload_of_custom_op(op)
     overload = getattr(overload, "default", overload)
     if not isinstance(overload, torch_compat.OpOverload) or overload.namespace in ("aten", "fxplace"):
         raise FxplaceError(

@@ -19,7 +19,6 @@ from fxplace.distributed.messages import Messenger
 from tests.cuda.steps import Attention, compiled, from_zoo, mean_square
 from tests.support import null_gpu
 from tests.support.harness import mlp, training
-from tests.support.ranks import launch as launching
 from tests.support.ranks.launch import launch, on_ranks
 
 pytestmark = pytest.mark.null_gpu
@@ -144,9 +143,9 @@ def fail_on_the_last_of_three():
     return null_gpu.counter("communicators").value
 
 
-def test_a_rank_that_waits_on_two_communicators_aborts_both(monkeypatch):
-    monkeypatch.setattr(launching, "_DEADLINE", 30)  # Aborted in turn, the first would wait for NCCL's own timeout.
-    assert launch(3, fail_on_the_last_of_three) == [0, 0, 0]
+def test_a_rank_that_waits_on_two_communicators_aborts_both():
+    """Aborted in turn, the first would wait for NCCL's own timeout, which is beyond the deadline."""
+    assert launch(3, fail_on_the_last_of_three, deadline=30) == [0, 0, 0]
 
 
 def communicators_of(placement):

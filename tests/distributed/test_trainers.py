@@ -41,8 +41,9 @@ def test_the_frameworks_train_on_two_ranks_and_resume_on_three(tmp_path):
 
 
 @pytest.mark.slow
-def test_trl_with_lora_on_two_ranks(tmp_path):
-    against_stock(2, _train, tmp_path, ["sft", "dpo"])
+@pytest.mark.parametrize("name", ["sft", pytest.param("dpo", marks=pytest.mark.long)])
+def test_trl_with_lora_on_two_ranks(name, tmp_path):
+    against_stock(2, _train, tmp_path, [name])
 
 
 def against_stock(size, on_rank, folder, names):

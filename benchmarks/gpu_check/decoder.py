@@ -32,7 +32,7 @@ class Decoder:
         self.weight_bytes = sum(each.nbytes for each in self.model.parameters())
 
     def step(self, model=None):
-        model = model or self.model
+        model = self.model if model is None else model
 
         def step(tokens):
             loss = model(tokens, labels=tokens).loss

@@ -174,7 +174,7 @@ def _data_parallel(recorder: Recorder, original: Any, wrapper: Any, /, *args: An
     if len(wrapper.device_ids) > 1:
         recorder.refuse(
             "the model is wrapped in `DataParallel`, which places it by itself",
-            "Use the model inside. Hugging Face's Trainer does not wrap a model that has an `hf_device_map`.",
+            "Use the model inside. For Hugging Face's Trainer, call `fxplace.trainers.transformers.place`.",
         )
     return wrapper.module(*args, **kwargs)
 

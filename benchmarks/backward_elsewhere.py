@@ -95,7 +95,7 @@ def compare(graph, context, footprints, presets, link, memory):
     context = dataclasses.replace(context, costs=costs, options=dataclasses.replace(context.options, devices=devices))
     search, tried = Search(graph, context, footprints, budgets, None), {}
     build = search._try
-    search._try = lambda strategy: tried.get(repr(strategy)) or tried.setdefault(repr(strategy), build(strategy))
+    search._try = lambda strategy, **_: tried.get(repr(strategy)) or tried.setdefault(repr(strategy), build(strategy))
     proposals = search.planner.proposals()
     with mock.patch.object(Trial, "cost", property(lambda trial: trial.simulation.step_time)):  # With no handicaps.
         together = best_of(search, [each for each in proposals if not parted_phases(each.strategy)])

@@ -142,7 +142,7 @@ class _Kernel:
         return self._compiled(*sizes, *laid_out)  # type: ignore[no-any-return]
 
     def _work_out(self, sizes: tuple[int, ...]) -> tuple[bool, list[tuple[int, ...]]]:
-        return all(self._guards(*sizes)), [strides(*sizes) for strides in self._strides]
+        return 0 not in sizes and all(self._guards(*sizes)), [strides(*sizes) for strides in self._strides]
 
 
 def _restrided(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:

@@ -180,8 +180,11 @@ class Graph(fx.Graph):
 
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:
-    copy = Graph()
-    copy.output(copy.graph_copy(graph, {}))
+    copy, copies = Graph(), dict[fx.Node, fx.Node]()
+    copy.output(copy.graph_copy(graph, copies))
+    for node in copies.values():
+        if "after" in node.meta:
+            node.meta["after"] = [copies[each] for each in node.meta["after"] if each in copies]
     return copy
 
 

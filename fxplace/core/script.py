@@ -102,6 +102,7 @@ class Variable(NamedTuple):
     largest: int
     """Of the values that it had at a capture."""
     sign: int = 1
+    may_be_zero: bool = False
 
 
 class Read(NamedTuple):
@@ -191,7 +192,7 @@ class Script:
     ragged: frozenset[Any] = frozenset()
     """The symbols that may have another value in each rank's rows, such as the length that it pads to."""
     loss: HeldLoss | None = None
-    outside_optimizers: weakref.WeakSet[torch.optim.Optimizer] = field(default_factory=weakref.WeakSet)
+    outside_optimizers: weakref.WeakSet[torch.optim.Optimizer] = field(default_factory=weakref.WeakSet, init=False)
     """Those that the step never calls, and that hold some of its parameters."""
 
     def by_symbol(self, values: Sequence[int]) -> dict[Any, int]:

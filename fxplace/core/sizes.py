@@ -61,7 +61,8 @@ def value_of(size: Any, values: Values) -> Any:
 @functools.lru_cache(maxsize=4096)
 def evaluator(expressions: tuple[Dim, ...], symbols: tuple[Any, ...]) -> Callable[..., tuple[Any, ...]]:
     """A function from the values of `symbols` to those of `expressions`, which is far quicker than sympy."""
-    results = "".join(f"{torch_compat.as_python(sympy.sympify(each))}, " for each in expressions)
+    results = "".join(f"{torch_compat.as_python(sympy.sympify(each, strict=True))}, " for each in expressions)
+    names = ", ".join(each.name for each in symbols)
     scope = {
         "__name__": "sizes",
         "math": math,
@@ -69,7 +70,7 @@ def evaluator(expressions: tuple[Dim, ...], symbols: tuple[Any, ...]) -> Callabl
         "min": _variadic(torch.sym_min),
         "max": _variadic(torch.sym_max),
     }
-    exec(f"def sizes({', '.join(map(str, symbols))}): return ({results})", scope)
+    exec(f"def sizes({names}): return ({results})", scope)
     return scope["sizes"]  # type: ignore[return-value]
 
 

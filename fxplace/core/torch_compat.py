@@ -21,11 +21,11 @@ from torch._higher_order_ops.effects import with_effects
 from torch._library.utils import Kernel
 from torch._ops import OpOverload
 from torch._prims_common import make_contiguous_strides_for as contiguous_strides
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import _config as symbolic_config
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx, track_tensor_tree
+from torch.fx.experimental.proxy_tensor import _ProxyTensor, get_proxy_mode, make_fx, track_tensor_tree
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
@@ -74,6 +74,11 @@ def schema_of(op: Any) -> Any:
 def overload_of_custom_op(definition: Any) -> Any:
     """Anything but what `torch.library.custom_op` returns is left as it is."""
     return getattr(definition, "_opoverload", definition)
+
+
+def python_kernel_of(op: Any) -> Any:
+    """The function that `torch.library.custom_op` has made it from, if any."""
+    return getattr(torch._library.custom_ops.OPDEFS.get(op._name), "_init_fn", None)
 
 
 def overload_name(op: Any) -> str:
@@ -174,6 +179,43 @@ def traced_node(tracer: Any, tensor: Tensor) -> fx.Node | None:
     """The node that holds the present value of `tensor`."""
     tracked = tracer.tensor_tracker.get(tensor)
     return None if tracked is None else tracked.proxy.node
+
+
+def track(tracer: Any, tensor: Tensor, node: fx.Node) -> None:
+    """The tracer must know its sizes already."""
+    tracer.tensor_tracker[tensor] = _ProxyTensor(fx.Proxy(node, tracer), None)
+
+
+def is_known_constant(tracer: Any, fake: Any) -> bool:
+    """Whether the tracer, or the fake mode, works out its value as the trace goes."""
+    return fake.constant is not None or tracer.tensor_tracker[fake].constant is not None
+
+
+def device_of_fake(fake: Any) -> Any:
+    """Its `device` goes through every mode."""
+    return fake.fake_device
+
+
+def maker_of_fakes(like: Any) -> Callable[[], Tensor]:
+    """Each is a tensor of its own to autograd. They share the objects that stand for their sizes."""
+    mode, device = like.fake_mode, like.fake_device
+    with outside_trace(), without_decompositions(), below_autograd(), in_kernel_invocation_manager(mode):
+        plain = torch.ops.aten.detach.default(like)
+
+    def make() -> Tensor:
+        with below_autograd():
+            return FakeTensor(mode, plain, device)
+
+    return make
+
+
+def new_fake(mode: Any, shape: Any, strides: Any, offset: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Far quicker than asking the mode."""
+    plain = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    if type(offset) is not int or offset:
+        with mode.shape_env.suppress_guards():
+            plain = plain.as_strided(shape, strides, offset)
+    return FakeTensor(mode, plain, device)
 
 
 def set_arguments(node: fx.Node, args: Any, kwargs: Any) -> None:
@@ -527,6 +569,27 @@ def new_large_size(shape_env: Any, name: str, value: int) -> torch.SymInt:
     return size
 
 
+def symbolic_value(shape_env: Any, kind: str, expression: Any) -> Any:
+    """A `SymInt`, `SymFloat` or `SymBool`, with the value that its symbols had in the trace."""
+    wrapper, plain = {
+        "SymInt": (torch.SymInt, int),
+        "SymFloat": (torch.SymFloat, float),
+        "SymBool": (torch.SymBool, bool),
+    }[kind]
+    values = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    return wrapper(SymNode(expression, shape_env, plain, plain(expression.xreplace(values))))
+
+
+@functools.cache
+def size_functions() -> dict[str, Any]:
+    """By name, the kinds of sympy expression that a size or an assumption may have."""
+    own = importlib.import_module("torch.utils._sympy.functions")
+    basic = (sympy.Add, sympy.Mul, sympy.Pow, sympy.And, sympy.Or, sympy.Not, type(sympy.true), type(sympy.false))
+    relations = (sympy.Eq, sympy.Ne, sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge)
+    found = [each for each in vars(own).values() if isinstance(each, type) and each.__module__ == own.__name__]
+    return {each.__name__: each for each in (*basic, *relations, *found) if issubclass(each, sympy.Basic)}
+
+
 def deferred_assertions(shape_env: Any) -> list[Any]:
     return [each.expr for group in shape_env.deferred_runtime_asserts.values() for each in group]
 
@@ -611,6 +674,10 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 def hook_tables(tensor: Tensor) -> tuple[Any, Any]:
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def without_torch_functions() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
 
 
 def without_subclasses() -> contextlib.AbstractContextManager[Any]:

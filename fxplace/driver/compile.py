@@ -1,14 +1,17 @@
 """The driver: capture, the passes and the search, in order."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import fx
 
 from fxplace.capture.tracing.aliasing import refuse_shared_memory
-from fxplace.capture.tracing.trace import Capture, Request, capture
+from fxplace.capture.tracing.request import Request
+from fxplace.capture.tracing.trace import Capture
 from fxplace.config.devices import is_present
 from fxplace.config.options import Options
 from fxplace.core.homes import inherited_homes
@@ -16,8 +19,9 @@ from fxplace.core.live_optimizers import optimizers_over
 from fxplace.core.script import Bindings
 from fxplace.driver import strategy_cache
 from fxplace.driver.diagnostics import find_joins, split_share, warn_if_defeated
+from fxplace.driver.disk_plans import StoredTrials, capture
 from fxplace.driver.joined_batch import JoinedBatch
-from fxplace.driver.pass_list import PASSES, PREPARING, SPLITTING, run_passes, splitting_for
+from fxplace.driver.pass_list import PASSES, SPLITTING, run_passes, splitting_for
 from fxplace.driver.runnable import Runnable
 from fxplace.driver.search import Search
 from fxplace.driver.strategy_cache import Precedent
@@ -33,6 +37,8 @@ from fxplace.planning.footprint import Footprint, footprints
 from fxplace.planning.placement.strategy import Strategy
 from fxplace.planning.schedule.verify import verify_schedule
 from fxplace.runtime.session import Session
+
+Budgets = Mapping[str, int]
 
 
 @dataclass
@@ -69,61 +75,61 @@ class Compilation:
         context = Context(options, script, captured.module_names, captured.fake_mode, costs, locations)
         context.sizes = script.by_symbol(bindings.largest_sizes)
         with captured.fake_mode.shape_env.suppress_guards():  # type: ignore[union-attr]
-            graph = run_passes(captured.graph, PREPARING, context)
             context.required_homes = required_homes(
                 context, inherited_homes(bindings, session.number), captured.is_training
             )
-            context.batch_size = batch_size(graph, context)
-            best = self._best(graph, context, bindings, budgets, precedent)
+            best = self._best(captured, context, bindings, budgets, precedent)
         verify_schedule(best.simulation.loads, best.simulation.instructions)
         plan = _finalize(captured, best, budgets)
         warn_if_defeated(plan)
         return Runnable(plan, best.context, _state_bytes(best, footprints(script, bindings, options, plan.sizes)))
 
     def _best(
-        self,
-        graph: fx.Graph,
-        context: Context,
-        bindings: Bindings,
-        budgets: Mapping[str, int],
-        precedent: Precedent | None,
+        self, captured: Capture, context: Context, bindings: Bindings, budgets: Budgets, precedent: Precedent | None
     ) -> Trial:
         """For the largest sizes seen so far, so that a short batch does not shape the plan for all that follow."""
         largest = {each.symbol: max(each.largest, context.sizes[each.symbol]) for each in context.script.variables}
-        if context.batch_size in largest:
-            largest[context.batch_size] = max(largest[context.batch_size], self.microbatches or 1)
+        if self.microbatches and largest and (rows := batch_size(captured.graph, context)) in largest:
+            largest[rows] = max(largest[rows], self.microbatches)
         if largest != context.sizes:
             with contextlib.suppress(MemoryBudgetError):
-                return self._search(graph, replace(context, sizes=largest), bindings, budgets, precedent)
-        return self._search(graph, context, bindings, budgets, precedent)
+                return self._search(captured, replace(context, sizes=largest), bindings, budgets, precedent)
+        return self._search(captured, context, bindings, budgets, precedent)
 
     def _search(
-        self,
-        graph: fx.Graph,
-        context: Context,
-        bindings: Bindings,
-        budgets: Mapping[str, int],
-        precedent: Precedent | None,
+        self, captured: Capture, context: Context, bindings: Bindings, budgets: Budgets, precedent: Precedent | None
     ) -> Trial:
         sizes = footprints(context.script, bindings, context.options, context.sizes)
-        search = Search(graph, context, sizes, budgets, self.microbatches, self.progress)
-        if precedent and (trial := search.with_known(precedent.carried_over(graph))):
+        search = functools.cache(
+            lambda: Search(captured.graph, context, sizes, budgets, self.microbatches, self.progress)
+        )
+        on_disk = StoredTrials(captured, context, sizes, budgets, self.microbatches)
+
+        def built(origin: object, build: Callable[[], Trial | None]) -> Trial | None:
+            return on_disk.load(origin) or on_disk.save(origin, build())
+
+        if precedent and (
+            trial := built(precedent, lambda: search().with_known(precedent.carried_over(search().graph)))
+        ):
             return trial
-        found: list[Trial] = []
+
+        def searched(signal: Callable[[], None]) -> Trial:
+            search().on_trial = signal
+            key = strategy_cache.key_for(search().graph, context, sizes, self.microbatches)
+            if (saved := strategy_cache.load(key, budgets)) and (trial := search().with_known(saved)):
+                return trial
+            strategy_cache.save(key, (trial := search().best()).context.strategy, budgets)
+            return trial
+
+        found: list[Any] = []
 
         def look(signal: Callable[[], None]) -> Strategy:
-            search.on_trial = signal
-            key = strategy_cache.key_for(graph, context, sizes, self.microbatches)
-            if (saved := strategy_cache.load(key, budgets)) and (trial := search.with_known(saved)):
-                found.append(trial)
-            else:
-                found.append(search.best())
-                strategy_cache.save(key, found[0].context.strategy, budgets)
-            return found[0].context.strategy
+            found.append(built(None, lambda: searched(signal)))
+            return found[0].context.strategy  # type: ignore[no-any-return]
 
         strategy = look(lambda: None) if self.may_be_alone else self.session.cluster.one_strategy(look)
         # A strategy suits no graph of another step. The ranks find that out, and say so, when they compare plans.
-        return found[0] if found else search.with_known(strategy) or search.best()
+        return found[0] if found else built(strategy, lambda: search().with_known(strategy)) or search().best()
 
 
 def _state_bytes(trial: Trial, sizes: Mapping[int, Footprint]) -> dict[str, float]:

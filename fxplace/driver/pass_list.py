@@ -64,14 +64,19 @@ def splitting_for(strategy: Strategy) -> list[Pass]:
 
 
 def run_passes(
-    graph: fx.Graph, passes: Sequence[Pass], context: Context, snapshots: list[tuple[str, fx.Graph]] | None = None
+    graph: fx.Graph,
+    passes: Sequence[Pass],
+    context: Context,
+    snapshots: list[tuple[str, fx.Graph]] | None = None,
+    is_verified: bool = True,
 ) -> fx.Graph:
     """Run `passes` on a copy of `graph`, and verify it after each."""
     graph = ir.copy_graph(graph)
     for each in passes:
         start = time.perf_counter()
         each(graph, context)
-        verify(graph, after=each.__name__, done=set(map(inspect.unwrap, PASSES[: PASSES.index(each) + 1])))
+        if is_verified:
+            verify(graph, after=each.__name__, done=set(map(inspect.unwrap, PASSES[: PASSES.index(each) + 1])))
         log.debug("%s: %d nodes, %.3f s", each.__name__, len(graph.nodes), time.perf_counter() - start)
         if snapshots is not None:
             snapshots.append((each.__name__, ir.copy_graph(graph)))

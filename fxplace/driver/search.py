@@ -13,7 +13,7 @@ from fxplace.config.devices import device_of
 from fxplace.core import ir
 from fxplace.core.machine import gc_pause
 from fxplace.driver.diagnostics import explain_shortfall
-from fxplace.driver.pass_list import PLACING, run_passes, splitting_for
+from fxplace.driver.pass_list import PLACING, PREPARING, run_passes, splitting_for
 from fxplace.driver.trial import Trial, price
 from fxplace.errors import MemoryBudgetError, MissingKernelError
 from fxplace.passes.costing import cost_nodes
@@ -48,12 +48,13 @@ class Search:
         microbatches: int | None,
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self._context = context
+        """`graph` is as captured."""
+        self.graph = run_passes(graph, PREPARING, context)
+        self._context = context = replace(context, batch_size=batch_size(self.graph, context))
         self._footprints = footprints
         self._given_budgets = budgets
         self._budgets = {name: usable(name, budget) for name, budget in budgets.items()}
         self._progress = progress
-        self._prepared = graph
         self._graphs: dict[tuple[int, int], fx.Graph] = {}
         self._most = context.batch // context.options.shards * context.options.shards
         self._count = microbatches and min(microbatches, self._most)
@@ -61,13 +62,13 @@ class Search:
 
     def _context_for(self, strategy: Strategy) -> Context:
         context = replace(self._context, strategy=strategy)
-        return replace(context, batch_size=batch_size(self._prepared, context)) if strategy.head_groups else context
+        return replace(context, batch_size=batch_size(self.graph, context)) if strategy.head_groups else context
 
     def _costed(self, strategy: Strategy) -> fx.Graph:
         """The graph up to the placing passes, which many strategies share."""
         splitting = splitting_for(strategy)
         if (key := (len(splitting), strategy.head_groups)) not in self._graphs:
-            self._graphs[key] = run_passes(self._prepared, [*splitting, cost_nodes], self._context_for(strategy))
+            self._graphs[key] = run_passes(self.graph, [*splitting, cost_nodes], self._context_for(strategy))
         return self._graphs[key]
 
     @property
@@ -106,7 +107,7 @@ class Search:
         if any(layer_phase_of(node) not in strategy.assignment for node in filter(is_planned, ir.values(graph))):
             return None
         try:
-            trial = self._try(strategy)
+            trial = self._try(strategy, is_verified=True)
         except MissingKernelError:
             return None
         return None if self._overfull(trial) else trial
@@ -131,7 +132,7 @@ class Search:
                 changed = map(self._try, self._quicker(trial, bar))
                 gains = [each for each in changed if each.cost < trial.cost and not self._overfull(each)]
                 pending += heapq.nsmallest(1, gains, key=lambda each: each.cost)
-        return best or self._leanest()
+        return self._try((best or self._leanest()).context.strategy, is_verified=True)
 
     def _head_groups(self) -> int:
         """The count of replicas, if the rows are too few to go round and long enough to be shared. Else 0."""
@@ -140,7 +141,7 @@ class Search:
         is_free = (
             options.microbatches is None and options.batch_dim == 0 and options.shards == 1 and not options.staleness
         )
-        if not is_free or context.batch >= count or not any(map(is_fused_attention, self._prepared.nodes)):
+        if not is_free or context.batch >= count or not any(map(is_fused_attention, self.graph.nodes)):
             return 0
         return count if self._context_for(Strategy(head_groups=count)).batch >= _FEWEST_TOKENS * count else 0
 
@@ -247,9 +248,10 @@ class Search:
         return trial.overfull(self._given_budgets)
 
     @gc_pause.paused()  # It would search the millions of small objects of a large schedule over and over.
-    def _try(self, strategy: Strategy) -> Trial:
+    def _try(self, strategy: Strategy, is_verified: bool = False) -> Trial:
+        """Verifying takes a third of the time, so only a graph that may run is."""
         self._progress(f"trying {strategy.microbatches} micro-batch(es), {strategy.policy}")
         self.on_trial()
         context = self._context_for(strategy)
-        graph = run_passes(self._costed(strategy), PLACING, context)
+        graph = run_passes(self._costed(strategy), PLACING, context, is_verified=is_verified)
         return price(graph, context, self._footprints)

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fxplace.capture.graph.naming import names_for
 from fxplace.capture.recording.recorder import Knowledge
 from fxplace.capture.recording.tape import Question, Ref, Tape
 from fxplace.capture.tracing.aliasing import refuse_shared_memory
 from fxplace.capture.tracing.guards import Change, Given
 from fxplace.capture.tracing.recordings import Recording
-from fxplace.capture.tracing.trace import Request
+from fxplace.capture.tracing.request import Request
 from fxplace.config.options import Options
 from fxplace.core.machine import signals
 from fxplace.core.script import Bindings
@@ -102,17 +103,16 @@ class Selection(NamedTuple):
         if wanted.is_commit:
             cache.note_miss(tape, misses, self.knowledge.calls)
         for ref, layout in zip(refs, given.layouts, strict=True):
-            if (variable := tape.ops[(found := tape.inputs[ref]).position].path.variable) and ref in own.shapes:
-                cache.shapes.note_change(variable.name, found.argument and found.argument[0], tuple(layout.shape))
+            if ref in own.shapes:
+                argument = tape.inputs[ref].argument
+                cache.shapes.note_change(tape.variable_of(ref).name, argument and argument[0], tuple(layout.shape))
         cache.shapes.on_ranks = self.batch.shapes_on_ranks() if self.batch else {}
         new = same_tape.recordings(self.session.cluster, own) if is_shared and self.batch else [own]
         recordings = cache.recordings.add(tape, new)
         precedent = cache.precedent(tape, misses, given.layouts)
-        found_modules, models = self.knowledge.names.modules, self.options.models
+        names = names_for(tape, refs, self.knowledge.names.modules, self.options.models)
         *faster, last = (
-            Request(
-                tape, refs, given, *wanted[:2], recordings, target, found_modules, self.definition, models, cache.shapes
-            )
+            Request(tape, refs, given, *wanted[:2], recordings, target, names, self.definition, cache.shapes)
             for target in self.session.trace_targets()
         )
         with self._compiling(None) as compilation:

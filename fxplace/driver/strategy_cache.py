@@ -1,13 +1,9 @@
-"""Strategies that a search has chosen, so that a later run, or a like graph, need not search.
+"""Strategies that a search has chosen, so that a like graph need not search.
 
 A strategy only steers the passes, which check it and make an exact plan of any. So a wrong one costs speed at worst.
 """
 
-import contextlib
 import dataclasses
-import hashlib
-import importlib.metadata
-import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -21,50 +17,39 @@ from fxplace.passes.support.workload import is_planned, layer_phase_of
 from fxplace.planning.footprint import Footprint
 from fxplace.planning.placement.strategy import Strategy
 
-_FORMAT = 3
 _MORE_ROOM = 1.25
 """A budget that has grown by more than this may allow a faster plan. Default budgets differ a little on each run."""
 
 
+def setting_of(context: Context, footprints: Mapping[int, Footprint]) -> object:
+    """All that steers a search, but for the graph and the budgets. The cache adds torch's version and the processor."""
+    options = dataclasses.replace(context.options, models={}, timeout=0, max_plans=0)
+    return options, context.costs.to_json(), context.required_homes, context.sizes, context.locations, footprints
+
+
 def key_for(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprint], microbatches: int | None) -> str:
-    """`graph` has been through the preparing passes. The cache adds torch's version and the processor."""
-    version = "unknown"
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        version = importlib.metadata.version("fxplace")
+    """`graph` has been through the preparing passes."""
     places = [(node.meta["layer"], node.meta["phase"], node.meta["pin"]) for node in ir.values(graph)]
-    settings = dataclasses.replace(context.options, models={}, microbatches=microbatches, timeout=0, max_plans=0)
-    facts = (
-        places,
-        settings,
-        context.costs.to_json(),
-        context.required_homes,
-        context.sizes,
-        context.locations,
-        footprints,
+    return (
+        f"strategy {disk_cache.own_source()} {digest(graph)} {(places, microbatches, setting_of(context, footprints))}"
     )
-    return f"strategy {_FORMAT} {version} {digest(graph)} {facts!r}"
+
+
+def has_more_room(budgets: Mapping[str, int], before: Mapping[str, int]) -> bool:
+    return any(budgets[name] > _MORE_ROOM * each for name, each in before.items())
 
 
 def save(key: str, strategy: Strategy, budgets: Mapping[str, int]) -> None:
-    text = json.dumps({"budgets": dict(budgets), "strategy": strategy.to_json()})
-    disk_cache.write(key, {"text": text, "checksum": _checksum(key, text)})
+    disk_cache.write(key, {"budgets": dict(budgets), "strategy": strategy.to_json()})
 
 
 def load(key: str, budgets: Mapping[str, int]) -> Strategy | None:
     """None if there is no entry, or a damaged or stale one."""
 
     def parse(entry: Any) -> Strategy | None:
-        saved = json.loads(entry["text"])
-        is_current = all(budgets[name] <= _MORE_ROOM * before for name, before in saved["budgets"].items())
-        if not is_current or entry["checksum"] != _checksum(key, entry["text"]):
-            return None
-        return Strategy.from_json(saved["strategy"])
+        return None if has_more_room(budgets, entry["budgets"]) else Strategy.from_json(entry["strategy"])
 
     return disk_cache.read(key, parse)
-
-
-def _checksum(key: str, text: str) -> str:
-    return hashlib.sha256(f"{key} {text}".encode()).hexdigest()
 
 
 class Precedent(NamedTuple):

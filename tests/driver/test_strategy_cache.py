@@ -1,6 +1,4 @@
-"""A strategy that was found once is not searched for again, and no entry on disk can do harm."""
-
-import json
+"""A strategy that was found once is not searched for again."""
 
 import pytest
 import torch
@@ -16,8 +14,9 @@ def run(width=8, loss=regression, batches=BATCHES, **settings):
     return against_eager(lambda: training(mlp(4, width, 4), loss), batches, **{"devices": [A, B]} | settings).step
 
 
-def test_a_second_run_skips_the_search_and_gets_the_same_plan(searches):
-    assert str(run(microbatches=2).plans[0]) == str(run(microbatches=2).plans[0])
+def test_the_same_graph_from_other_code_skips_the_search(searches):
+    first, second = run(microbatches=2), run(loss=lambda *given: regression(*given), microbatches=2)
+    assert first.plans[0].step_time == second.plans[0].step_time
     assert len(searches) == 1
 
 
@@ -35,20 +34,6 @@ def test_a_second_run_skips_the_search_and_gets_the_same_plan(searches):
 def test_another_graph_or_setting_is_searched(searches, change):
     run()
     run(**change)
-    assert len(searches) == 2
-
-
-def with_another_count(text):
-    entry = json.loads(text)
-    return json.dumps(entry | {"text": entry["text"].replace('"microbatches": 1', '"microbatches": 3')})
-
-
-@pytest.mark.parametrize("damage", [lambda text: text[:40], lambda _: "[]", lambda _: "", with_another_count])
-def test_a_damaged_entry_is_ignored(searches, empty_cache, damage):
-    run(devices=[A])
-    (path,) = (each for each in empty_cache.rglob("*.json") if "checksum" in each.read_text())
-    path.write_text(damage(path.read_text()))
-    assert run(devices=[A]).plans[0].microbatches == 1
     assert len(searches) == 2
 
 

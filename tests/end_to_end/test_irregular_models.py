@@ -48,9 +48,9 @@ class Experts(nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("style", "most"), [("masks", 4), ("split", 4), ("slices", 2), ("skipping", 3)])
+@pytest.mark.parametrize(("style", "most"), [("masks", 2), ("split", 2), ("slices", 2), ("skipping", 3)])
 def test_experts_with_any_counts(style, most, captures):
-    """Each set of experts that get no row takes a plan."""
+    """An expert may get no row. Skipping it in Python is another path."""
 
     def build():
         model = nn.ModuleList([nn.Linear(6, 6), Experts(style)])

@@ -108,11 +108,14 @@ def test_measurements_are_cached_and_a_damaged_cache_is_measured_again(tmp_path,
     assert torch.get_rng_state().equal(state)
 
 
-def test_what_a_busy_machine_measures_is_not_kept_on_disk(tmp_path, monkeypatch):
-    monkeypatch.setenv("FXPLACE_CACHE", str(tmp_path))
-    monkeypatch.setattr(disk_cache, "_is_machine_busy", lambda: True)
-    assert [disk_cache.remembered("speed", lambda value=value: value, float) for value in (1, 2)] == [1, 1]
-    assert not list(tmp_path.iterdir())
+def test_what_a_busy_machine_measures_serves_until_it_is_quiet(empty_cache, monkeypatch):
+    def in_a_new_process(is_busy, *measured):
+        monkeypatch.setattr(disk_cache, "_in_memory", {})
+        monkeypatch.setattr(disk_cache, "_is_machine_busy", lambda: is_busy)
+        return [disk_cache.remembered("speed", lambda value=value: value, float) for value in measured]
+
+    assert in_a_new_process(True, 1, 2) + in_a_new_process(True, 3) == [1, 1, 1]
+    assert in_a_new_process(False, 4) + in_a_new_process(True, 5) == [4, 4]
 
 
 def test_save_and_load(tmp_path):

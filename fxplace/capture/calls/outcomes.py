@@ -117,6 +117,10 @@ class _History(torch.autograd.Function):
     def forward(context: Any, leaf: Tensor) -> Tensor:
         return leaf.new_empty_strided(leaf.shape, leaf.stride())
 
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> Tensor:
+        return grads[0]
+
 
 def operands_like(layouts: Sequence[Layout], device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
     """Also returns the leaf behind each."""

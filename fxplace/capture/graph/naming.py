@@ -1,32 +1,51 @@
 """The names under which selectors know the step's modules and tensors."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from torch import nn
 
-from fxplace.capture.recording.tape import Tape
+from fxplace.capture.recording.tape import Ref, Tape
 from fxplace.capture.tracing.fake_inputs import FakeInput
 from fxplace.core.script import Slot, SlotKind
 from fxplace.core.sizes import expression
 
 
-def in_use(found: Mapping[nn.Module, str], tape: Tape, fakes: Sequence[FakeInput]) -> dict[nn.Module, str]:
+class Names(NamedTuple):
+    modules: dict[nn.Module, list[str]]
+    """Each one's, the one to show first."""
+    helpers: set[nn.Module]
+    """The weightless modules that belong to no model. Where a layer calls one, it counts as that layer's own code."""
+    tensors: list[tuple[str, ...]]
+    """For each slot, its names among the modules' parameters and buffers."""
+
+
+def names_for(
+    tape: Tape, refs: Sequence[Ref], found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]
+) -> Names:
+    """`found` has the outermost modules that the step has met, with the variables that led to them."""
+    found = _in_use(found, tape)
+    modules = _name_modules(found, models)
+    helpers = {root for root in _unnamed_roots(found, models) if not _has_weights(root)}
+    return Names(modules, helpers, _name_tensors(tape, refs, modules))
+
+
+def _in_use(found: Mapping[nn.Module, str], tape: Tape) -> dict[nn.Module, str]:
     """Those of the outermost modules that have run an op of the tape, or own one of its tensors.
 
     The rules may name a model that only another part of the call uses, so a tape that is a part keeps them all.
     """
     running = {module: None for op in tape.ops for module in reversed(op.path.site.modules)}
-    used = {*running, *(each.variable.owner for each in fakes)}
+    used = {*running, *(tape.variable_of(ref).owner for ref in tape.inputs)}
     roots = {root: name for root, name in found.items() if not (tape.is_whole_call and used.isdisjoint(root.modules()))}
     inner = {module for root in roots for module in root.modules()}
     return roots | {module: type(module).__name__ for module in running if module not in inner}
 
 
-def name_modules(found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]) -> dict[nn.Module, list[str]]:
-    """Each module's names, the one to show first. `found` maps modules to the variables that led to them.
+def _name_modules(found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]) -> dict[nn.Module, list[str]]:
+    """A step's only model goes by its `named_modules()` names.
 
-    A step's only model goes by its `named_modules()` names. Where there are several, each also has the name of
-    its variable in front, unless `models` gives it one.
+    Where there are several, each also has the name of its variable in front, unless `models` gives it one.
     """
     roots = _unnamed_roots(found, models)
     with_weights = list(filter(_has_weights, roots))
@@ -43,11 +62,6 @@ def name_modules(found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]
     return names
 
 
-def helpers(found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]) -> set[nn.Module]:
-    """The weightless modules that belong to no model. Where a layer calls one, it counts as that layer's own code."""
-    return {root for root in _unnamed_roots(found, models) if not _has_weights(root)}
-
-
 def _unnamed_roots(found: Mapping[nn.Module, str], models: Mapping[str, nn.Module]) -> list[nn.Module]:
     named = {module for model in models.values() for module in model.modules()}
     inner = {each for module in found for each in module.modules() if each is not module}
@@ -58,7 +72,7 @@ def _has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def describe_slots(fakes: list[FakeInput], names: Mapping[nn.Module, list[str]]) -> list[Slot]:
+def _name_tensors(tape: Tape, refs: Sequence[Ref], names: Mapping[nn.Module, list[str]]) -> list[tuple[str, ...]]:
     tensor_names: dict[int, list[str]] = {}
     for module, module_names in names.items():
         members = (
@@ -67,12 +81,20 @@ def describe_slots(fakes: list[FakeInput], names: Mapping[nn.Module, list[str]])
         )
         for key, tensor in members:
             tensor_names.setdefault(id(tensor), []).extend(f"{name}.{key}".lstrip(".") for name in module_names)
-    slots = []
-    for fake_input in fakes:
-        real, (variable, owner, key) = fake_input.real, fake_input.variable
-        # The step may have put a new buffer in its place.
+
+    def names_of(ref: Ref) -> tuple[str, ...]:
+        """The step may have put a new buffer in its place."""
+        _, owner, key = tape.variable_of(ref)
         former = (f"{name}.{key}".lstrip(".") for name in names.get(owner, ()))  # type: ignore[arg-type]
-        own_names = tuple(tensor_names.get(id(real), former))
+        return tuple(tensor_names.get(id(tape.inputs[ref].tensor), former))
+
+    return list(map(names_of, refs))
+
+
+def describe_slots(fakes: list[FakeInput], names: Names) -> list[Slot]:
+    slots = []
+    for fake_input, own_names in zip(fakes, names.tensors, strict=True):
+        real, variable = fake_input.real, fake_input.variable.name
         kind: SlotKind = "buffer" if own_names else "argument" if fake_input.argument else "other"
         slots.append(
             Slot(

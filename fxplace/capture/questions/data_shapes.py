@@ -48,8 +48,7 @@ def record_with_values(recorder: "Recorder", form: Form, args: Sequence[Any], kw
             f"`{form.name}` needs its operands' values, and has a gradient or writes in place",
             "If it is a custom op, give it `torch.library.register_fake`. Otherwise detach its operands.",
         )
-    for each in made:
-        recorder.own(each)
+    recorder.sized_by |= dict.fromkeys((id(recorder.own(each)) for each in made), len(recorder.sized_by))
     return result
 
 

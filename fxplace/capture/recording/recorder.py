@@ -112,6 +112,7 @@ class Recorder(TorchFunctionMode):
         self.arguments, self.definition = runner.arguments, definition
         self.has_flushed = False
         self.made: dict[int, Tensor] = {}
+        self.sized_by: dict[int, int] = {}
         self.outer_hooks: tuple[Any, ...] = ()
         """The saved-tensor hooks that the innermost checkpoint overrides."""
         self.had_grad = torch.is_grad_enabled()
@@ -466,7 +467,8 @@ class Recorder(TorchFunctionMode):
                 variable = sites.Variable(argument[1]) if argument else self.knowledge.names.variable_of(tensor)
             path = self._new_path(step, f"{variable and variable.owner and variable.name}{argument}{step[1:]}")
             path.variable = variable or sites.Variable(f"a tensor that is first used at {path.site.line}")
-        tape.path, tape.refs[id(tensor)], tape.inputs[ref] = path, ref, Input(tensor, layout, position, argument)
+        tape.path, tape.refs[id(tensor)] = path, ref
+        tape.inputs[ref] = Input(tensor, layout, position, argument, self.sized_by.get(id(tensor)))
         tape.ops.append(
             Op(Outcome(self._input_form, Kind.ONE, [Result(layout)]), (), ref, len(tape.numbers), path, None)
         )

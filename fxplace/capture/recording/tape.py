@@ -113,6 +113,8 @@ class Input(NamedTuple):
     position: int
     argument: tuple[str, str] | None
     """The argument that it came in, and the way to it."""
+    sized_by: int | None = None
+    """If values have decided its first size, as for `nonzero`: a number that the results of one such call share."""
 
 
 @dataclass(eq=False)
@@ -174,6 +176,12 @@ class Tape:
 
     def line_of(self, ref: Ref) -> str:
         return self.ops[self.producers[ref]].path.site.line
+
+    def variable_of(self, ref: Ref) -> Variable:
+        """For an input."""
+        variable = self.ops[self.inputs[ref].position].path.variable
+        assert variable is not None
+        return variable
 
     def is_weight(self, ref: Ref) -> bool:
         found = self.input_behind(ref)

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fxplace.capture.calls.forms import tensors_among
 from fxplace.capture.calls.outcomes import run_op
 from fxplace.capture.recording.sites import Site, is_steps_code
+from fxplace.capture.tracing.repeats import Repeats
 from fxplace.capture.tracing.trace_log import TraceLog
 from fxplace.config.devices import Devices
 from fxplace.core import torch_compat
@@ -60,6 +62,7 @@ class DispatchMode(torch_compat.TorchDispatchMode):
     def __init__(self, log: TraceLog) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._log = log
+        self._repeats = Repeats(log.tracer)
         self.place = Place(Site())
         self.is_meant_for_host = False
         """Whether the running call is a factory that eager runs on the host, and the trace on an accelerator."""
@@ -72,6 +75,10 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         self._tags: list[Tag] = []
         self._draws = 0
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
     def enter(self, place: Place) -> None:
         self.place, self._draws, self.is_meant_for_host = place, 0, False
         self._log.line = self._log.fakes.sizes.environment.line = place.site.line
@@ -81,14 +88,18 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         if op.namespace == "profiler":
             with torch_compat.outside_trace():
                 return op(*args, **kwargs)
+        if op is torch.ops.prim.device.default and isinstance(args[0], torch_compat.FakeTensor):
+            return torch_compat.device_of_fake(args[0])
         if op.namespace == "prim":
             return op(*args, **kwargs)
         self._check(op, args, kwargs)
         if kwargs.get("device") is not None and kwargs["device"].type != "meta":
             kwargs = {**kwargs, "device": self._log.fakes.device}
         tag = self._tag(op, args, kwargs)
+        is_choosing_layout = self._log.fakes.sizes.environment.is_choosing_layout
+        setting = (self.place.flags, torch.get_default_dtype(), is_choosing_layout, self._log.commit_count)
         try:
-            return self._run(op, args, kwargs)
+            return self._repeats.run(op, args, kwargs, setting, lambda: self._run(op, args, kwargs))
         finally:
             for node in reversed(self._log.tracer.graph.nodes):
                 if "tag" in node.meta:
@@ -116,9 +127,8 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         is_sparse_table = op is aten.embedding.default and args[4:] == (True,) and args[0].requires_grad
         if traits.has(op, Trait.SPARSE) or (is_sparse_table and torch.is_grad_enabled()):
             self._refuse_sparse()
-        for value in torch_compat.tree_leaves((args, kwargs)):
-            is_real = isinstance(value, Tensor) and not isinstance(value, torch_compat.FakeTensor)
-            if is_real and op is not aten.lift_fresh.default:
+        for value in tensors_among((args, kwargs)):
+            if not isinstance(value, torch_compat.FakeTensor) and op is not aten.lift_fresh.default:
                 self._log.refuse_hidden(value)
 
     def _tag(self, op: Any, args: Any, kwargs: Any) -> Tag:
@@ -152,9 +162,7 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         is_heavy = op.overloadpacket in _HEAVY
         is_new_unit = module is not last.module or on != last.on or (is_heavy and self._unit_is_full)
         self._unit_is_full = is_heavy or (self._unit_is_full and not is_new_unit)
-        is_differentiated = torch.is_grad_enabled() and any(
-            isinstance(value, Tensor) and value.requires_grad for value in torch_compat.tree_leaves(args)
-        )
+        is_differentiated = torch.is_grad_enabled() and any(each.requires_grad for each in tensors_among(args))
         is_late = self.has_run_backward or self._log.commit_count > 0
         self._last_forward = Tag(
             module,

@@ -43,7 +43,7 @@ class FakeInputs:
     def add(self, found: Input, variable: Variable, old_grad: Tensor | None) -> Tensor:
         slot, real, argument = len(self.all), found.tensor, found.argument and found.argument[0]
         with torch_compat.outside_trace():
-            shape, strides = self.sizes.layout_for(real, slot, variable.name, argument)
+            shape, strides = self.sizes.layout_for(found, slot, variable.name)
             fake, grad = self._empty(shape, strides, real.dtype).requires_grad_(found.layout.requires_grad), None
             if real.requires_grad and real.is_leaf and getattr(real, "grad_dtype", real.dtype) != real.dtype:
                 fake.grad_dtype = real.grad_dtype

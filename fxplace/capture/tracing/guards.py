@@ -79,9 +79,8 @@ class Guards:
     def _changed_size(self, bindings: Bindings) -> Change | None:
         for slot in self.sizes.misfits(bindings.tensors, bindings.sizes):
             return Change(f"`{self.names[slot]}` is {_described(Layout.of(bindings.tensors[slot]))}", is_minor=True)
-        for variable, value in zip(self.sizes.variables, bindings.sizes, strict=True):
-            if variable.slot is None and value < 1:
-                return Change(f"{variable.name} has another sign", is_minor=True)
+        if min(bindings.sizes) < 1 and (variable := self.sizes.refused_zero(bindings.sizes)):
+            return Change(f"{variable.name} is 0, or has another sign", is_minor=True)
         for assumption in self.sizes.broken(bindings.sizes):
             for variable, value in self.sizes.involved(assumption, bindings.sizes):
                 return Change(f"{variable.name} is {value}, and the step depends on that", assumption.source, True)

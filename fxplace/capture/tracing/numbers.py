@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -47,11 +48,11 @@ def counted(tape: Tape) -> set[int]:
     return found
 
 
+@dataclass
 class NumberGuards:
-    def __init__(self, numbers: Sequence[Number], free: set[int]) -> None:
-        self.expected = list(numbers)
-        self.free = free
-        self.formulas: dict[Formula, list[int]] = {}
+    expected: list[Number]
+    free: set[int]
+    formulas: dict[Formula, list[int]] = field(default_factory=dict)
 
     def first_difference(self, tape: Tape) -> int | None:
         """The tape may be shorter than the one that was traced."""
@@ -91,7 +92,9 @@ class Numbers:
         self._may_be_sizes = may_be_sizes
         self._columns: list[Any] = list(zip(*(each.numbers for each in recordings), strict=True))
         self._own = [each.has_same_path for each in recordings]
-        self.guards = NumberGuards(tape.numbers, {at for at, each in enumerate(self._columns) if self._changes(each)})
+        self.guards = NumberGuards(
+            list(tape.numbers), {at for at, each in enumerate(self._columns) if self._changes(each)}
+        )
         known = recordings[-1].shapes
         offered = {ref: tape.ops[found.position].numbers_end for ref, found in tape.inputs.items()} | tape.measured
         self._offers = sorted(((count, ref) for ref, count in offered.items() if ref in known), reverse=True)

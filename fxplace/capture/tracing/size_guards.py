@@ -1,10 +1,14 @@
 """Reads the varying sizes of a call, and checks what the trace assumed of them."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fxplace.capture.tracing.empty_sizes import EmptySizes
 from fxplace.core.script import Variable
 from fxplace.core.sizes import Dim, evaluator
 
@@ -24,21 +28,26 @@ class Assumption(NamedTuple):
     source: str
 
 
+@dataclass
 class SizeGuards:
-    def __init__(self, variables: list[Variable]) -> None:
-        self.variables = variables
-        self.forms: dict[int, Form] = {}
-        """By slot."""
-        self.places: dict[Any, list[tuple[str, int]]] = {}
-        """For each symbol, the tensors and dimensions that have it."""
-        self._assumptions: list[Assumption] = []
-        self._passed: set[tuple[int, ...]] = set()
+    """The trace fills it in before it is asked anything."""
 
-    def seal(self, assumptions: list[Assumption]) -> None:
-        symbols = tuple(variable.symbol for variable in self.variables)
-        self._assumptions = assumptions
-        self._holds = evaluator(tuple(each.condition for each in assumptions), symbols)
-        self._layouts = {slot: evaluator(form.shape + form.strides, symbols) for slot, form in self.forms.items()}
+    variables: list[Variable]
+    forms: dict[int, Form] = field(default_factory=dict)
+    """By slot."""
+    places: dict[Any, list[tuple[str, int]]] = field(default_factory=dict)
+    """For each symbol, the tensors and dimensions that have it."""
+    assumptions: list[Assumption] = field(default_factory=list)
+    empty: EmptySizes | None = None
+    _passed: set[tuple[int, ...]] = field(default_factory=set, init=False)
+
+    @functools.cached_property
+    def _symbols(self) -> tuple[Any, ...]:
+        return tuple(variable.symbol for variable in self.variables)
+
+    @functools.cached_property
+    def _layouts(self) -> dict[int, Callable[..., tuple[int, ...]]]:
+        return {slot: evaluator(form.shape + form.strides, self._symbols) for slot, form in self.forms.items()}
 
     def read(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> tuple[int, ...]:
         return tuple(
@@ -53,15 +62,25 @@ class SizeGuards:
         for slot, layout in self._layouts.items():
             shape, strides, expected = tensors[slot].shape, tensors[slot].stride(), layout(*values)
             pairs = zip(shape, strides, expected[len(shape) :], strict=True)
-            has_other_strides = any(size > 1 and one != other for size, one, other in pairs)
-            is_newly_empty = 0 in shape and 0 not in self.forms[slot].shape
-            if shape != expected[: len(shape)] or has_other_strides or is_newly_empty:
+            has_other_strides = 0 not in shape and any(size > 1 and one != other for size, one, other in pairs)
+            if shape != expected[: len(shape)] or has_other_strides:
                 yield slot
+
+    def refused_zero(self, values: Sequence[int]) -> Variable | None:
+        """One that is 0 where the graph cannot take that, or has changed its sign."""
+        low = [(variable, value) for variable, value in zip(self.variables, values, strict=True) if value < 1]
+        if low and self.empty and all(variable.may_be_zero and not value for variable, value in low):
+            with contextlib.suppress(ZeroDivisionError):
+                self.broken(values)
+                if self.empty.allows(self._symbols, values):
+                    return None
+        return low[0][0] if low else None
 
     def broken(self, values: Sequence[int]) -> list[Assumption]:
         if (key := tuple(values)) in self._passed:
             return []
-        broken = [each for each, holds in zip(self._assumptions, self._holds(*values), strict=True) if not holds]
+        outcomes = evaluator(tuple(each.condition for each in self.assumptions), self._symbols)(*values)
+        broken = [each for each, holds in zip(self.assumptions, outcomes, strict=True) if not holds]
         if not broken and len(self._passed) < _MOST_REMEMBERED:
             self._passed.add(key)
         return broken

@@ -2,8 +2,8 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,43 +16,21 @@ from fxplace.capture.graph.functionalize import JointGraph
 from fxplace.capture.graph.returned_loss import ReturnedLoss
 from fxplace.capture.graph.segments import assign_segments
 from fxplace.capture.graph.split_at_commits import assume_copies_stay_copies
-from fxplace.capture.recording.sites import Variable
-from fxplace.capture.recording.tape import Question, Ref, Tape
+from fxplace.capture.recording.tape import Question, Ref
 from fxplace.capture.tracing.dispatch_mode import DispatchMode
 from fxplace.capture.tracing.fake_inputs import FakeInputs
-from fxplace.capture.tracing.guards import Given, Guards, grad_facts, old_grad
+from fxplace.capture.tracing.guards import Guards, grad_facts, old_grad
 from fxplace.capture.tracing.numbers import Numbers, counted
-from fxplace.capture.tracing.recordings import Recording
 from fxplace.capture.tracing.replay import Replay
+from fxplace.capture.tracing.request import Request
 from fxplace.capture.tracing.trace_errors import for_the_user
 from fxplace.capture.tracing.trace_log import TraceLog
-from fxplace.capture.tracing.varying_sizes import ShapeHistory, SizeEnvironment, VaryingSizes
+from fxplace.capture.tracing.varying_sizes import VaryingSizes
 from fxplace.core import ir, kernel_flags, torch_compat
 from fxplace.core.machine import gc_pause
 from fxplace.core.machine.trace_target import TraceTarget
 from fxplace.core.script import Bindings, Script, Slot
 from fxplace.errors import CaptureError
-
-
-@dataclass(frozen=True)
-class Request:
-    tape: Tape
-    refs: Sequence[Ref]
-    """The tape's inputs, in the order of the slots."""
-    given: Given
-    outputs: Mapping[Ref, Ref | None]
-    """For a new buffer, the input whose place it has taken."""
-    questions: Sequence[Question]
-    recordings: Sequence[Recording]
-    """The last is this one's, or another rank's."""
-    target: TraceTarget
-    found: Mapping[nn.Module, str]
-    """The outermost modules that the step has met, with the variables that led to them."""
-    definition: str
-    models: Mapping[str, nn.Module] = field(default_factory=dict)
-    shapes: ShapeHistory | None = None
-    """Decides which sizes are symbols. None fixes them all."""
-    takes_ints_as_sizes: bool = True
 
 
 @dataclass
@@ -75,6 +53,8 @@ class Capture:
     """The key under which each is stored."""
     obstacle: str | None = None
     """Why its sizes cannot vary, if they should."""
+    key: str | None = None
+    """Under which it is kept on disk."""
 
 
 def capture(request: Request) -> tuple[Capture, Bindings]:
@@ -92,6 +72,9 @@ def _capture(request: Request) -> tuple[Capture, Bindings]:
     except Exception as error:
         if not trace.sizes.variables:
             raise
+        if 0 in trace.sizes.values and request.shapes:
+            request.shapes.special_at_zero |= trace.sizes.places_of_zeros()
+            return _capture(request)
         has_ints = any(each.slot is None for each in trace.sizes.variables)
         captured, bindings = _capture(
             replace(request, takes_ints_as_sizes=False, shapes=request.shapes if has_ints else None)
@@ -104,10 +87,8 @@ class _Trace:
     def __init__(self, request: Request) -> None:
         self._request, self._tape = request, request.tape
         history = request.shapes if request.shapes and request.shapes.has_changed else None
-        self.sizes = VaryingSizes(history, SizeEnvironment())
-        self._fake_mode = torch_compat.FakeTensorMode(
-            allow_non_fake_inputs=True, shape_env=self.sizes.environment, static_shapes=True
-        )
+        self.sizes = VaryingSizes(history)
+        self._fake_mode = self.sizes.fake_mode
         self._slots = {ref: slot for slot, ref in enumerate(request.refs)}
         self._flags = kernel_flags.present()
         self._outputs: dict[Ref, int] = {}
@@ -119,6 +100,7 @@ class _Trace:
         is_symbolic = (
             self.sizes.may_vary or counted(self._tape) or any(each.numbers != first.numbers for each in others)
         )
+        self._fake_mode.cache_enabled = not is_symbolic  # With symbols an entry is dear, and `Repeats` has it too.
         with torch_compat.tracing_symbolic_sizes() if is_symbolic else contextlib.nullcontext():
             return self._run()
 
@@ -126,9 +108,8 @@ class _Trace:
         request = self._request
         with _tracing_modes(), _kernels_of(request.target), self._fake_mode:
             raw = torch_compat.make_fx(lambda: self._trace_tape())()
-        log, found = self._log, naming.in_use(request.found, self._tape, self._log.fakes.all)
-        names = naming.name_modules(found, request.models)
-        slots = naming.describe_slots(log.fakes.all, names)
+        log, (names, helpers, _) = self._log, request.names
+        slots = naming.describe_slots(log.fakes.all, request.names)
         log.arguments = {index for index, slot in enumerate(slots) if slot.kind == "argument"}
         assume_copies_stay_copies(raw.graph)
         if not self.sizes.seal():
@@ -144,7 +125,8 @@ class _Trace:
             raise CaptureError(f"{request.definition}: `as_strided` depends on strides, which cannot vary.")
         phases.number_draws(joint.graph)
         ir.remove_unused(joint.graph)
-        helpers = naming.helpers(found, request.models)
+        if not self.sizes.allow_zeros(joint.graph):
+            raise CaptureError(f"{request.definition}: an op that it runs treats an empty tensor apart.")
         phases.label_nodes(joint.graph, slots, {module: known[0] for module, known in names.items()}, helpers)
         phases.keep_flags(joint.graph, self._flags)
         script = self._script(joint.graph, slots)
@@ -184,7 +166,7 @@ class _Trace:
         }
         for slot, ref in enumerate(request.refs):
             found = tape.inputs[ref]._replace(tensor=request.given.tensors[slot])
-            variable: Variable = tape.ops[found.position].path.variable  # type: ignore[assignment]
+            variable = tape.variable_of(ref)
             if (grad := self._with_grads.get(slot)) is not None and grad.layout is not torch.strided:
                 log.refuse(f"`{variable.name}` has a sparse gradient", "Set it to None, and use dense gradients.")
             fakes.add(found, variable, grad)
@@ -196,7 +178,7 @@ class _Trace:
         replay.numbers = Numbers(tape, request.recordings, log, replay.shapes, request.takes_ints_as_sizes)
         replay.hold = lambda loss, backward: setattr(self, "_loss", ReturnedLoss(log, loss, backward))
         try:
-            with self._ops:
+            with torch_compat.without_function_modes(), self._ops:
                 replay.run(request.questions)
                 log.line = request.definition
                 for ref, forerunner in request.outputs.items():

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from fxplace.capture.recording.tape import Input
+from fxplace.capture.tracing.empty_sizes import EmptySizes
 from fxplace.capture.tracing.size_guards import Assumption, Form, SizeGuards
 from fxplace.core import torch_compat
 from fxplace.core.script import Variable
@@ -29,10 +31,24 @@ class ShapeHistory:
     has_changed_beside_batch: bool = False
     special_at_one: set[Place] = field(default_factory=set)
     """Where the step takes another path for a size of 1."""
+    special_at_zero: set[Place] = field(default_factory=set)
     fixings: Counter[Place] = field(default_factory=Counter)
     """How often the step has needed a size as a plain int, as `range` does."""
     on_ranks: Mapping[int, Sequence[tuple[int, ...]]] = field(default_factory=dict)
     """By the `id` of a joined tensor of the call in progress: the shape of each rank's part."""
+
+    @property
+    def lessons(self) -> tuple[set[Place], set[Place], Mapping[Place, int]]:
+        """What traces add to it."""
+        return self.special_at_one, self.special_at_zero, self.fixings
+
+    def relearn(self, special_at_one: set[Place], special_at_zero: set[Place], fixings: Mapping[Place, int]) -> None:
+        self.special_at_one, self.special_at_zero, self.fixings = special_at_one, special_at_zero, Counter(fixings)
+
+    def facts(self, tensors: Sequence[Tensor]) -> object:
+        """All of it, as plain data."""
+        seen = {name: shapes for name, shapes in self.seen.items() if shapes}
+        return vars(self) | {"seen": seen, "on_ranks": [self.on_ranks.get(id(each)) for each in tensors]}
 
     def note_capture(self, names: Sequence[str], shapes: Sequence[torch.Size]) -> None:
         for name, shape in zip(names, shapes, strict=True):
@@ -45,11 +61,14 @@ class ShapeHistory:
             self.has_changed = True
             self.has_changed_beside_batch |= argument is not None and changed != {self._batch_of(argument, len(new))}
 
-    def varies(self, name: str, argument: str | None, tensor: Tensor, dim: int) -> bool:
+    def varies(self, name: str, found: Input, dim: int) -> bool:
         """Once any size has changed, those that often do are made symbols too, which saves their captures."""
-        size = tensor.shape[dim]
-        if size == 0 or self.fixings[name, dim] > 1 or (size == 1 and (name, dim) in self.special_at_one):
+        tensor, argument = found.tensor, found.argument and found.argument[0]
+        size, is_from_values = tensor.shape[dim], found.sized_by is not None and dim == 0
+        if self.fixings[name, dim] > 1 or (size == 1 and (name, dim) in self.special_at_one):
             return False
+        if size == 0 or is_from_values:
+            return is_from_values and (size > 0 or (name, dim) not in self.special_at_zero)
         if len({size, *self.sizes(name, tensor, dim)}) > 1:
             return True
         if argument is None or not self.has_changed:
@@ -73,19 +92,19 @@ class SizeEnvironment(torch_compat.ShapeEnv):
         super().__init__()
         self.line = ""
         self.lines: list[str] = []
-        self._is_choosing_layout = False
+        self.is_choosing_layout = False
 
     @contextlib.contextmanager
     def choosing_layout(self) -> Iterator[None]:
         """For ops that take a short cut where a size is 1. The long way is right there too."""
-        was_choosing, self._is_choosing_layout = self._is_choosing_layout, True
+        was_choosing, self.is_choosing_layout = self.is_choosing_layout, True
         try:
             yield
         finally:
-            self._is_choosing_layout = was_choosing
+            self.is_choosing_layout = was_choosing
 
     def evaluate_expr(self, condition: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        is_ignored = self._is_choosing_layout and _sets_only_one_apart(condition)
+        is_ignored = self.is_choosing_layout and _sets_only_one_apart(condition)
         with self.suppress_guards() if is_ignored else contextlib.nullcontext():
             outcome = super().evaluate_expr(condition, *args, **kwargs)
         if len(self.guards) > len(self.lines):
@@ -107,13 +126,16 @@ def _sets_only_one_apart(condition: Any) -> bool:
 class VaryingSizes:
     """The symbols of one trace."""
 
-    def __init__(self, history: ShapeHistory | None, environment: SizeEnvironment) -> None:
+    def __init__(self, history: ShapeHistory | None) -> None:
         """Without a `history`, every size is fixed."""
         self.variables: list[Variable] = []
         self.values: list[int] = []
         """Each variable's value in this call."""
         self.guards = SizeGuards(self.variables)
-        self.environment = environment
+        self.environment = SizeEnvironment()
+        self.fake_mode = torch_compat.FakeTensorMode(
+            allow_non_fake_inputs=True, shape_env=self.environment, static_shapes=True
+        )
         self.may_vary = history is not None
         self.has_new_special_ones = False
         self._history = history
@@ -121,18 +143,27 @@ class VaryingSizes:
         self._made: dict[object, torch.SymInt] = {}
         self._places: dict[Any, list[Place]] = defaultdict(list)
 
-    def layout_for(self, real: Tensor, slot: int, name: str, argument: str | None) -> tuple[list[Any], list[Any]]:
-        """The shape and strides of the fake input that stands for `real`."""
+    @classmethod
+    def as_traced(cls, values: Sequence[int]) -> tuple[torch_compat.FakeTensorMode, list[Any]]:
+        """The fake mode and the symbols of an earlier trace, in which the variables had these values."""
+        sizes = cls(None)
+        return sizes.fake_mode, [expression(sizes.symbol_for(at, value or 1, 0, "")) for at, value in enumerate(values)]
+
+    def layout_for(self, found: Input, slot: int, name: str) -> tuple[list[Any], list[Any]]:
+        """The shape and strides of the fake input."""
+        real = found.tensor
         shape: list[Any] = list(real.shape)
         history, repeats = self._history, Counter[object]()
         for dim in range(real.dim()) if history and not isinstance(real, torch.nn.Parameter) else ():
             assert history is not None
-            if history.varies(name, argument, real, dim):
+            if history.varies(name, found, dim):
                 # Sizes that have always been equal share a symbol, but never two of one tensor.
                 sizes = (*history.sizes(name, real, dim), real.shape[dim])
                 repeats[sizes] += 1
-                variable = Variable(None, f"{name}.shape[{dim}]", slot, dim, False, max(sizes))
-                shape[dim] = self._symbol((sizes, repeats[sizes]), variable, real.shape[dim])
+                is_from_values = found.sized_by is not None and dim == 0
+                variable = Variable(None, f"{name}.shape[{dim}]", slot, dim, False, max(sizes), 1, is_from_values)
+                key = ("from values", found.sized_by, sizes[-1]) if is_from_values else (sizes, repeats[sizes])
+                shape[dim] = self._symbol(key, variable, real.shape[dim])
                 self._places[expression(shape[dim])].append((name, dim))
                 self._has_varied.update([expression(shape[dim])] * (len(set(sizes)) > 1))
         if all(type(size) is int for size in shape):
@@ -156,7 +187,7 @@ class VaryingSizes:
     def symbol_for(self, index: int, number: int, largest: int, name: str) -> Any:
         """For a number on the tape, which must keep its sign."""
         sign = 1 if number > 0 else -1
-        return self._symbol(index, Variable(None, name, None, index, False, largest, sign), abs(number))
+        return self._symbol(index, Variable(None, name, None, index, False, largest, sign, True), abs(number))
 
     def _symbol(self, key: object, variable: Variable, value: int) -> torch.SymInt:
         if key not in self._made:
@@ -170,9 +201,7 @@ class VaryingSizes:
         """Returns False if the trace does not hold for this call, which then has a size of 1 that is special."""
         lines = [*self.environment.lines, *[""] * len(self.environment.guards)]
         found = torch_compat.size_assumptions(self.environment)
-        self.guards.seal(
-            [Assumption(condition, lines[number] if number is not None else "") for condition, number in found]
-        )
+        self.guards.assumptions = [Assumption(each, "" if number is None else lines[number]) for each, number in found]
         self.guards.places = dict(self._places)
         broken = self.guards.broken(self.values)
         if self._history is not None:
@@ -185,3 +214,13 @@ class VaryingSizes:
                     has_varied = variable.slot is not None and variable.symbol in self._has_varied
                     self._history.fixings.update(self._places[variable.symbol] * (is_fixed and has_varied))
         return not broken
+
+    def allow_zeros(self, graph: fx.Graph) -> bool:
+        """Returns False if this call has one that the graph cannot take."""
+        if any(each.may_be_zero for each in self.variables):
+            self.guards.empty = EmptySizes.of(graph)
+        return self.guards.refused_zero(self.values) is None
+
+    def places_of_zeros(self) -> set[Place]:
+        pairs = zip(self.variables, self.values, strict=True)
+        return {place for variable, value in pairs if not value for place in self._places[variable.symbol]}

@@ -35,6 +35,8 @@ class Trait(enum.Flag):
     """It is tagged as random even with no dropout."""
     KEEPS_SEED = enum.auto()
     """What it saves for backward has no shape or device that can be told beforehand."""
+    TAKES_EMPTY = enum.auto()
+    """torch has no short cut around it for an empty tensor. The same holds for views and pointwise ops."""
     BACKWARD = enum.auto()
     NATIVE_NORM = enum.auto()
     # The kinds of cost.
@@ -61,6 +63,11 @@ _FAMILIES = {
     Trait.MAY_FAIL_ON_INTEGERS: "*index* *gather* *scatter* *embedding* *nll* *take* *div* *remainder* fmod",
     Trait.ATTENTION: "*attention*",
     Trait.KEEPS_SEED: "*attention* !*cpu*",
+    Trait.TAKES_EMPTY: (
+        "mm addmm sum mean cat index index_put index_add index_select gather scatter scatter_add _to_copy copy "
+        "_unsafe_view slice_backward select_backward slice_scatter select_scatter *zeros* *ones* *full* *empty* arange "
+        "bernoulli native_dropout* native_layer_norm* _softmax* gelu* silu* threshold_backward"
+    ),
     Trait.BACKWARD: "*backward*",
     Trait.NATIVE_NORM: "*native_*_norm*",
     Trait.MATMUL: "mm addmm bmm baddbmm",

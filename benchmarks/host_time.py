@@ -15,7 +15,14 @@ from workloads import Workload
 import fxplace
 
 PIPELINE = {"devices": ["cuda:0", "cuda:1"], "placement": {"0-1": "cuda:0", "2-3": "cuda:1"}, "microbatches": 8}
-CASES = {"one GPU, one micro-batch": {"devices": ["cuda:0"], "microbatches": 1}, "two GPUs, 8 micro-batches": PIPELINE}
+FOUR = {
+    "devices": [f"cuda:{index}" for index in range(4)],
+    "placement": {str(index): f"cuda:{index}" for index in range(4)},
+    "microbatches": 16,
+}
+PLAIN = {"one GPU, one micro-batch": {"devices": ["cuda:0"], "microbatches": 1}, "two GPUs, 8 micro-batches": PIPELINE}
+WITH_GRAPHS = PLAIN | {"four GPUs, 16 micro-batches": FOUR}
+CASES = PLAIN | {f"{name}, CUDA graphs": each | {"cuda_graphs": True} for name, each in WITH_GRAPHS.items()}
 
 
 def bound(settings=None, dropout=0.0):

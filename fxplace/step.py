@@ -150,6 +150,7 @@ def compile(  # type: ignore[misc]
     group: "dist.ProcessGroup | None" = None,
     timeout: float = 300.0,
     batch: Literal["whole", "per_rank"] = "whole",
+    cuda_graphs: bool = False,
 ) -> Step[P, R] | Callable[[Callable[P, R]], Step[P, R]]:
     """Compile a training or evaluation step to run across `devices`, with the result that eager gives on one.
 
@@ -173,6 +174,7 @@ def compile(  # type: ignore[misc]
         group: The process group whose ranks `devices` names. Default: the default group.
         timeout: Seconds to wait for another process.
         batch: Across ranks, "whole" if each passes the same batch, and "per_rank" if each passes its own rows.
+        cuda_graphs: Whether to replay tasks as CUDA graphs, which spares the host. Other devices ignore it.
     """
     options = parse_options(
         devices=devices,
@@ -188,6 +190,7 @@ def compile(  # type: ignore[misc]
         max_plans=max_plans,
         timeout=timeout,
         batch=batch,
+        cuda_graphs=cuda_graphs,
     )
     if cost_model is not None and not isinstance(cost_model, Costs):
         raise FxplaceError(f"cost_model={cost_model!r} is not a CostModel. Use `CostModel.preset` or `CostModel.load`.")

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import flop_registry
 
 from fxplace.core import ir
 from fxplace.core.ops import counted_ops, rnn_ops, traits
+from fxplace.core.ops.capturable import obstacle_to_capture
 from fxplace.core.ops.traits import Trait
 from fxplace.core.sizes import Values, strides_of, value_of, varies
 from fxplace.passes.support.context import Context
@@ -20,6 +21,8 @@ from fxplace.planning.schedule.tasks import Size
 _COLUMN = {kind: column for column, kind in enumerate(KINDS)}
 _NORM_SHARE = 0.25
 """Of a transcendental, for each element: a norm makes two passes over a row that is in cache."""
+_REPLAYED_SHARE = 0.25
+"""Of a launch's time, what is left between two kernels of a CUDA graph. It is a guess: no GPU has measured it."""
 _CACHED = 2**23
 """Bytes."""
 _FREE = (operator.getitem, ir.store, ir.update, ir.total, ir.transfer, ir.offload, ir.refetch)
@@ -39,6 +42,8 @@ def cost_some(nodes: list[fx.Node], context: Context) -> None:
     for node in nodes:
         node.meta["size"] = _size(node, context)
         node.meta["work"] = _work(node, context.sizes, fusible, halves)
+        if context.options.cuda_graphs and not obstacle_to_capture(node):
+            node.meta["work"][0, _COLUMN["ops"]] *= _REPLAYED_SHARE
 
 
 def tensor_bytes(tensor: Tensor, sizes: Values) -> int:

@@ -19,10 +19,14 @@ def adapters(node: fx.Node, device: torch.device) -> dict[str, Callable[[Tensor]
     if device.type != "cuda" or not traits.has(node.target, Trait.KEEPS_SEED):
         return {}
     found: dict[str, Callable[[Tensor], Tensor]] = {"attn_bias": with_aligned_rows}
-    # It reads the seed on the host, although the trace puts that on the GPU.
+    # Outside a CUDA graph it reads the seed on the host, although the trace puts that on the GPU.
     if node.target is torch.ops.aten._scaled_dot_product_efficient_attention_backward.default:
-        found |= dict.fromkeys(("philox_seed", "philox_offset"), Tensor.cpu)
+        found |= dict.fromkeys(("philox_seed", "philox_offset"), _where_seeds_are_read)
     return found
+
+
+def _where_seeds_are_read(seed: Tensor) -> Tensor:
+    return seed if torch.cuda.is_current_stream_capturing() else seed.cpu()
 
 
 def with_aligned_rows(mask: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ recomputation starts from the same seed, or in a plan that draws as eager does, 
 
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,12 @@ def new_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
-def derive(seed: int, part: int) -> int:
+def seed_of(seed: int, microbatch: int | None, number: int) -> int:
+    """That of one random op, from the call's."""
+    return _derive(_derive(seed, -1 if microbatch is None else microbatch), number)
+
+
+def _derive(seed: int, part: int) -> int:
     """SplitMix64's finaliser, which makes neighbouring parts give unrelated seeds."""
     mixed = (seed + (part + 1) * 0x9E3779B97F4A7C15) & _MASK
     mixed = ((mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
@@ -54,16 +60,19 @@ class _Layout(NamedTuple):
         return copy
 
 
-FirstDraws = dict[int, tuple[int | Tensor, list[_Layout | None]]]
-"""For each op that is recomputed: its seed or the generator's state, and the layouts of its arguments."""
+FirstDraws = dict[int, tuple[Tensor | None, list[_Layout | None]]]
+"""For each op that is recomputed: the generator's state if there is no seed, and the layouts of its arguments."""
 
 
 class Draws(NamedTuple):
     """What the random ops of one micro-batch draw from."""
 
     seed: int
-    """0 if they use the generator as it stands."""
+    """The call's. 0 if they use the generator as it stands."""
     firsts: FirstDraws
+    microbatch: int | None = None
+    generator_for: Callable[[int | None, int], torch.Generator] | None = None
+    """While a CUDA graph is captured, in which no generator can be seeded."""
 
 
 class RandomOp:
@@ -79,29 +88,37 @@ class RandomOp:
         self._has_own_generator = "generator" in names and device.type in ("cpu", "cuda")
 
     def __call__(self, draws: Draws, /, *args: Any, **kwargs: Any) -> Any:
+        start: Any = draws.seed and seed_of(draws.seed, draws.microbatch, self._number)
         if first := draws.firsts.get(self._number):
-            start, layouts = first
-            pairs = zip(args, layouts, strict=True)
-            alike = (layout.impose_on(each) if layout else each for each, layout in pairs)
-            return self._draw_from(start, *alike, **kwargs)
-        seed = draws.seed and derive(draws.seed, self._number)
-        if self._is_repeated:
-            draws.firsts[self._number] = seed or self._generator.get_state(), list(map(_Layout.of, args))
-        return self._draw_from(seed, *args, **kwargs) if seed else self._op(*args, **kwargs)
-
-    def _draw_from(self, start: int | Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(start, int) and self._draws_masks_on_host and args[0].dtype is torch.float32:
+            pairs = zip(args, first[1], strict=True)
+            args = tuple(layout.impose_on(each) if layout else each for each, layout in pairs)
+        elif self._is_repeated:
+            state = None if draws.seed else self._generator.get_state()
+            draws.firsts[self._number] = state, list(map(_Layout.of, args))
+        if not draws.seed:
+            return self._from_default(first[0], args, kwargs) if first else self._op(*args, **kwargs)
+        if self._draws_masks_on_host and args[0].dtype is torch.float32:
             return dropout_mask(start, *args)
-        if isinstance(start, int) and self._has_own_generator:
-            return self._op(*args, **kwargs | {"generator": torch.Generator(self._device).manual_seed(start)})
-        # The op can use only its device's default generator, which other workers may share.
-        with _locks[self._generator]:
-            state = self._generator.get_state()
+        if draws.generator_for:
+            start = draws.generator_for(draws.microbatch, self._number)
+        elif self._has_own_generator:
+            start = torch.Generator(self._device).manual_seed(start)
+        if self._has_own_generator:
+            return self._op(*args, **kwargs | {"generator": start})
+        return self._from_default(start, args, kwargs)
+
+    def _from_default(self, start: Any, args: Any, kwargs: Any) -> Any:
+        """The op can use only its device's default generator, which other workers may share."""
+        generator = self._generator
+        with _locks[generator]:
+            is_captured = isinstance(start, torch.Generator)
+            put: Any = generator.graphsafe_set_state if is_captured else generator.set_state
+            before = generator.graphsafe_get_state() if is_captured else generator.get_state()
             try:
-                self._generator.manual_seed(start) if isinstance(start, int) else self._generator.set_state(start)
+                generator.manual_seed(start) if isinstance(start, int) else put(start)
                 return self._op(*args, **kwargs)
             finally:
-                self._generator.set_state(state)
+                put(before)
 
 
 def dropout_mask(seed: int, like: Tensor, share: float) -> Tensor:

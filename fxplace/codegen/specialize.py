@@ -316,7 +316,9 @@ class _DeviceConstant:
         self._device = device
 
     def __call__(self) -> Any:
-        return self._value.to(self._device) if isinstance(self._value, Tensor) else self._value
+        if isinstance(self._value, Tensor):  # Once, since a copy from the host blocks, and cannot be captured.
+            self._value = self._value.to(self._device)
+        return self._value
 
 
 def _cut(whole: Tensor, start: int, rows: int, batch: int, dim: int, outer: int, order: list[int] | None) -> Tensor:

@@ -34,6 +34,7 @@ class Options:
     max_plans: int
     timeout: float
     batch: str
+    cuda_graphs: bool
     staleness: int = 0
     """1 for the plans of `step.stream(..., staleness=1)`."""
 
@@ -71,6 +72,8 @@ def parse_options(**given: Any) -> Options:
         max_plans=_count("max_plans", given["max_plans"], 2**31),
         timeout=_timeout(given["timeout"]),
         batch=_choice("batch", given["batch"], ("whole", "per_rank")),
+        cuda_graphs=_flag("cuda_graphs", given["cuda_graphs"])
+        and any(device_of(each).type == "cuda" for each in devices),
     )
 
 
@@ -117,6 +120,12 @@ def _choice(name: str, value: object, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value.lower() not in choices:
         raise FxplaceError(f"{name}={value!r} is unknown.{suggestion(str(value), choices)} Choose from {choices}.")
     return value.lower()
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise FxplaceError(f"{name}={value!r} is not valid. Give True or False.")
+    return value
 
 
 def _switch(name: str, value: object) -> Switch:

@@ -15,6 +15,7 @@ import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, fx
 from torch import _foreach_add_ as add_each_
+from torch import _foreach_copy_ as copy_each_
 from torch._C import _current_autograd_node as current_autograd_node
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.effects import with_effects
@@ -52,6 +53,7 @@ __all__ = [
     "TorchDispatchMode",
     "add_each_",
     "contiguous_strides",
+    "copy_each_",
     "current_autograd_node",
     "enable_python_dispatcher",
     "factory_functions",
@@ -876,6 +878,28 @@ def pin(address: int, nbytes: int) -> None:
 
 def unpin(address: int) -> None:
     torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def hold_pool(handle: Any, device: torch.device) -> Callable[[], None]:
+    """Keeps a private pool of the allocator's until the function that it returns is called."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, handle)
+    stop_allocating_from(handle, device)
+    return functools.partial(torch._C._cuda_releasePool, device.index, handle)
+
+
+def stop_allocating_from(handle: Any, device: torch.device) -> None:
+    torch._C._cuda_endAllocateToPool(device.index, handle)
+
+
+@contextlib.contextmanager
+def allocating_from(handle: Any, device: torch.device) -> Iterator[None]:
+    """A graph routes only the allocations of its own device."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, handle)
+    try:
+        yield
+    finally:
+        stop_allocating_from(handle, device)
+        torch._C._cuda_releasePool(device.index, handle)
 
 
 def empty_pinned_cache() -> None:

@@ -22,6 +22,7 @@ from fxplace.driver.diagnostics import find_joins, split_share, warn_if_defeated
 from fxplace.driver.disk_plans import StoredTrials, capture
 from fxplace.driver.joined_batch import JoinedBatch
 from fxplace.driver.pass_list import PASSES, SPLITTING, run_passes, splitting_for
+from fxplace.driver.replay_choice import keeps_eager_draws
 from fxplace.driver.runnable import Runnable
 from fxplace.driver.search import Search
 from fxplace.driver.strategy_cache import Precedent
@@ -149,7 +150,7 @@ def _finalize(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> Co
         run_passes(captured.graph, passes, replace(context), snapshots)
         return snapshots
 
-    plan = CompiledPlan(
+    return CompiledPlan(
         graph=trial.graph,
         constants=captured.constants,
         script=captured.script,
@@ -159,7 +160,7 @@ def _finalize(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> Co
         strategy=context.strategy,
         sizes=context.sizes,
         batch_size=context.batch_size,
-        keeps_eager_draws=False,
+        keeps_eager_draws=keeps_eager_draws(trial.tasks, context),
         homes=context.homes,
         tasks=trial.tasks,
         simulation=trial.simulation,
@@ -170,8 +171,3 @@ def _finalize(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> Co
         is_approximate=not all(map(is_present, options.devices)),
         replay_passes=replay_passes,
     )
-    # The user's settings decide this, and never a choice of the planner's.
-    is_pinned_to_one = bool(options.rules) and len(plan.busy_devices) == 1 and not options.staleness
-    is_one_device = len(options.devices) == 1 or is_pinned_to_one
-    plan.keeps_eager_draws = is_one_device and context.strategy.microbatches == 1 and not options.is_distributed
-    return plan

@@ -123,5 +123,5 @@ class StoredTrials:
         if strategy_cache.has_more_room(self._budgets, entry["budgets"]):
             return None
         graph, settled = plain_data.read(entry["table"], self._vocabulary, self._context.fake_mode)
-        trial = price(graph, dataclasses.replace(self._context, **settled), self._footprints)
+        trial = price(graph, dataclasses.replace(self._context, **settled), self._footprints, self._budgets)
         return None if trial.overfull(self._budgets) else trial

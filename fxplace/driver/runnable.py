@@ -71,7 +71,7 @@ class Runnable:
         context = dataclasses.replace(self.context, sizes=sizes, strategy=strategy)
         graph = ir.copy_graph(self.plan.graph)
         cost_nodes(graph, context)
-        trial = price(graph, context, footprints)
+        trial = price(graph, context, footprints, self.plan.budgets)
         if trial.overfull(self.plan.budgets):
             return None
         verify_schedule(trial.simulation.loads, trial.simulation.instructions)

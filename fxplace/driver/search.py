@@ -254,4 +254,4 @@ class Search:
         self.on_trial()
         context = self._context_for(strategy)
         graph = run_passes(self._costed(strategy), PLACING, context, is_verified=is_verified)
-        return price(graph, context, self._footprints)
+        return price(graph, context, self._footprints, self._given_budgets)

@@ -4,13 +4,14 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import fx
 
 from fxplace.config.devices import device_of
 from fxplace.config.rules import BACKWARD
 from fxplace.core import ir
+from fxplace.driver.replay_choice import choose_replays
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.task_graph import build_tasks
 from fxplace.planning.costs import MARGIN, no_work
@@ -18,6 +19,7 @@ from fxplace.planning.footprint import Footprint
 from fxplace.planning.headroom import usable
 from fxplace.planning.schedule.connections import communicators_on, nccl_groups
 from fxplace.planning.schedule.ledger import CommitCost
+from fxplace.planning.schedule.replays import NO_ROOM
 from fxplace.planning.schedule.simulator import Setting, Simulation, StreamSetting, simulate
 from fxplace.planning.schedule.tasks import TaskGraph
 
@@ -80,7 +82,8 @@ class Trial:
         return [name for name in peaks if name in budgets and peaks[name] > self.room(name, budgets)]
 
 
-def price(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprint]) -> Trial:
+def price(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprint], budgets: Mapping[str, int]) -> Trial:
+    """CUDA graphs are given up before anything is recomputed or offloaded for their sake."""
     tasks, strategy, devices = build_tasks(graph, context), context.strategy, context.options.devices
     setting = Setting(
         strategy.policy,
@@ -93,8 +96,13 @@ def price(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprint]
         slots=len(context.script.slots),
         stream=_stream_setting(graph, context, tasks) if context.options.staleness else None,
         in_flight=strategy.in_flight,
+        replays=choose_replays(graph, tasks, context),
     )
-    return Trial(context, graph, tasks, simulate(tasks, setting, context.costs))
+    trial = Trial(context, graph, tasks, simulate(tasks, setting, context.costs))
+    if setting.replays.tasks and trial.overfull(budgets):
+        setting = replace(setting, replays=choose_replays(graph, tasks, context, NO_ROOM))
+        return Trial(context, graph, tasks, simulate(tasks, setting, context.costs))
+    return trial
 
 
 def _stream_setting(graph: fx.Graph, context: Context, tasks: TaskGraph) -> StreamSetting:

@@ -108,11 +108,4 @@ class CompiledPlan:
 
     @functools.cached_property
     def busy_devices(self) -> list[str]:
-        """The listed devices that compute something."""
-        used = {
-            device
-            for task in self.tasks.tasks
-            if task.kind == "compute" and task.work.any()
-            for device in task.devices[: self.strategy.microbatches]
-        }
-        return [device for device in self.options.devices if device in used]
+        return self.tasks.busy_devices(self.options.devices)

@@ -5,11 +5,13 @@ from statistics import fmean
 from fxplace.config.devices import device_of
 from fxplace.core import ir
 from fxplace.planning.compiled_plan import CompiledPlan
+from fxplace.planning.schedule.replays import is_cuda
 from fxplace.report.usage import Lane, device_lanes, link_lanes
 from fxplace.report.wording import counted, module_phrase, percent, printable
 
 _LARGE_SHARE = 0.4
 """A link or an optimizer that takes this much of the step is worth naming before anything else."""
+_MOSTLY = 0.6
 _WELL_USED = 0.8
 _UNEVEN = 1.25
 """The busiest device's load over the average of the others."""
@@ -22,7 +24,8 @@ def bottleneck(plan: CompiledPlan) -> str:
         return "The step computes nothing, so there is nothing to speed up."
     busiest = max(workers, key=lambda lane: lane.busy)
     return (
-        _slow_link(plan, busiest)
+        _slow_host(plan)
+        or _slow_link(plan, busiest)
         or _slow_optimizer(plan, lanes)
         or _one_device(plan, workers)
         or _no_overlap(plan, busiest)
@@ -31,6 +34,18 @@ def bottleneck(plan: CompiledPlan) -> str:
         or f"Compute sets the pace, with the devices busy {percent(fmean(lane.busy for lane in workers))} of the "
         f"step; {_for_less_compute(plan)}."
     )
+
+
+def _slow_host(plan: CompiledPlan) -> str | None:
+    share = min(1.0, plan.simulation.host_seconds / (plan.simulation.step_time or 1.0))
+    if (
+        plan.options.cuda_graphs
+        or plan.options.staleness
+        or share < _MOSTLY
+        or not any(map(is_cuda, plan.busy_devices))
+    ):
+        return None
+    return f"The host takes {percent(share)} of the step to launch the GPUs' kernels; try `cuda_graphs=True`."
 
 
 def _slow_link(plan: CompiledPlan, busiest: Lane) -> str | None:

@@ -8,6 +8,7 @@ from fxplace.config.units import format_bytes, format_seconds
 from fxplace.core import ir
 from fxplace.core.sizes import shape_of
 from fxplace.planning.compiled_plan import CompiledPlan
+from fxplace.planning.schedule.replays import Replays
 from fxplace.report.bottleneck import bottleneck
 from fxplace.report.outline import Row, outline
 from fxplace.report.usage import Lane, device_lanes
@@ -87,6 +88,16 @@ def notes(plan: CompiledPlan) -> list[str]:
     if plan.strategy.microbatches > 1:
         joins = counted(len(join_sites(plan)), "join") if plan.joins else "no joins"
         found.append(f"{percent(plan.split_share)} of the work is split into micro-batches, with {joins}.")
+    return found + _graph_notes(plan.simulation.replays)
+
+
+def _graph_notes(replays: Replays) -> list[str]:
+    what = "the GPUs' work as a whole" if replays.is_whole else counted(len(replays.tasks), "task")
+    pools = format_bytes(max(replays.pools.values(), default=0))
+    found = [f"CUDA graphs replay {what}. The peaks include pools of up to {pools}."] if replays.tasks else []
+    for reason, names in replays.obstacles.items():
+        more = f" and {counted(len(names) - 1, 'other task')}" if len(names) > 1 else ""
+        found.append(printable(f"Op by op: `{names[0]}`{more}, because {reason}."))
     return found
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
@@ -19,13 +18,16 @@ from fxplace.core.script import Bindings, Commit, HeldLoss, Read
 from fxplace.core.sizes import Extent, Values, memory_order, value_of
 from fxplace.errors import CaptureError, FxplaceError, PlacementError
 from fxplace.planning.compiled_plan import CompiledPlan
+from fxplace.planning.schedule.replays import NO_ROOM
 from fxplace.runtime import held_gradients, spread_updates
 from fxplace.runtime.allocator_cap import CapLifted
+from fxplace.runtime.call_state import CallState
 from fxplace.runtime.commits import optimizers
 from fxplace.runtime.commits.apply import detect_anomaly, write_back
 from fxplace.runtime.commits.scalers import make_scaler_call
 from fxplace.runtime.executor import Executor
-from fxplace.runtime.program import BoundInstruction, CallState, Functions, Program, extents_for
+from fxplace.runtime.graphs.program import ReplayingProgram
+from fxplace.runtime.program import Functions, Program, extents_for
 from fxplace.runtime.session import Session
 from fxplace.runtime.state_placement import StatePlacement
 
@@ -61,8 +63,8 @@ class Executable:
         }
         self._program = Program(plan, session, self._threads, functions)
         self._extents = functools.lru_cache(maxsize=64)(functools.partial(extents_for, plan))
-        self._by_device = [_by_device(instructions) for instructions in self._program.segments]
-        self._devices = {name for segment in self._by_device for name in segment}
+        has_graphs = not set(local).isdisjoint(plan.simulation.replays.pools)
+        self._replaying = ReplayingProgram(plan, session, self._threads, functions) if has_graphs else None
         self._is_random = any(map(ir.is_random, ir.values(plan.graph)))
         self._is_seeded = self._is_random and not plan.keeps_eager_draws
         self._drawing_device = device_of((plan.busy_devices or ["cpu"])[0]).torch
@@ -125,7 +127,14 @@ class Executable:
 
     def _executor(self, bindings: Bindings, seed: int, busy: dict[str, float] | None = None) -> Executor:
         call = CallState(self._extents(tuple(bindings.sizes), bindings.shards), seed, bindings.stored)
-        return Executor(call, self._devices, busy)
+        if self._replaying:
+            call.graphs = self._session.graphs.for_call(self, self._plan, bindings)
+        elif NO_ROOM in self._plan.simulation.replays.obstacles:  # Nor has it room for another plan's.
+            self._session.graphs.clear()
+        return Executor(call, self._program_for(call).devices, busy)
+
+    def _program_for(self, call: CallState) -> Program:
+        return self._replaying if self._replaying and call.graphs else self._program
 
     def _rerun(self, loss: HeldLoss, bindings: Bindings, seed: int, start: Tensor | None) -> held_gradients.RunAgain:
         """Call before the commit. What it returns runs the graph on the same inputs and draws, and commits nothing."""
@@ -194,12 +203,16 @@ class Executable:
         raise CapLifted
 
     def _run_segment(self, number: int, executor: Executor, bindings: Bindings) -> None:
+        earlier, graphs = set(bindings.stored), executor.call.graphs
         self._load(number, executor, bindings)
         self._run(number, executor)
+        if graphs:
+            graphs.is_complete |= number == len(self._script.segments) - 1
+            _take_out_of_pools(bindings.stored, bindings.stored.keys() - earlier)
         self._collect(number, executor, bindings)
 
     def _load(self, number: int, executor: Executor, bindings: Bindings) -> None:
-        for load in self._program.loads[number]:
+        for load in self._program_for(executor.call).loads[number]:
             values = [self._read(read, bindings) for read in load.reads]
             if load.microbatch is not None:
                 extent = executor.call.extents[load.microbatch]
@@ -216,19 +229,20 @@ class Executable:
     @contextlib.contextmanager
     def _running(self, number: int, executor: Executor, frees_caller: bool = False) -> Iterator[None]:
         """The exit waits for the segment. The caller's thread runs a lone device itself, unless it must stay free."""
-        by_device = self._by_device[number]
+        program, graphs = self._program_for(executor.call), executor.call.graphs
+        by_device, is_capturing = program.by_device[number], graphs and not graphs.is_complete
         listed = [name for name in by_device if name in self._threads]
         needs_workers = frees_caller or len(listed) > 1
         try:
-            if needs_workers and not (self.is_interpreted or torch_compat.is_profiling_one_thread()):
+            if needs_workers and not (self.is_interpreted or is_capturing or torch_compat.is_profiling_one_thread()):
                 with executor.running(by_device, self._session.workers, self._threads, self._session.cluster.abort):
                     yield
             else:
                 with using_threads(self._threads[listed[0]] if listed else torch.get_num_threads()):
-                    executor.interpret(self._program.segments[number])
+                    executor.interpret(program.segments[number])
                 yield
         finally:
-            for route in self._program.routes.values():
+            for route in program.routes.values():
                 route.finish()
 
     def _collect(self, number: int, executor: Executor, bindings: Bindings) -> None:
@@ -313,13 +327,15 @@ class Executable:
                 raise CaptureError(f"{line}: an op resizes `{name}`. Run the model once in eager first.")
 
 
+def _take_out_of_pools(stored: dict[int, Tensor], keys: set[int]) -> None:
+    """The next replay would overwrite them."""
+    if pooled := [key for key in keys if stored[key].is_cuda]:
+        copies = [torch.empty_like(stored[key]) for key in pooled]
+        with torch.no_grad():
+            torch_compat.copy_each_(copies, [stored[key] for key in pooled])
+        stored.update(zip(pooled, copies, strict=True))
+
+
 def _blank_like(tensor: Tensor, sizes: Values) -> Tensor:
     shape, strides = ([value_of(size, sizes) for size in part] for part in (tensor.shape, tensor.stride()))
     return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
-
-
-def _by_device(instructions: list[BoundInstruction]) -> dict[str, list[BoundInstruction]]:
-    by_device = defaultdict(list)
-    for instruction in instructions:
-        by_device[instruction.device].append(instruction)
-    return dict(by_device)

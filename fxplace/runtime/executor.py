@@ -12,7 +12,8 @@ import torch
 from fxplace.config.devices import device_of
 from fxplace.core import torch_compat
 from fxplace.core.machine.streams import current_stream, has_streams
-from fxplace.runtime.program import BoundInstruction, CallState
+from fxplace.runtime.call_state import CallState
+from fxplace.runtime.program import BoundInstruction
 from fxplace.runtime.workers import Aborted, Workers
 
 
@@ -32,6 +33,9 @@ class Executor:
     def load(self, key: int, value: Any, readers: Sequence[str]) -> None:
         for device in readers:
             self._values[device][key] = value
+
+    def value(self, key: int, device: str) -> Any:
+        return self._values[device][key]
 
     def interpret(self, program: Sequence[BoundInstruction]) -> None:
         """The reference: one thread follows the global order, in which nothing ever has to wait."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fxplace.codegen.lower import TaskFunction
-from fxplace.codegen.rng import Draws, FirstDraws, derive
+from fxplace.codegen.rng import Draws
 from fxplace.codegen.specialize import Specialization, Variant
 from fxplace.config.devices import device_of, shares_memory
 from fxplace.core import ir, torch_compat
@@ -19,6 +19,7 @@ from fxplace.core.sizes import ROWS, START, Extent, value_of
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.schedule.instructions import Instruction, Key
 from fxplace.planning.schedule.unroll import Leg, TaskInstance
+from fxplace.runtime.call_state import CallState, Operation
 from fxplace.runtime.copies import BlockingRoute, Bundles, InFlight, route_between
 from fxplace.runtime.pinned_pool import PinnedPool
 from fxplace.runtime.session import Session
@@ -27,23 +28,9 @@ _HANDED_ON = (ir.store, ir.update, ir.accumulate, ir.total)
 """The ops whose operand's memory may end up with the user."""
 
 
-@dataclass
-class CallState:
-    """What the instructions of one call share."""
-
-    extents: Mapping[int | None, Extent]
-    """For each micro-batch, and under None for the whole batch."""
-    seed: int
-    stored: dict[int, Any]
-    stored_rows: dict[int, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
-    """By key and micro-batch, the values of which this rank gets its own rows."""
-    first_draws: dict[int | None, FirstDraws] = field(default_factory=lambda: defaultdict(dict))
-
-
 Functions = dict[tuple[int, Variant, tuple[int, ...]], TaskFunction]
 """The tasks that have been lowered. A plan shares them with its forms for other sizes."""
 Prepare = Callable[[Bundles, CallState], Bundles]
-Operation = Callable[[list[Any], CallState], Sequence[Any]]
 
 
 @dataclass
@@ -83,10 +70,10 @@ class Program:
         self.loads: list[list[Load]] = []
         self._operations = _Operations(plan, session, threads, self.routes, functions)
         self._numbers: dict[Key, int] = {}
-        simulation = plan.simulation
-        segments = [
-            [each for each in instructions if session.owns(each.device)] for instructions in simulation.instructions
-        ]
+        self.keys: list[Key] = []
+        """By number."""
+        self._session = session
+        segments = self._instructions(plan)
         if plan.options.staleness:
             segments = [
                 [part for each in instructions for part in _with_signals_apart(each)] for instructions in segments
@@ -96,7 +83,7 @@ class Program:
         for instruction in sorted(itertools.chain.from_iterable(segments), key=lambda each: each.instance.leg):
             for key in (*instruction.reads, *instruction.after):
                 self._readers[key][instruction.device] = instruction
-        for loads, instructions in zip(simulation.loads, segments, strict=True):
+        for loads, instructions in zip(plan.simulation.loads, segments, strict=True):
             self.loads.append(
                 [
                     Load(
@@ -111,10 +98,21 @@ class Program:
                     if session.owns(instance.device) and self._readers[buffer]
                 ]
             )
-            self.segments.append([self._bind(instruction, plan) for instruction in instructions])
+            self.segments.append(self._bind_segment(instructions, plan))
+        self.by_device = list(map(_by_device, self.segments))
+        self.devices = {name for segment in self.by_device for name in segment}
+
+    def _instructions(self, plan: CompiledPlan) -> list[list[Instruction]]:
+        return [[each for each in own if self._session.owns(each.device)] for own in plan.simulation.instructions]
+
+    def _bind_segment(self, instructions: list[Instruction], plan: CompiledPlan) -> list[BoundInstruction]:
+        return [self._bind(instruction, plan) for instruction in instructions]
 
     def _number(self, key: Key) -> int:
-        return self._numbers.setdefault(key, len(self._numbers))
+        if key not in self._numbers:
+            self._numbers[key] = len(self.keys)
+            self.keys.append(key)
+        return self._numbers[key]
 
     def _bind(self, instruction: Instruction, plan: CompiledPlan) -> BoundInstruction:
         instance, needed = instruction.instance, dict.fromkeys((*instruction.reads, *instruction.after))
@@ -132,6 +130,13 @@ class Program:
             signals=[(self._number(key), list(self._readers[key])) for key in instruction.signals],
             leg=None if instruction.verb == "wait" else instance.leg,
         )
+
+
+def _by_device(instructions: list[BoundInstruction]) -> dict[str, list[BoundInstruction]]:
+    by_device = defaultdict(list)
+    for instruction in instructions:
+        by_device[instruction.device].append(instruction)
+    return dict(by_device)
 
 
 def _with_signals_apart(instruction: Instruction) -> Iterator[Instruction]:
@@ -218,10 +223,9 @@ class _Operations:
 
     def _compute(self, instance: TaskInstance) -> Operation:
         function, microbatch = self._function(instance, instance.device), instance.microbatch
-        part = -1 if microbatch is None else microbatch
 
         def compute(inputs: list[Any], call: CallState) -> Sequence[Any]:
-            draws = Draws(call.seed and derive(call.seed, part), call.first_draws[microbatch])
+            draws = Draws(call.seed, call.first_draws[microbatch], microbatch, call.generator_for)
             bundles, stored = function(inputs, call.extents[microbatch], draws)
             if microbatch is None:
                 call.stored.update(stored)

@@ -19,6 +19,7 @@ from fxplace.planning.costs import Costs
 from fxplace.runtime import state
 from fxplace.runtime.allocator_cap import AllocatorCap
 from fxplace.runtime.cluster import Cluster, SingleProcess
+from fxplace.runtime.graphs.graph_set import StepGraphs
 from fxplace.runtime.pinned_pool import PinnedPools
 from fxplace.runtime.plain import calls, validation
 from fxplace.runtime.workers import Workers
@@ -41,6 +42,7 @@ class Session:
         self.allocator_cap = AllocatorCap({} if options.is_distributed else options.memory)
         self.backend = Backend(options.backend)
         self.pinned_pools = PinnedPools()
+        self.graphs = StepGraphs()
         self.cluster: Cluster = SingleProcess(options)
         self.placed: dict[int, Tensor] = {}
         """By `id`, the tensors that `gather` must bring back."""
@@ -131,6 +133,7 @@ class Session:
 
     def gather(self, device: torch.device, rank: int | None) -> None:
         validation.end()
+        self.graphs.clear()
         self.cluster.gather(list(self.placed.values()), device, rank)
         gathered = [each for each in self._followed if not any(map(home_of, calls.state_of(each)))]
         calls.uninstall(gathered)

@@ -17,7 +17,9 @@ def strategies_with(**changes):
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, FXPLACE_CACHE=cache),
-        mock.patch.object(Search, "_try", lambda self, each: build(self, dataclasses.replace(each, **changes))),
+        mock.patch.object(
+            Search, "_try", lambda self, each, **how: build(self, dataclasses.replace(each, **changes), **how)
+        ),
     ):
         yield
 

@@ -14,3 +14,5 @@ def _real_devices(setting):
 
 REAL_DEVICES = _real_devices(setting) if (setting := os.environ.get("FXPLACE_TEST_DEVICES")) else None
 DEVICES = REAL_DEVICES or [f"sim:{index}" for index in range(4)]
+HAS_GRAPHS = bool(os.environ.get("FXPLACE_TEST_GRAPHS"))
+"""Whether the harness compiles with `cuda_graphs=True`."""

@@ -9,7 +9,7 @@ from torch import nn
 
 import fxplace
 from fxplace.core import containers
-from tests.support.hardware import DEVICES
+from tests.support.hardware import DEVICES, HAS_GRAPHS
 
 A, B, C, D = DEVICES
 SCHEDULES = ["gpipe", "1f1b", "zero-bubble"]
@@ -26,7 +26,7 @@ def costs_with(**changed_rates):
 
 
 def compiled(step, **settings):
-    return fxplace.compile(step, **{"devices": DEVICES, "cost_model": COSTS, **settings})
+    return fxplace.compile(step, **{"devices": DEVICES, "cost_model": COSTS, "cuda_graphs": HAS_GRAPHS, **settings})
 
 
 def on_host(value):

@@ -37,6 +37,8 @@ class Trait(enum.Flag):
     """What it saves for backward has no shape or device that can be told beforehand."""
     TAKES_EMPTY = enum.auto()
     """torch has no short cut around it for an empty tensor. The same holds for views and pointwise ops."""
+    READS_ON_HOST = enum.auto()
+    """Its CUDA kernel waits for a value, or may."""
     BACKWARD = enum.auto()
     NATIVE_NORM = enum.auto()
     # The kinds of cost.
@@ -67,6 +69,11 @@ _FAMILIES = {
         "mm addmm sum mean cat index index_put index_add index_select gather scatter scatter_add _to_copy copy "
         "_unsafe_view slice_backward select_backward slice_scatter select_scatter *zeros* *ones* *full* *empty* arange "
         "bernoulli native_dropout* native_layer_norm* _softmax* gelu* silu* threshold_backward"
+    ),
+    Trait.READS_ON_HOST: (
+        "_local_scalar_dense nonzero* *unique* masked_select bincount histc repeat_interleave isin mode *quantile "
+        "*ctc_loss* _grouped_mm *embedding_bag* embedding_renorm *fake_quant* *cholesky* *lu_* *solve* *svd* ormqr",
+        _LINEAR_ALGEBRA,
     ),
     Trait.BACKWARD: "*backward*",
     Trait.NATIVE_NORM: "*native_*_norm*",

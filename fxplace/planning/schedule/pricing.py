@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from fxplace.config.devices import device_of
-from fxplace.planning.costs import Costs
+from fxplace.planning.costs import KINDS, Costs
 from fxplace.planning.schedule.job_graph import Job
+from fxplace.planning.schedule.replays import Replays, is_cuda
 from fxplace.planning.schedule.tasks import TaskGraph
 from fxplace.planning.schedule.unroll import Buffer, TaskInstance
 
@@ -29,7 +30,7 @@ def _messages(instance: TaskInstance, graph: TaskGraph) -> int:
 
 
 def jobs_for(
-    instances: Sequence[TaskInstance], graph: TaskGraph, costs: Costs, priced_as: Mapping[str, str]
+    instances: Sequence[TaskInstance], graph: TaskGraph, costs: Costs, priced_as: Mapping[str, str], replays: Replays
 ) -> tuple[list[Job], float]:
     """One job for each of a segment's instances. What earlier segments wrote is there from the start.
 
@@ -49,7 +50,10 @@ def jobs_for(
         found = {writer[buffer] for buffer in instance.reads if buffer in writer}
         found.update(of_task[key] for earlier in task.after if (key := (earlier, instance.microbatch)) in of_task)
         needs, microbatch = tuple(sorted(found)), None if task.is_setup else instance.microbatch
-        python[device_of(instance.device).rank] += (handling := costs.python_seconds(calls, instance.device))
+        handling = (
+            0.0 if replays.is_whole and is_cuda(instance.device) else costs.python_seconds(calls, instance.device)
+        )
+        python[device_of(instance.device).rank] += handling
         if instance.is_copy or instance.members:
             ends = instance.members or (instance.source, instance.device)
             link, ports = costs.ring(ends) if instance.members else costs.route(*ends)
@@ -72,6 +76,15 @@ def jobs_for(
             duration += handling
         jobs.append(Job(instance.device, duration, needs, task.role, microbatch, window=task.window))
     return jobs, max(python.values(), default=0.0)
+
+
+def launch_seconds(instances: Sequence[TaskInstance], graph: TaskGraph, costs: Costs, replays: Replays) -> float:
+    """What the busiest worker takes to launch the kernels that no graph replays."""
+    seconds: dict[str, float] = defaultdict(float)
+    for each in instances:
+        if each.kind == "compute" and is_cuda(each.device) and each.task not in replays.tasks:
+            seconds[each.device] += graph.tasks[each.task].work[0, KINDS.index("ops")] / costs.rates(each.device).ops
+    return max(seconds.values(), default=0.0)
 
 
 def _handling_calls(instances: Sequence[TaskInstance], graph: TaskGraph, writer: dict[Buffer, int]) -> list[float]:

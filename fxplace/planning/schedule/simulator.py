@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fxplace.planning.costs import Costs
 from fxplace.planning.schedule.instructions import Instruction, Sequencer
 from fxplace.planning.schedule.ledger import CommitCost, Ledger, Span
-from fxplace.planning.schedule.pricing import CALLS_A_MESSAGE, jobs_for
+from fxplace.planning.schedule.pricing import CALLS_A_MESSAGE, jobs_for, launch_seconds
+from fxplace.planning.schedule.replays import Replays, are_whole
 from fxplace.planning.schedule.scheduler import Job, Timeline, schedule
 from fxplace.planning.schedule.steady_state import steady_state
 from fxplace.planning.schedule.tasks import TaskGraph
@@ -39,6 +40,8 @@ class Setting:
     """How many tensors are guarded and read before the first task can start."""
     stream: StreamSetting | None = None
     in_flight: int | None = None
+    replays: Replays = field(default_factory=Replays)
+    """What the tasks allow."""
 
 
 @dataclass
@@ -52,6 +55,9 @@ class Simulation:
     peak_memory: dict[str, int]
     memory_curve: dict[str, list[tuple[float, float]]]
     """For each device, (seconds, bytes) at each of its instructions."""
+    replays: Replays
+    host_seconds: float
+    """What the busiest process takes to issue its GPUs' ops, and to run its own instructions."""
 
 
 def simulate(graph: TaskGraph, setting: Setting, costs: Costs) -> Simulation:
@@ -59,12 +65,13 @@ def simulate(graph: TaskGraph, setting: Setting, costs: Costs) -> Simulation:
     by_segment: dict[int, list[TaskInstance]] = defaultdict(list)
     for instance in Unrolling(graph).instances:
         by_segment[graph.tasks[instance.task].segment].append(instance)
+    replays = replace(setting.replays, is_whole=setting.replays.is_whole and are_whole(by_segment.values()))
     sequencer = Sequencer(setting.budgeted, setting.prefetches)
     loads, instructions, spans = [], [], list[Span]()
     barrier = _barrier_seconds(setting.processes, costs)
     checks = costs.python_seconds(_CALLS_TO_GUARD_A_SLOT * setting.slots, setting.processes[0]) + barrier
     now = checks * (2 if setting.stream else 1)  # A stream also checks the batch that enters.
-    middle, middle_ends = [], 0.0
+    middle, middle_ends, host_seconds = [], 0.0, 0.0
 
     def lay_out(instances: Sequence[TaskInstance], jobs: Sequence[Job], timeline: Timeline) -> list[Instruction]:
         spans.extend(
@@ -76,7 +83,8 @@ def simulate(graph: TaskGraph, setting: Setting, costs: Costs) -> Simulation:
     for segment, commit in enumerate(setting.commits):
         loads.append([instance for instance in by_segment[segment] if instance.kind == "load"])
         instances = [instance for instance in by_segment[segment] if instance.kind != "load"]
-        jobs, python = jobs_for(instances, graph, costs, setting.priced_as)
+        jobs, python = jobs_for(instances, graph, costs, setting.priced_as, replays)
+        host_seconds += python + launch_seconds(instances, graph, costs, replays)
         timeline = schedule(jobs, setting.policy, setting.in_flight)
         if setting.stream and segment == 0:
             update = _update_seconds(setting.commits, costs) if setting.stream.updates_aside else None
@@ -95,11 +103,16 @@ def simulate(graph: TaskGraph, setting: Setting, costs: Costs) -> Simulation:
         now = max((span.end for span in updates), default=now)
     now = max(now, middle_ends) + (barrier if any(commit.work for commit in setting.commits) else 0.0)
     ledger = _count_memory(graph, setting, instructions, middle, spans)
-    peaks = {name: round(peak) for name, peak in ledger.peak.items()}
+    # A pool has all that comes and goes, and calls that run op by op need as much again beside it.
+    replays.pools = {
+        name: round(inputs + ledger.peak[name] - setting.resident.get(name, 0))
+        for name, inputs in replays.pools.items()
+    }
+    peaks = {name: round(peak) + replays.pools.get(name, 0) for name, peak in ledger.peak.items()}
     if setting.stream:
         loads.append([])
         instructions.append(middle)
-    return Simulation(setting, loads, instructions, spans, now, peaks, ledger.curve)
+    return Simulation(setting, loads, instructions, spans, now, peaks, ledger.curve, replays, host_seconds)
 
 
 def _update_seconds(commits: Sequence[CommitCost], costs: Costs) -> float:

@@ -79,3 +79,9 @@ class TaskGraph:
 
     def share(self, microbatch: int | None) -> float:
         return 1.0 if microbatch is None else self.shares[microbatch]
+
+    def busy_devices(self, listed: Devices) -> list[str]:
+        """Those that compute something."""
+        computing = (task for task in self.tasks if task.kind == "compute" and task.work.any())
+        used = {device for task in computing for device in task.devices[: len(self.shares)]}
+        return [device for device in listed if device in used]

@@ -14,9 +14,10 @@ from fxplace.core.checksums import Checksums
 from fxplace.core.script import Bindings, Commit
 from fxplace.errors import FxplaceError
 from fxplace.planning.schedule.unroll import Leg
+from fxplace.runtime.call_state import CallState
 from fxplace.runtime.executable import Executable
 from fxplace.runtime.executor import Executor
-from fxplace.runtime.program import BoundInstruction, CallState
+from fxplace.runtime.program import BoundInstruction
 from fxplace.runtime.stream.carry import Carry, Flight
 from fxplace.runtime.stream.versions import copies_of, redirecting
 
@@ -144,24 +145,24 @@ class StreamExecutable(Executable):
         if carry.current.executor is None:
             self._enter_alone(executor, bindings)
         if not (carry.ahead and carry.ahead.executor):
-            self._run(0, _Legs({Leg.EXIT: executor}, self._devices))
+            self._run(0, _Legs({Leg.EXIT: executor}, self._program.devices))
         elif not self._run_together(executor, carry.ahead.executor):
             carry.ahead = None
             executor.close()
             self._enter_alone(executor, bindings)
-            self._run(0, _Legs({Leg.EXIT: executor}, self._devices))
+            self._run(0, _Legs({Leg.EXIT: executor}, self._program.devices))
         return self._collect(0, executor, bindings)
 
     def _enter_alone(self, executor: Executor, bindings: Bindings) -> None:
         self._load(0, executor, bindings)
         if self._has_entry:
-            self._run(0, _Legs({Leg.ENTRY: executor}, self._devices))
-        self._run(_MIDDLE, _Legs({Leg.MIDDLE: executor}, self._devices))
+            self._run(0, _Legs({Leg.ENTRY: executor}, self._program.devices))
+        self._run(_MIDDLE, _Legs({Leg.MIDDLE: executor}, self._program.devices))
 
     def _run_together(self, leaving: Executor, entering: Executor) -> bool:
         """False after an error, which may be the next batch's. Ranks cannot start again."""
         try:
-            self._run(0, _Legs({Leg.EXIT: leaving, Leg.ENTRY: entering}, self._devices))
+            self._run(0, _Legs({Leg.EXIT: leaving, Leg.ENTRY: entering}, self._program.devices))
         except Exception:
             if self._plan.options.is_distributed:
                 raise
@@ -187,5 +188,5 @@ class StreamExecutable(Executable):
         if carry.ahead and carry.ahead.executor:
             carry.ahead.executor.replace_values(redirecting(carry.delayed))
             if self._program.segments[_MIDDLE]:
-                middle = _Legs({Leg.MIDDLE: carry.ahead.executor}, self._devices)
+                middle = _Legs({Leg.MIDDLE: carry.ahead.executor}, self._program.devices)
                 carry.until_turn_ends.enter_context(self._running(_MIDDLE, middle, frees_caller=True))

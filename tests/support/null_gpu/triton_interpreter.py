@@ -1,5 +1,6 @@
 """What Triton's interpreter lacks for Inductor's kernels. It waits for the stream, and so hides their races."""
 
+import ctypes
 import functools
 import math
 import threading
@@ -42,10 +43,29 @@ def _upload_changes(_, on_device, on_host, named_on_device, named_on_host):
                 target.copy_(source)
 
 
+def _with_bfloat16(atomic):
+    """The interpreter keeps bf16 as integers, and its atomics would add those."""
+
+    def update(builder, kind, pointers, values, mask, *order):
+        if values.dtype.scalar != tl.bfloat16:
+            return atomic(builder, kind, pointers, values, mask, *order)
+        assert kind.name == "FADD", kind
+        before = np.zeros_like(values.data)
+        for place in map(tuple, np.argwhere(mask.data)):
+            cell = ctypes.c_uint16.from_address(int(pointers.data[place]))
+            before[place], terms = cell.value, torch.tensor([cell.value, int(values.data[place])], dtype=torch.uint16)
+            cell.value = int(terms.view(torch.bfloat16).sum().view(torch.uint16))
+        return interpreter.TensorHandle(before, values.dtype.scalar)
+
+    return update
+
+
 def install():
     driver.CudaUtils.__init__ = lambda _: None  # It would compile the launcher, which is not needed.
     for name, function in _LIBDEVICE.items():
         setattr(libdevice, name, functools.partial(_on_blocks, function))
+    builder = interpreter.InterpreterBuilder
+    builder.create_atomic_rmw = _with_bfloat16(builder.create_atomic_rmw)
     run = interpreter.GridExecutor.__call__
 
     def run_alone(*args, **kwargs):

@@ -1,0 +1,1 @@
+"""Replays tasks as CUDA graphs."""

@@ -880,6 +880,12 @@ def unpin(address: int) -> None:
     torch.cuda.cudart().cudaHostUnregister(address)
 
 
+def register_generator(graph: Any, generator: torch.Generator) -> None:
+    """From torch 2.14, a capture finds its generators by itself."""
+    if torch.__version__ < "2.14":
+        graph.register_generator_state(generator)
+
+
 def hold_pool(handle: Any, device: torch.device) -> Callable[[], None]:
     """Keeps a private pool of the allocator's until the function that it returns is called."""
     torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, handle)

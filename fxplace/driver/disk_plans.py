@@ -5,7 +5,6 @@ A key has all that its entry was made from, so an entry only saves the time to m
 
 import contextlib
 import dataclasses
-import inspect
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -100,7 +99,7 @@ class StoredTrials:
         self._context, self._footprints, self._budgets = context, footprints, budgets
         self._vocabulary = Vocabulary(_RECORDS, _symbols(captured))
         rules = [rules_of(op) for op in dict.fromkeys(node.target for node in captured.graph.nodes)]
-        passes = [(each.__name__, inspect.unwrap(each).__code__.co_code) for each in pass_list.PASSES]
+        passes = [(each.__name__, each.__code__.co_code) for each in pass_list.PASSES]
         devices = list(map(is_present, context.options.devices))
         ranks = context.script.slots, sorted(map(str, context.script.ragged))
         setting = strategy_cache.setting_of(context, footprints), microbatches, devices, ranks, rules, passes

@@ -94,7 +94,9 @@ def notes(plan: CompiledPlan) -> list[str]:
 def _graph_notes(replays: Replays) -> list[str]:
     what = "the GPUs' work as a whole" if replays.is_whole else counted(len(replays.tasks), "task")
     pools = format_bytes(max(replays.pools.values(), default=0))
-    found = [f"CUDA graphs replay {what}. The peaks include pools of up to {pools}."] if replays.tasks else []
+    found = [f"CUDA graphs replay {what}. The peaks include pools of up to {pools}."]
+    if not replays.tasks or (replays.is_whole and replays.obstacles):
+        found = []
     for reason, names in replays.obstacles.items():
         more = f" and {counted(len(names) - 1, 'other task')}" if len(names) > 1 else ""
         found.append(printable(f"Op by op: `{names[0]}`{more}, because {reason}."))

@@ -127,9 +127,10 @@ class Executable:
 
     def _executor(self, bindings: Bindings, seed: int, busy: dict[str, float] | None = None) -> Executor:
         call = CallState(self._extents(tuple(bindings.sizes), bindings.shards), seed, bindings.stored)
-        if self._replaying:
+        replays = self._plan.simulation.replays
+        if self._replaying and not (replays.is_whole and replays.obstacles):
             call.graphs = self._session.graphs.for_call(self, self._plan, bindings)
-        elif NO_ROOM in self._plan.simulation.replays.obstacles:  # Nor has it room for another plan's.
+        elif NO_ROOM in replays.obstacles:  # Nor has it room for another plan's.
             self._session.graphs.clear()
         return Executor(call, self._program_for(call).devices, busy)
 

@@ -69,7 +69,7 @@ class Replay:
             self._launch(copied, call)
             pairs = zip(_flat(outputs), _flat(expected), strict=True)
             stored = zip(captured.results(), plain.results(), strict=True)
-            if not all(_are_close(*pair) for pair in (*itertools.compress(pairs, site.is_defined), *stored)):
+            if any(_differ(*pair) for pair in (*itertools.compress(pairs, site.is_defined), *stored)):
                 raise RuntimeError("its replay gave other values than its ops")
         except RuntimeError as error:
             generator.set_state(end)
@@ -86,7 +86,7 @@ class Replay:
         site, captured = self._site, call.forked()
         spare = [torch.Generator(site.devices[0]) for _ in range(site.draws)]
         for generator in spare:
-            self._graph.register_generator_state(generator)
+            torch_compat.register_generator(self._graph, generator)
 
         def generator_for(microbatch: int | None, number: int) -> torch.Generator:
             self._draws.append((spare.pop(), microbatch, number))
@@ -159,11 +159,13 @@ def _distinct(tensor: Tensor) -> Tensor:
     return without_repeats(tensor, strides) if 0 in (strides := tensor.stride()) else tensor
 
 
-def _are_close(found: Any, expected: Any) -> bool:
-    if not isinstance(found, Tensor) or torch.equal(found, expected):
-        return True
-    if not (found.is_floating_point() or found.is_complex()):
+def _differ(found: Any, expected: Any) -> bool:
+    if not isinstance(found, Tensor) or not found.numel():
         return False
-    largest = float(expected.abs().nan_to_num_(0, 0).max())
-    tolerance = max(_LEAST_TOLERANCE, 4 * torch.finfo(found.dtype).eps) * largest
-    return torch.allclose(found, expected, rtol=0, atol=tolerance, equal_nan=True)
+    is_same = found == expected
+    if found.is_floating_point() or found.is_complex():
+        tolerance = max(_LEAST_TOLERANCE, 4 * torch.finfo(found.dtype).eps) if found.itemsize > 1 else 0.0
+        found, expected = (each if each.itemsize > 1 else each.half() for each in (found, expected))
+        is_near = (found - expected).abs() <= tolerance * expected.abs().nan_to_num_(0, 0).max()
+        is_same |= is_near | (found.isnan() & expected.isnan())
+    return bool(is_same.logical_not_().any())

@@ -3,7 +3,9 @@
 import argparse
 import functools
 import multiprocessing
+import os
 import resource
+import tempfile
 import time
 
 import torch
@@ -15,6 +17,7 @@ from workloads import Logits, Workload, build, next_token
 import fxplace
 
 HOSTS = ["cpu:0", "cpu:1"]
+LLAMAS = [("7B", 8), ("7B", 64), ("70B", 64)]
 
 
 def with_microbatches(count):
@@ -36,13 +39,13 @@ def beyond_the_step(call):
     return f"the first call takes {first - second:.1f} s beyond the step's {second:.2f} s"
 
 
-def llama(count, dump):
-    step, tokens = llama_step("7B", rows=8 * count)
+def llama(shape, count, dump):
+    step, tokens = llama_step(shape, rows=8 * count)
     start = time.perf_counter()
     plan = fxplace.compile(step, devices=gpus(count), cost_model=fxplace.CostModel.preset("h100-nvlink")).plan(tokens)
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if dump:
-        plan.dump(f"{dump}/llama-{count}")
+        plan.dump(f"{dump}/llama-{shape}-{count}")
     return f"planned in {seconds:.1f} s and {peak / 1e9:.2f} GB. {str(plan).splitlines()[0]}"
 
 
@@ -50,11 +53,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dump", metavar="FOLDER", help="write the Llama plans there")
     dump = parser.parse_args().dump
-    fxplace.CostModel.measure(HOSTS)  # It is cached once for each machine.
+    cache = tempfile.TemporaryDirectory()  # With no plans in it.
+    os.environ["FXPLACE_CACHE"] = cache.name
+    fxplace.CostModel.measure(HOSTS)
     cases = {
         **{f"small, {count} micro-batches": functools.partial(with_microbatches, count) for count in (4, 64)},
         "GPT-2 124M": gpt2,
-        **{f"Llama 7B on {count} GPUs": functools.partial(llama, count, dump) for count in (8, 64)},
+        **{f"Llama {shape} on {count} GPUs": functools.partial(llama, shape, count, dump) for shape, count in LLAMAS},
     }
     for name, case in cases.items():
         with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -4,6 +4,14 @@ import torch
 
 SHAPES = {
     "7B": {},  # The defaults.
+    "70B": {  # Llama-3-70B.
+        "vocab_size": 128256,
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+    },
     "1B": {  # Llama-3.2-1B.
         "vocab_size": 128256,
         "hidden_size": 2048,

@@ -7,13 +7,16 @@ Writes JSON from each row's `id` to the predicted seconds a step, or null where 
 """
 
 import argparse
+import contextlib
 import csv
 import dataclasses
 import functools
 import json
 import multiprocessing
+import os
 import re
 import statistics
+import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -23,7 +26,6 @@ from decoders import Shape, training_step
 from published_models import architecture_of, head_step, language_model_step
 
 import fxplace
-from fxplace.driver import strategy_cache
 from fxplace.driver.search import Search
 from fxplace.planning.headroom import budget_for
 from fxplace.planning.placement.strategy import Strategy, Weights
@@ -96,8 +98,10 @@ def the_rows_strategy(search, row, replicas):
     return search._try(search.planner.with_owners(strategy))
 
 
+@contextlib.contextmanager
 def without_the_cache():
-    return mock.patch.multiple(strategy_cache, load=mock.Mock(return_value=None), save=mock.Mock())
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, FXPLACE_CACHE=folder):
+        yield
 
 
 def described(plan):

@@ -15,7 +15,7 @@ from fxplace.passes.costing import tensor_bytes
 from fxplace.passes.heads import MASKS
 from fxplace.passes.support import split_rules
 from fxplace.passes.support.context import Context
-from fxplace.passes.support.rerouting import share_draws
+from fxplace.passes.support.rerouting import repeat_for_each_microbatch, share_draws
 from fxplace.passes.support.split_blocks import POSITIONS
 from fxplace.passes.support.split_labels import Ends, Labels
 
@@ -59,6 +59,22 @@ def split_batch(graph: fx.Graph, context: Context) -> None:
             if labels.choices[node].moves_blocks:
                 node.meta["row_arguments"] = [at for at, name in enumerate(ir.arguments(node)) if name in POSITIONS]
     ir.remove_unused(graph)
+    repeat_for_each_microbatch(graph, _unpacked_weights(graph, context))
+
+
+def _unpacked_weights(graph: fx.Graph, context: Context) -> set[fx.Node]:
+    """What follows from quantized weights alone. Made once for the step, it would undo what they save."""
+
+    def is_packed(node: fx.Node) -> bool:
+        slot = context.slot_of(node) if node.op == "placeholder" else None
+        return (
+            slot is not None
+            and slot.kind == "parameter"
+            and (slot.itemsize == 1 or not node.meta["val"].is_floating_point())
+        )
+
+    packed = ir.descendants(graph, is_packed)
+    return packed and packed - ir.descendants(graph, lambda node: ir.runs_per_microbatch(node) or ir.is_random(node))
 
 
 def _label(graph: fx.Graph, heavy: set[fx.Node], context: Context) -> tuple[Labels, Ends]:

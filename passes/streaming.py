@@ -8,7 +8,7 @@ from torch import fx
 from fxplace.config.rules import BACKWARD
 from fxplace.core import ir
 from fxplace.passes.support.context import Context
-from fxplace.passes.support.rerouting import recompute, reroute
+from fxplace.passes.support.rerouting import recompute, repeat_for_each_microbatch, reroute
 from fxplace.passes.support.workload import layer_phase_of
 from fxplace.planning.costs import no_work
 from fxplace.planning.placement.strategy import Weights
@@ -52,7 +52,8 @@ def stream_weights(graph: fx.Graph, context: Context) -> None:
     )
     ir.remove_unused(graph)
     if context.strategy.weights is Weights.FROM_HOST_BY_MICROBATCH:
-        _repeat_for_each_microbatch(graph, context)
+        fetched = ir.descendants(graph, lambda node: node.target is ir.refetch) - ir.depending_on_data(graph, slots)
+        repeat_for_each_microbatch(graph, fetched)
 
 
 def late_gradient_sums(graph: fx.Graph, context: Context) -> set[fx.Node]:
@@ -82,20 +83,3 @@ def _weights_read(graph: fx.Graph, context: Context) -> dict[fx.Node, tuple[floa
         own = () if ir.is_inlined(node) else weights.intersection(map(ir.base_of, node.all_input_nodes))
         clock[node] = read, (read := read + sum(map(ir.nbytes, own)) / total)
     return clock
-
-
-def _repeat_for_each_microbatch(graph: fx.Graph, context: Context) -> None:
-    """Give each micro-batch its own of every fetch that only micro-batches read, and of what is made from that."""
-    on_data = ir.depending_on_data(graph, context.script.slots)
-    fetched = ir.descendants(graph, lambda node: node.target is ir.refetch) - on_data
-    repeatable: set[fx.Node] = set()
-
-    def takes_one_each(user: fx.Node) -> bool:
-        return user in repeatable or (ir.runs_per_microbatch(user) and user.target is not ir.cut)
-
-    for node in reversed(graph.nodes):
-        if node in fetched and not ir.runs_per_microbatch(node) and all(map(takes_one_each, node.users)):
-            repeatable.add(node)
-    for node in ir.values(graph):
-        if node in repeatable and (node.target is ir.refetch or any(map(ir.runs_per_microbatch, node.all_input_nodes))):
-            node.meta["layout"] = ir.OPAQUE

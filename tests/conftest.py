@@ -6,6 +6,7 @@ import tempfile
 import pytest
 import torch
 
+from fxplace.core.machine import disk_cache
 from fxplace.driver import compile as driver
 from fxplace.driver.search import Search
 from tests.support import null_gpu, strict
@@ -61,6 +62,12 @@ def no_races(request, order_of_streams):
         for device in null_gpu.contexts():  # Work that nothing has waited for may yet race, or fault.
             torch.cuda.synchronize(device)
     assert (strict.races(), null_gpu.take_races()) == ([], 0)
+
+
+@pytest.fixture(autouse=True)
+def own_plans(request, monkeypatch):
+    """A test may patch the compiler, so none takes another's plans from the disk."""
+    monkeypatch.setattr(disk_cache, "own_source", lambda: request.node.nodeid)
 
 
 @pytest.fixture

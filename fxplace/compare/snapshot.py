@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fxplace.core import torch_compat
 from fxplace.core.homes import home_of, set_home, trainers_of
 from fxplace.core.script import Bindings, Script
+from fxplace.core.wrappers import wrappers_in
 from fxplace.runtime import state
 from fxplace.runtime.python_state import PythonState
 
@@ -78,6 +79,7 @@ class Snapshot:
         for restore in reversed(self._restorers):
             restore()
         self._python.restore(self._modules())
+        self._follow_wrappers()
 
     def move_to(self, device: torch.device | None) -> None:
         """Bring everything to one device for an eager run. With None, take back what no plan will move."""
@@ -86,6 +88,11 @@ class Snapshot:
                 state.move(saved.tensor, device or saved.device)
         for _, buffer in self._new_buffers() if device else ():
             state.move(buffer, device)  # type: ignore[arg-type]
+        self._follow_wrappers()
+
+    def _follow_wrappers(self) -> None:
+        for wrapper in wrappers_in(self._modules()):
+            state.follow_parts(wrapper)
 
     def _new_buffers(self) -> Iterator[tuple[str, Tensor]]:
         """Those that the step has put in the place of others."""

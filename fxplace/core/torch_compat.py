@@ -624,6 +624,21 @@ def as_python(expression: Any) -> str:
 
 # Dynamo and Inductor
 
+COMPILED_CALL = "compile_wrapper"
+"""The name of the function that `torch.compile` returns."""
+FLEX_ATTENTION = torch.ops.higher_order.flex_attention
+
+
+def flex_blocks(block_mask: Sequence[Any]) -> list[tuple[Any, Any, tuple[int, int]]] | None:
+    """The counts, columns and size of a block mask's partial blocks, and of its full ones. None if it has no blocks."""
+    sizes = block_mask[-3], block_mask[-2]
+    return None if sizes[0] >= 2**30 else [(*block_mask[2:4], sizes), (*block_mask[4:6], sizes)]
+
+
+def keeping_triton_ops() -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd would replace a `triton_op` with its launches, which only Inductor can run."""
+    return importlib.import_module("torch._functorch.config").patch(decompose_custom_triton_ops=False)  # type: ignore[no-any-return]
+
 
 def allow_nested_compile() -> contextlib.AbstractContextManager[Any]:
     """Trace through `torch.compile` instead of refusing it."""
@@ -680,6 +695,10 @@ def hook_tables(tensor: Tensor) -> tuple[Any, Any]:
 
 def without_torch_functions() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
+
+
+def with_torch_functions() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._EnableTorchFunction()
 
 
 def without_subclasses() -> contextlib.AbstractContextManager[Any]:

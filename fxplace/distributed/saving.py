@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,14 +13,17 @@ from torch.optim import Optimizer
 
 from fxplace.core import torch_compat
 from fxplace.core.live_optimizers import parameters_of
+from fxplace.core.wrappers import parts_of, wrappers_in
 from fxplace.distributed import shared_state
 from fxplace.distributed.placed_tensors import DATA, Placed
-from fxplace.distributed.shells import HOST, Remote, Shell, remote_of
+from fxplace.distributed.shells import HOST, Remote, Shell, mend_wrapper, remote_of
 from fxplace.errors import FxplaceError
 
 
-def watch_modules(modules: Iterable[nn.Module]) -> None:
+def watch_modules(modules: Sequence[nn.Module]) -> None:
     _fetch_before_saving()
+    for wrapper in wrappers_in(modules):
+        mend_wrapper(type(wrapper))
     for module in modules:
         if _own_tensors(module) and _check_tensors not in torch_compat.state_dict_hooks(module):
             module.register_state_dict_post_hook(_check_tensors)
@@ -35,7 +38,8 @@ def watch_optimizer(optimizer: Optimizer) -> None:
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
     parameters = module.named_parameters(recurse=False, remove_duplicate=False)
-    return dict((*parameters, *module.named_buffers(recurse=False, remove_duplicate=False)))
+    members = (*parameters, *module.named_buffers(recurse=False, remove_duplicate=False))
+    return {name: part for key, tensor in members for name, part in parts_of(tensor, key).items()}
 
 
 def _records(tensors: Iterable[Tensor]) -> list[Placed]:
@@ -95,8 +99,8 @@ class _Rehearsal(pickle.Pickler):
         self._visit = visit
 
     def persistent_id(self, value: Any) -> int | None:
-        if isinstance(value, Tensor):
-            self._visit(value)
+        for part in parts_of(value).values() if isinstance(value, Tensor) else ():
+            self._visit(part)
         return 0 if isinstance(value, Tensor) or torch.is_storage(value) else None
 
 

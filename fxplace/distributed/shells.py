@@ -1,5 +1,6 @@
 """A tensor whose data lies on another rank. Each op fetches the data, and what an op writes is kept for the home."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from fxplace.core import torch_compat
 from fxplace.core.checksums import Checksums
+from fxplace.core.wrappers import parts_of
 from fxplace.errors import FxplaceError
 
 REMOTE, GRAD_KEEPER = "_fxplace_remote", "_fxplace_grad_keeper"
@@ -259,6 +261,20 @@ def mend_grouping() -> None:
         }
 
     setattr(*torch_compat.GROUPING_BY_DEVICE, group)
+
+
+@functools.cache
+def mend_wrapper(kind: Any) -> None:
+    """A wrapper's dispatch runs with torch functions off, and would take its parts for plain `meta` tensors."""
+    original = kind.__torch_dispatch__
+
+    def dispatch(_: type, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = (each for each in torch_compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor))
+        has_shells = any(isinstance(part, Shell) for each in tensors for part in parts_of(each).values())
+        with torch_compat.with_torch_functions() if has_shells else contextlib.nullcontext():
+            return original(op, types, args, kwargs or {})
+
+    kind.__torch_dispatch__ = classmethod(dispatch)
 
 
 def _refuse_gradient(_: Tensor) -> None:

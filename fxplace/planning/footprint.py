@@ -1,15 +1,25 @@
 """What a parameter costs its home, beyond the graph: its gradient, its optimizer state, and the update itself."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, optim
 
 from fxplace.config.devices import device_of
 from fxplace.config.options import Options
+from fxplace.core.live_optimizers import unwrapped
+from fxplace.core.optimizer_trial import state_for_each_element
 from fxplace.core.script import Bindings, Script
 from fxplace.core.sizes import Values
-from fxplace.core.stock_optimizers import EXTRA_STATE, STATE_COPIES, leaves_kernel_open, treats_parameters_apart
+from fxplace.core.stock_optimizers import (
+    EXTRA_STATE,
+    STATE_COPIES,
+    is_stock,
+    leaves_kernel_open,
+    treats_parameters_apart,
+)
+from fxplace.core.wrappers import stored_bytes
 from fxplace.planning.costs import KINDS, Work, no_work
 from fxplace.planning.placement.workload import LayerPhase, Weight
 
@@ -55,7 +65,10 @@ class Footprint:
 
 def footprints(script: Script, bindings: Bindings, options: Options, sizes: Values) -> dict[int, Footprint]:
     """What each slot costs in a steady run of calls."""
-    has_grad = {slot: tensor.is_leaf and tensor.grad is not None for slot, tensor in enumerate(bindings.tensors)}
+    has_grad = {
+        slot: tensor.is_leaf and tensor.grad is not None and not tensor.grad.is_sparse
+        for slot, tensor in enumerate(bindings.tensors)
+    }
     trained = set()
     keeps_grad = dict(has_grad)
     for commit in script.commits:
@@ -77,7 +90,11 @@ def footprints(script: Script, bindings: Bindings, options: Options, sizes: Valu
     for index, slot in enumerate(script.slots):
         size = slot.nbytes(sizes)
         found[index] = Footprint(size, size * (has_grad[index] or keeps_grad[index]), is_trained=index in trained)
-        if id(bindings.tensors[index]) in groups and (index in trained or has_grad[index]):
+        # The graph does not show a sparse gradient.
+        is_sparse = (
+            id(bindings.tensors[index]) in groups and type(groups[id(bindings.tensors[index])][0]) is optim.SparseAdam
+        )
+        if id(bindings.tensors[index]) in groups and (index in trained or has_grad[index] or is_sparse):
             optimizer, group = groups[id(bindings.tensors[index])]
             whole = _with_optimizer(found[index], bindings.tensors[index], optimizer, group, on_host, is_cuda)
             # An update outside the step takes none of its time, and finds the room that its activations had.
@@ -98,11 +115,11 @@ def _with_optimizer(
     existing = [
         value for value in optimizer.state.get(parameter, {}).values() if isinstance(value, Tensor) and value.dim()
     ]
-    state = (
-        sum(value.numel() * value.element_size() for value in existing)
-        if existing and not name
-        else copies * plain.nbytes
-    )
+    state = copies * plain.nbytes
+    if existing and not is_stock(unwrapped(optimizer)):
+        state = sum(map(stored_bytes, existing))
+    elif not is_stock(unwrapped(optimizer)) and (each := state_for_each_element(unwrapped(optimizer))) is not None:
+        state = math.ceil(each * parameter.numel())
     is_fused = bool(group.get("fused")) or (on_host and leaves_kernel_open(optimizer, group))
     is_foreach = not is_fused and (group.get("foreach") or (group.get("foreach") is None and is_cuda))
     decays = bool(group.get("weight_decay")) and not group.get("decoupled_weight_decay")

@@ -36,6 +36,17 @@ def bottleneck(plan: CompiledPlan) -> str:
     )
 
 
+def remedy_for_join(op: str) -> str | None:
+    """For someone else's op, which may well treat its rows apart."""
+    namespace, _, name = op.rpartition("::")
+    rule = "inputs=[0, ...], outputs=[0, ...])`"
+    if namespace == "triton_kernel":
+        return f"Launch it in a `torch.library.custom_op`, and add `fxplace.split_rule(op, {rule}."
+    if namespace in ("", "fxplace"):
+        return None
+    return f"If it treats its rows apart, add `fxplace.split_rule(torch.ops.{namespace}.{name}, {rule}."
+
+
 def _slow_host(plan: CompiledPlan) -> str | None:
     share = min(1.0, plan.simulation.host_seconds / (plan.simulation.step_time or 1.0))
     if (
@@ -92,7 +103,8 @@ def _no_overlap(plan: CompiledPlan, busiest: Lane) -> str | None:
         advice = "try `microbatches=4` and a larger batch" if plan.batch > 1 else "try a batch of several rows"
         return f"With one micro-batch the devices take turns, and none is busy over {percent(busiest.busy)}; {advice}."
     if join := next((join for join in plan.joins if join.stalls), None):
-        advice = "GroupNorm for BatchNorm" if "batch_norm" in join.op else "an op that treats rows apart there"
+        advice = "a split rule for it" if remedy_for_join(join.op) else "an op that treats rows apart there"
+        advice = "GroupNorm for BatchNorm" if "batch_norm" in join.op else advice
         return (
             f"The pipeline drains at `{join.op}` {module_phrase(join.module)} ({printable(join.source)}), "
             f"which needs the whole batch; try {advice}."

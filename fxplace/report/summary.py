@@ -9,7 +9,7 @@ from fxplace.core import ir
 from fxplace.core.sizes import shape_of
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.schedule.replays import Replays
-from fxplace.report.bottleneck import bottleneck
+from fxplace.report.bottleneck import bottleneck, remedy_for_join
 from fxplace.report.outline import Row, outline
 from fxplace.report.usage import Lane, device_lanes
 from fxplace.report.wording import counted, module_phrase, percent, printable
@@ -33,6 +33,7 @@ def as_text(plan: CompiledPlan) -> str:
         effect = ", drains the pipeline" if site.stalls else ""
         where = f"{module_phrase(site.module)} at {site.source}"
         lines.append(f"  join: {site.op} {where} ({format_bytes(site.nbytes)}{effect})")
+        lines += [f"    {remedy}"] if (remedy := remedy_for_join(site.op)) else []
     return "\n".join([*lines, f"Bottleneck: {bottleneck(plan)}"])
 
 

@@ -122,6 +122,8 @@ class Executable:
                 self._session.follow(self._modules, is_in_a_trainer)
         seed = self._session.cluster.begin(self._placement, bindings, moves, seed)
         self._placement.settle(moves)
+        if moves:
+            self._session.follow_wrappers(self._modules)
         bindings.loss_scale = self._session.loss_scale if self._depends_on_scale else 1.0
         return seed
 

@@ -15,6 +15,7 @@ from fxplace.core import torch_compat
 from fxplace.core.homes import enrol, home_of
 from fxplace.core.machine.trace_target import TraceTarget, kind_of, native_device, trace_targets
 from fxplace.core.script import Bindings, Script
+from fxplace.core.wrappers import stored_bytes, wrappers_in
 from fxplace.planning.costs import Costs
 from fxplace.runtime import state
 from fxplace.runtime.allocator_cap import AllocatorCap
@@ -47,6 +48,7 @@ class Session:
         self.placed: dict[int, Tensor] = {}
         """By `id`, the tensors that `gather` must bring back."""
         self._followed: dict[nn.Module, None] = {}
+        self._wrappers: dict[int, Tensor] = {}
         self._costs = costs
         self._budgets: dict[str, int] | None = None
         self._trace_targets: list[TraceTarget] | None = None
@@ -118,7 +120,7 @@ class Session:
         held = torch_compat.tree_leaves((tensors, [tensor.grad for tensor in tensors], states))
         free, total = memory_info(device)
         # Weights that are mapped from a file take no memory yet, and may be larger than all of it.
-        room = min(total, free + sum(each.numel() * each.itemsize for each in held if isinstance(each, Tensor)))
+        room = min(total, free + sum(stored_bytes(each) for each in held if isinstance(each, Tensor)))
         if device.type == "cuda":
             room -= min(_OUTSIDE_THE_ALLOCATOR, room // 8)
         return max(1, room // sum(shares_memory(name, other) for other in self.options.devices))
@@ -131,10 +133,16 @@ class Session:
         if is_in_a_trainer:
             validation.watch(modules, device_types)
 
+    def follow_wrappers(self, modules: Sequence[nn.Module] = ()) -> None:
+        self._wrappers |= {id(each): each for each in wrappers_in(modules)}
+        for wrapper in self._wrappers.values():
+            state.follow_parts(wrapper)
+
     def gather(self, device: torch.device, rank: int | None) -> None:
         validation.end()
         self.graphs.clear()
         self.cluster.gather(list(self.placed.values()), device, rank)
+        self.follow_wrappers()
         gathered = [each for each in self._followed if not any(map(home_of, calls.state_of(each)))]
         calls.uninstall(gathered)
         validation.stop_watching(gathered)

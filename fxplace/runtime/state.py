@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fxplace.core import torch_compat
-from fxplace.core.homes import may_live_on
+from fxplace.core.homes import home_of, may_live_on
 from fxplace.core.live_optimizers import optimizers_over, parameters_of
 from fxplace.core.script import Bindings
+from fxplace.core.wrappers import Wrapping, is_wrapper, parts_of
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.runtime.pinned_pool import pinned_like
 
@@ -50,6 +51,22 @@ def move(tensor: Tensor, device: torch.device) -> None:
             replace(tensor, tensor.detach().to(device), None if tensor.grad is None else tensor.grad.to(device))
         for state, moved in states:
             state.update(moved)
+
+
+def follow_parts(wrapper: Any) -> None:
+    """Once a plan has moved its parts, a wrapper must say that it is where they are."""
+    parts = list(parts_of(wrapper).values())
+    device = max(parts, key=lambda each: (home_of(each) is not None, each.numel())).device
+    if device.type == "meta" or any(each.is_meta for each in parts):
+        return
+    for part in (each for each in parts if each.device != device and not home_of(each)):
+        move(part, device)
+    for inner in (getattr(wrapper, key) for key in wrapper.__tensor_flatten__()[0]):
+        if is_wrapper(type(inner)):
+            follow_parts(inner)
+    if wrapper.device != device and all(each.device == device for each in parts):
+        with torch.inference_mode(False):
+            torch_compat.swap_contents(wrapper, Wrapping(wrapper)(parts))
 
 
 def pin(tensor: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Makes readers take a value from elsewhere: from a copy, from computing it again, or from its first draw."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from torch import fx
 
@@ -90,3 +90,19 @@ def share_draws(graph: fx.Graph, place_of: Callable[[fx.Node], object]) -> bool:
     if apart:
         ir.remove_unused(graph)
     return bool(apart)
+
+
+def repeat_for_each_microbatch(graph: fx.Graph, candidates: Collection[fx.Node]) -> None:
+    """Give each micro-batch its own of those whole values that only micro-batches read, so that none is kept."""
+    repeatable: set[fx.Node] = set()
+
+    def takes_one_each(user: fx.Node) -> bool:
+        return user in repeatable or (ir.runs_per_microbatch(user) and user.target is not ir.cut)
+
+    for node in reversed(graph.nodes):
+        is_whole = node.op == "call_function" and not ir.runs_per_microbatch(node)
+        if is_whole and node in candidates and all(map(takes_one_each, node.users)):
+            repeatable.add(node)
+    for node in ir.values(graph):
+        if node in repeatable and (not ir.is_inlined(node) or any(map(ir.runs_per_microbatch, node.all_input_nodes))):
+            node.meta["layout"] = ir.OPAQUE

@@ -202,6 +202,29 @@ def matmul(node: fx.Node) -> Iterator[Option]:
         yield Option([row + 1, row], [PARTIAL])
 
 
+def quantized_matmul(rows: str) -> SplitRule:
+    """For a matmul with a packed weight. `rows` names the arguments that have the activation's leading dimensions."""
+
+    def rule(node: fx.Node) -> Iterator[Option]:
+        shape, arguments = _shape(node), ir.arguments(node)
+        for dim in range(len(shape) - 1):
+            dims = {name: _broadcast(arguments[name], shape, dim) for name in rows.split()}
+            _, *scales = (arguments[name] for name in rows.split())
+            # A scale for blocks of rows is neither one for each row nor one for all.
+            if all(math.prod(_shape(each)) == 1 or _shape(each) == (shape[0], 1) for each in scales):
+                yield Option(_by_name(node, **dims), [dim])
+
+    return rule
+
+
+def linear_cross_entropy(node: fx.Node) -> Iterator[Option]:
+    """torch's chunked head. Its forward makes the gradients too, and those that are not wanted are empty."""
+    arguments = ir.arguments(node)
+    if arguments["reduction"] == "sum":
+        grad_input = 0 if arguments["compute_input_grad"] else OPAQUE
+        yield Option(_by_name(node, input=0, target=0), [PARTIAL, grad_input, PARTIAL, PARTIAL])
+
+
 def matrix_vector(node: fx.Node) -> Iterator[Option]:
     yield Option([0, None], [0])
     yield Option([1, 0], [PARTIAL])
@@ -358,6 +381,10 @@ RULES = _table(
     ("sum mean prod amax amin max min argmax argmin any all var std var_mean logsumexp linalg_vector_norm", reduction),
     ("mm bmm addmm baddbmm", matmul),
     ("mv", matrix_vector),
+    ("_int_mm _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu", quantized_matmul("self")),
+    ("_scaled_mm", quantized_matmul("self scale_a")),
+    ("bitsandbytes::gemm_4bit bitsandbytes::int8_linear_matmul", quantized_matmul("A")),
+    ("torch_nn::_linear_cross_entropy_batch_chunked", linear_cross_entropy),
     ("embedding embedding_dense_backward", embedding),
     (_with_backward("native_layer_norm _fused_rms_norm"), layer_norm),
     ("convolution", leading("input", 0)),
@@ -415,7 +442,10 @@ def rule_for(node: fx.Node) -> SplitRule | None:
     if op is counted_ops.ctc:
         return None if any(map(ir.is_data_dependent, node.all_input_nodes)) else ctc
     is_declared = bool(declared_rules.rules_of(op))
-    if not (is_declared or ir.is_aten(node)) or op is torch.ops.aten.view.dtype:
+    if (
+        not (is_declared or ir.is_aten(node) or ("::" in ir.op_name(node) and ir.op_name(node) in RULES))
+        or op is torch.ops.aten.view.dtype
+    ):
         return None
     if not ir.tensors_of(node) or any(
         ir.is_data_dependent(each) or not ir.tensors_of(each) for each in (node, *node.all_input_nodes)

@@ -5,7 +5,6 @@ import traceback
 import pytest
 import torch
 from torch import nn
-from torch.nn.attention.flex_attention import flex_attention
 
 import fxplace
 from fxplace import CaptureError, FxplaceError, PlacementError
@@ -55,18 +54,6 @@ def test_eagers_error_arrives_as_itself_with_its_line(step, error):
     assert f"test_refusals.py:{step.__code__.co_firstlineno}" in "".join(
         traceback.format_exception(raised.value)
     ).replace('", line ', ":")
-
-
-def test_sparse_gradients_are_refused_by_name():
-    table = nn.Embedding(4, 2, sparse=True)
-    with pytest.raises(CaptureError, match="sparse=False"):
-        compiled(lambda ids: table(ids).sum().backward())(torch.tensor([1, 2]))
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_is_refused_by_name():
-    with pytest.raises(CaptureError, match=r"test_refusals\.py:\d+: .*`flex_attention` takes the function"):
-        compiled(lambda x: flex_attention(x, x, x), devices=["cpu"])(torch.ones(2, 2, 8, 16))
 
 
 def test_autograd_ends_at_the_step():

@@ -16,6 +16,7 @@ from fxplace.capture.calls.forms import Mark
 from fxplace.capture.calls.outcomes import Result
 from fxplace.capture.recording.placeholders import Placeholder
 from fxplace.capture.recording.tape import Attachment
+from fxplace.core.wrappers import parts_of
 
 if TYPE_CHECKING:
     from fxplace.capture.recording.recorder import Recorder
@@ -143,7 +144,7 @@ def _attach(
     recorder: "Recorder", context: Context, inputs: list[Tensor], outputs: list[Any], start: int
 ) -> list[Tensor]:
     """The tensors from `start` on were made by the forward."""
-    saved = [each for each in context.to_save if isinstance(each, Tensor)]
+    saved = [part for each in context.to_save if isinstance(each, Tensor) for part in parts_of(each).values()]
     tape, refs = recorder.tape, [recorder.ref_of(each) for each in (*inputs, *outputs, *saved)]
     is_dirty = tuple(any(each is other for other in context.dirty_tensors) for each in outputs)
     is_constant = tuple(any(each is other for other in context.non_differentiable) for each in outputs)

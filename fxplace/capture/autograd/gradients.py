@@ -63,7 +63,21 @@ class Gradients:
     def is_holding(self) -> bool:
         return any(each.settings.is_held for each in self._passes)
 
+    @property
+    def adds_to_leaves(self) -> bool:
+        settings = self._passes[-1].settings
+        return not (settings.is_functional or settings.is_held or settings.inputs or settings.creates)
+
+    def settle_sparse(self, tensors: Sequence[Tensor]) -> bool:
+        """Flushes the tape, and returns True, if a sparse gradient is on its way to one of them."""
+        tables = {id(each.table) for each in self._tape.sparse_terms}
+        if is_pending := bool(tables) and not tables.isdisjoint(map(id, tensors)):
+            self._recorder.flush()
+        return is_pending
+
     def get(self, tensor: Any) -> Tensor | None:
+        if self._tape.sparse_terms and self.settle_sparse([tensor]):
+            return self._recorder.gradients.get(tensor)
         ref = self._known_ref(tensor)
         if ref in self._grads:
             return self._read(ref)
@@ -73,6 +87,8 @@ class Gradients:
         return grad  # type: ignore[no-any-return]
 
     def assign(self, tensor: Any, grad: Tensor | None) -> None:
+        if self._tape.sparse_terms and self.settle_sparse([tensor]):
+            return self._recorder.gradients.assign(tensor, grad)
         is_used = self._known_ref(tensor) in self._grads
         if type(tensor) is not Placeholder and id(old := tensor.grad) in self._old:
             if is_used:

@@ -14,6 +14,7 @@ from torch import Tensor
 from fxplace.config.devices import Devices
 from fxplace.core import torch_compat
 from fxplace.core.kernel_flags import Flags
+from fxplace.core.wrappers import Wrapping, is_wrapper, parts_of
 
 Number = int | float
 
@@ -51,7 +52,8 @@ class Hole(enum.Enum):
 
 
 class Nested(NamedTuple):
-    kind: type
+    kind: Any
+    """What makes the value from its parts."""
     parts: tuple[Any, ...]
 
 
@@ -132,6 +134,10 @@ class Form:
             return self.function.name
         return str(getattr(self.function, "__name__", type(self.function).__name__))
 
+    @property
+    def has_wrappers(self) -> bool:
+        return not isinstance(self.function, Mark) and _has_wrappers((*self.arguments, *dict(self.keywords).values()))
+
     def filled(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         next_tensor, next_number = iter(tensors).__next__, iter(numbers).__next__
 
@@ -148,6 +154,10 @@ class Form:
         return self.name if isinstance(self.function, Mark) else f"{self.name}{self.arguments}{self.keywords}"
 
 
+def _has_wrappers(parts: Sequence[Any]) -> bool:
+    return any(type(each.kind) is Wrapping or _has_wrappers(each.parts) for each in parts if type(each) is Nested)
+
+
 def is_hole(number: float) -> bool:
     """Two lists of such floats are the same if they are equal."""
     return math.isfinite(number) and (number != 0 or math.copysign(1, number) > 0)
@@ -159,6 +169,8 @@ def template_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[A
 
 def _template(value: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
+    if is_wrapper(type(value)):
+        return Nested(Wrapping(value), (Hole.TENSOR,) * len(parts_of(value)))
     if isinstance(value, Tensor | np.ndarray):
         return Hole.TENSOR
     if type(value) is int:

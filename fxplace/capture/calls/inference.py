@@ -7,7 +7,7 @@ import torch
 
 from fxplace.capture.calls import portable
 from fxplace.capture.calls.forms import Form, Number
-from fxplace.capture.calls.outcomes import Kind, Layout, Outcome, SparseResultError, observe, operands_like
+from fxplace.capture.calls.outcomes import Kind, Layout, Outcome, UnplaceableResultError, observe, operands_like
 from fxplace.capture.calls.size_rules import SizeRules
 from fxplace.core import torch_compat
 
@@ -29,7 +29,7 @@ class Inference:
                 found = observe(form, *operands_like(layouts, self._device), numbers, self._device)
         except torch_compat.TRACE_ONLY_ERRORS:
             return Outcome(form, Kind.NEEDS_VALUES)
-        except SparseResultError:
+        except UnplaceableResultError:
             raise
         except Exception as error:
             failure = error

@@ -2,6 +2,8 @@
 
 import enum
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +16,7 @@ from fxplace.capture.calls.forms import Form
 from fxplace.core import torch_compat
 from fxplace.core.ops import counted_ops, traits
 from fxplace.core.ops.traits import Trait
+from fxplace.core.wrappers import Wrapping, is_wrapper, parts_of
 
 aten = torch.ops.aten
 _ITSELF_BY_CHANCE = (Tensor.contiguous, Tensor.sum_to_size)
@@ -97,7 +100,9 @@ class _Spy(torch_compat.TorchDispatchMode):
         self.written: set[object] = set()
         self.draws = self.reads_flags = self.has_effect = False
 
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_wrapper, types)):
+            return NotImplemented
         formals, kwargs = torch_compat.schema_of(op).arguments, kwargs or {}
         given = dict(zip((each.name for each in formals), args, strict=False)) | kwargs
         names = [each.name for each in formals if each.alias_info and each.alias_info.is_write]
@@ -142,9 +147,9 @@ def observe(
     args, kwargs = form.filled(operands, numbers)
     with form.ambient.applied(device), _Spy() as spy:
         returned = portable.call(form.function, args, kwargs, device)
-    parts, pack = ([returned], None) if isinstance(returned, Tensor) else _unpacked(returned)
+    parts, pack = ([returned], None) if _is_plain(returned) else _unpacked(returned)
     if any(each.layout is not torch.strided for each in parts):
-        raise SparseResultError
+        raise UnplaceableResultError("a sparse tensor")
     outcome = Outcome(form, Kind.ONE if pack is None else Kind.MANY if parts else Kind.NOTHING, value=pack)
     outcome.results = [_result(each, operands) for each in parts]
     outcome.writes = [index for index, each in enumerate(operands) if each.untyped_storage() in spy.written]
@@ -167,7 +172,7 @@ def observe(
     return outcome
 
 
-class SparseResultError(Exception):
+class UnplaceableResultError(Exception):
     pass
 
 
@@ -176,20 +181,38 @@ def _differ(new: Layout, old: Layout) -> bool:
 
 
 def tensors_in_result(returned: Any) -> list[Tensor]:
-    return [returned] if isinstance(returned, Tensor) else _unpacked(returned)[0]
+    return [returned] if _is_plain(returned) else _unpacked(returned)[0]
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, Tensor) and not is_wrapper(type(value))
 
 
 def _unpacked(returned: Any) -> tuple[list[Tensor], Callable[[list[Tensor]], Any]]:
-    if type(returned) in (tuple, list) and all(isinstance(each, Tensor) for each in returned):
+    if type(returned) in (tuple, list) and all(map(_is_plain, returned)):
         return list(returned), type(returned)
-    parts, tree = torch_compat.tree_flatten(returned)
-    others = [Tensor if isinstance(each, Tensor) else each for each in parts]
-    return [each for each in parts if isinstance(each, Tensor)], functools.partial(_packed, tree, others)
+    leaves, tree = torch_compat.tree_flatten(returned)
+    tensors = [each for each in leaves if isinstance(each, Tensor)]
+    for wrapper in (each for each in tensors if is_wrapper(type(each)) and each.requires_grad):
+        raise UnplaceableResultError(f"a {type(wrapper).__name__} that needs a gradient")
+    forms = [_Packing.of(each) if isinstance(each, Tensor) else each for each in leaves]
+    return [part for each in tensors for part in parts_of(each).values()], functools.partial(_packed, tree, forms)
 
 
-def _packed(tree: Any, others: list[Any], tensors: list[Tensor]) -> Any:
-    remaining = iter(tensors)
-    return tree.unflatten([next(remaining) if each is Tensor else each for each in others])
+class _Packing(NamedTuple):
+    around: Callable[[list[Tensor]], Tensor]
+    parts: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Packing":
+        return cls(Wrapping(tensor) if is_wrapper(type(tensor)) else operator.itemgetter(0), len(parts_of(tensor)))
+
+
+def _packed(tree: Any, forms: list[Any], tensors: list[Tensor]) -> Any:
+    rest = iter(tensors)
+    return tree.unflatten(
+        [each.around(list(itertools.islice(rest, each.parts))) if type(each) is _Packing else each for each in forms]
+    )
 
 
 def _result(tensor: Tensor, operands: list[Tensor]) -> Result:

@@ -50,5 +50,6 @@ _SUBSTITUTES: dict[Any, Any] = {
     F.ctc_loss: stock_functions.ctc_loss,
     F.adaptive_avg_pool1d: functools.partial(_adaptive_pool, F.adaptive_avg_pool1d, 1),
     F.adaptive_avg_pool2d: functools.partial(_adaptive_pool, F.adaptive_avg_pool2d, 2),
+    getattr(F, "linear_cross_entropy", None): stock_functions.linear_cross_entropy,
     SET_DATA: _set_data,
 }

@@ -63,3 +63,19 @@ def batch_norm(original: Any, module: Any, input: Tensor) -> Any:
     for running, latest in zip((module.running_mean, module.running_var), statistics, strict=True):
         running.add_((latest - running) / count)
     return output
+
+
+def linear_cross_entropy(input: Tensor, linear_weight: Tensor, target: Tensor, **settings: Any) -> Tensor:
+    """The chunked kernel's mean is over its own rows, and its sum can be split. That would overflow in fp16."""
+    function = F.linear_cross_entropy  # type: ignore[attr-defined, unused-ignore]
+    if settings.get("reduction") == "none":  # Its chunked backward is a Python loop over all rows. Tiles do the same.
+        settings["options"] = None
+    is_chunked = settings.get("options") is not None and target.dtype is torch.int64 and input.dim() == 2
+    if not is_chunked or settings.get("reduction", "mean") != "mean" or input.dtype is torch.float16:
+        return function(input, linear_weight, target, **settings)
+    total = function(input, linear_weight, target, **settings | {"reduction": "sum"})
+    is_counted = target != (-100 if settings.get("ignore_index") is None else settings["ignore_index"])
+    weights = is_counted if settings.get("weight") is None else settings["weight"][target * is_counted] * is_counted
+    count = weights.sum(dtype=torch.promote_types(total.dtype, torch.float32))
+    # With no label, the loss is NaN and the gradients are zero.
+    return torch.where(count == 0, torch.nan, total / torch.where(count == 0, 1, count)).to(total.dtype)

@@ -20,6 +20,7 @@ from fxplace.capture.recording.sites import is_steps_code
 from fxplace.capture.recording.tape import Update
 from fxplace.core import containers, torch_compat
 from fxplace.core.script import Invocation
+from fxplace.core.wrappers import is_wrapper
 
 if TYPE_CHECKING:
     from fxplace.capture.recording.recorder import Recorder
@@ -116,7 +117,9 @@ class Updates:
             recorder.refuse(what, "Call it after `backward()`.")
         with recorder.mode_off():
             groups = optimizer.param_groups if optimizer else []
-            refs = [recorder.ref_of(parameter) for group in groups for parameter in group["params"]]
+            parameters = [each for group in groups for each in group["params"]]
+            recorder.gradients.settle_sparse(parameters)
+            refs = [recorder.ref_of(each) for each in parameters if not is_wrapper(type(each)) or each.requires_grad]
             for ref in refs:
                 if ref not in recorder.tape.inputs:
                     recorder.refuse(

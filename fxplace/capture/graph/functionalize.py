@@ -160,6 +160,7 @@ class JointGraph:
             for context in (torch.no_grad(), fx_traceback.preserve_node_meta(), torch_compat.without_autocast()):
                 stack.enter_context(context)
             stack.enter_context(torch_compat.keeping_linalg_checks())
+            stack.enter_context(torch_compat.keeping_triton_ops())
             stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
             with self._fake_mode:
                 # Separate storages, because what is carried over no longer aliases anything.

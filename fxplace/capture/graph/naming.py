@@ -9,6 +9,7 @@ from fxplace.capture.recording.tape import Ref, Tape
 from fxplace.capture.tracing.fake_inputs import FakeInput
 from fxplace.core.script import Slot, SlotKind
 from fxplace.core.sizes import expression
+from fxplace.core.wrappers import parts_of, wrappers_in
 
 
 class Names(NamedTuple):
@@ -18,6 +19,8 @@ class Names(NamedTuple):
     """The weightless modules that belong to no model. Where a layer calls one, it counts as that layer's own code."""
     tensors: list[tuple[str, ...]]
     """For each slot, its names among the modules' parameters and buffers."""
+    weights: list[bool]
+    """For each slot, whether it is a parameter or a part of one."""
 
 
 def names_for(
@@ -27,7 +30,10 @@ def names_for(
     found = _in_use(found, tape)
     modules = _name_modules(found, models)
     helpers = {root for root in _unnamed_roots(found, models) if not _has_weights(root)}
-    return Names(modules, helpers, _name_tensors(tape, refs, modules))
+    wrapped = (each for each in wrappers_in(modules) if isinstance(each, nn.Parameter))
+    parts = {id(part) for each in wrapped for part in parts_of(each).values()}
+    weights = [id(each := tape.inputs[ref].tensor) in parts or isinstance(each, nn.Parameter) for ref in refs]
+    return Names(modules, helpers, _name_tensors(tape, refs, modules), weights)
 
 
 def _in_use(found: Mapping[nn.Module, str], tape: Tape) -> dict[nn.Module, str]:
@@ -79,8 +85,8 @@ def _name_tensors(tape: Tape, refs: Sequence[Ref], names: Mapping[nn.Module, lis
             *module.named_parameters(recurse=False, remove_duplicate=False),
             *module.named_buffers(recurse=False),
         )
-        for key, tensor in members:
-            tensor_names.setdefault(id(tensor), []).extend(f"{name}.{key}".lstrip(".") for name in module_names)
+        for key, part in (pair for member in members for pair in parts_of(member[1], member[0]).items()):
+            tensor_names.setdefault(id(part), []).extend(f"{name}.{key}".lstrip(".") for name in module_names)
 
     def names_of(ref: Ref) -> tuple[str, ...]:
         """The step may have put a new buffer in its place."""
@@ -93,13 +99,13 @@ def _name_tensors(tape: Tape, refs: Sequence[Ref], names: Mapping[nn.Module, lis
 
 def describe_slots(fakes: list[FakeInput], names: Names) -> list[Slot]:
     slots = []
-    for fake_input, own_names in zip(fakes, names.tensors, strict=True):
+    for fake_input, own_names, is_weight in zip(fakes, names.tensors, names.weights, strict=True):
         real, variable = fake_input.real, fake_input.variable.name
         kind: SlotKind = "buffer" if own_names else "argument" if fake_input.argument else "other"
         slots.append(
             Slot(
                 name=own_names[0] if own_names else variable,
-                kind="parameter" if isinstance(real, nn.Parameter) or fake_input.is_optimized else kind,
+                kind="parameter" if is_weight or fake_input.is_optimized else kind,
                 device=real.device,
                 shape=tuple(map(expression, fake_input.shape)),
                 itemsize=real.itemsize,

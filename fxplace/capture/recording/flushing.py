@@ -45,6 +45,8 @@ def flush(recorder: "Recorder", is_last: bool = False) -> None:
             recorder.streams.repeat()
             for tensor, grad in grads:
                 tensor.grad = grad
+            while tape.sparse_terms:
+                tape.sparse_terms.pop(0).accumulate()
         except BaseException:
             _leave_unfinished(recorder, tape)
             raise

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from fxplace.capture.autograd import custom_functions
 from fxplace.capture.calls import stock_functions
 from fxplace.capture.calls.forms import Mark
+from fxplace.capture.libraries import triton_launches
 from fxplace.capture.recording.placeholders import thread
 from fxplace.capture.recording.recorder import Recorder
 from fxplace.capture.recording.sites import is_called_by_torch
@@ -45,6 +47,20 @@ def install() -> None:
             BackwardCFunction.__init__ = _wrapped(lambda *_: None, _unseen_function)  # type: ignore[method-assign]
         torch_compat.wrap_optimizer_steps(lambda original: _wrapped(original, _optimizer_step))
         os.register_at_fork(after_in_child=_stop_recording)
+
+
+def follow_imports() -> None:
+    """Triton is no dependency, and may be imported at any time."""
+    if jit := sys.modules.get("triton.runtime.jit"):
+        _wrap_launches(jit.KernelInterface)
+
+
+@functools.cache
+def _wrap_launches(kind: Any) -> None:
+    def launcher(recorder: Recorder, _: Any, kernel: Any, grid: Any) -> Callable[..., None]:
+        return lambda *args, **kwargs: triton_launches.record(recorder, kernel, grid, args, kwargs)
+
+    kind.__getitem__ = _wrapped(kind.__getitem__, launcher)
 
 
 def _table() -> Iterator[tuple[Any, str, Replacement]]:

@@ -17,7 +17,7 @@ from fxplace.capture.autograd.gradients import Gradients
 from fxplace.capture.calls import forms
 from fxplace.capture.calls.forms import Ambient, Constant, Form, Mark, Number, SavedTensorHooks
 from fxplace.capture.calls.inference import Inference
-from fxplace.capture.calls.outcomes import Kind, Layout, Outcome, Result, SparseResultError
+from fxplace.capture.calls.outcomes import Kind, Layout, Outcome, Result, UnplaceableResultError
 from fxplace.capture.effects.draws import Draws
 from fxplace.capture.effects.streams import Streams
 from fxplace.capture.effects.updates import Updates
@@ -34,12 +34,12 @@ from fxplace.config.rules import listed_devices
 from fxplace.core import containers, kernel_flags, torch_compat
 from fxplace.core.homes import home_of
 from fxplace.core.machine import signals
+from fxplace.core.wrappers import Wrapping, is_wrapper, parts_of
 from fxplace.errors import CaptureError, PlacementError
 
 _FLOATS_DECIDE_SHAPES = {torch.arange, torch.range, F.interpolate, F.fractional_max_pool2d, F.fractional_max_pool3d}
 _PLAIN_CONSTANTS = {type(None), type(...), str, torch.dtype, torch.device, torch.memory_format, torch.layout}
 _MOST_OUTCOMES = 200_000
-DENSE_ONLY = "Use dense tensors: build embeddings with `sparse=False`, and use Adam for SparseAdam."
 _is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 
 
@@ -273,6 +273,12 @@ class Recorder(TorchFunctionMode):
                 numbers.append(value)
             elif isinstance(value, Tensor):
                 is_own = kind is Placeholder and value._tape is tape  # type: ignore[attr-defined]
+                if not is_own and is_wrapper(kind):
+                    if value.requires_grad and _is_grad_enabled():
+                        self._require_plain(value)
+                    key.append(Wrapping(value))
+                    self._walk(parts_of(value).values(), key, refs, tensors, numbers)
+                    continue
                 refs.append(value._ref if is_own else self.ref_of(value))  # type: ignore[attr-defined]
                 key.append(self.tape.layouts[refs[-1]])
                 tensors.append(value)
@@ -296,8 +302,8 @@ class Recorder(TorchFunctionMode):
     def _constant(self, value: Any) -> Constant:
         if callable(value) and not isinstance(value, type):
             name = getattr(value, "__name__", value)
-            what = f"an op such as `flex_attention` takes the function `{name}`, and cannot be placed"
-            self.refuse(what, "Write it with ordinary ops, such as a mask.")
+            what = f"an op takes the function `{name}`, and cannot be placed"
+            self.refuse(what, "Write it with ordinary ops.")
         return Constant(value)
 
     def _learn(
@@ -313,8 +319,8 @@ class Recorder(TorchFunctionMode):
                 outcome = self.knowledge.inference.outcome(
                     form, layouts, numbers, 0 if is_exact else self.knowledge.calls
                 )
-        except SparseResultError:
-            self.refuse("the step makes a sparse tensor", DENSE_ONLY)
+        except UnplaceableResultError as error:
+            self.refuse(f"the step makes {error}", "Use plain, dense tensors.")
         if outcome.reads_flags and not has_flags:
             flags = kernel_flags.present()
             outcome.form = self.knowledge.form(function, form.arguments, form.keywords, ambient._replace(flags=flags))
@@ -483,6 +489,9 @@ class Recorder(TorchFunctionMode):
         return ref
 
     def _require_plain(self, tensor: Tensor) -> None:
+        if is_wrapper(type(tensor)):
+            what = f"a {type(tensor).__name__} needs a gradient, and plans know only the plain tensors inside it"
+            self.refuse(what, "Freeze it, or make and use it within one `autograd.Function`.")
         if not is_plain(tensor):
             self.refuse(
                 f"the step uses a {type(tensor).__name__} with layout {tensor.layout}",

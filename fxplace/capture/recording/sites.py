@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxplace.core import containers
+from fxplace.core import containers, torch_compat
+from fxplace.core.wrappers import parts_of
 
 _NOT_THE_STEPS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}", "<frozen")
 _DEPTH, _BREADTH = 3, 256
@@ -77,6 +78,12 @@ def is_called_by_torch() -> bool:
     own = str(Path(__file__).parents[2])
     caller = next((each for each in _frames() if not each.f_code.co_filename.startswith(own)), None)
     return caller is not None and not is_steps_code(caller.f_code.co_filename)
+
+
+def is_under_compile(function: str) -> bool:
+    """Whether eager would have run the innermost function of that name through `torch.compile`."""
+    callers = itertools.dropwhile(lambda each: each.f_code.co_name != function, _frames())
+    return any(each.f_code.co_name == torch_compat.COMPILED_CALL for each in callers)
 
 
 def _locals_of(frame: types.FrameType) -> dict[str, Any]:
@@ -168,7 +175,8 @@ class Names:
                 if type(tensor) is Tensor:
                     self._tensors.setdefault(id(tensor), (tensor, Variable(f"{path}.{key}")))
             for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-                self._tensors[id(tensor)] = tensor, Variable(f"{path}.{key}", module, key)
+                for name, part in parts_of(tensor, key).items():
+                    self._tensors[id(part)] = part, Variable(f"{path}.{name}", module, name)
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -44,6 +44,7 @@ def run_step(
     function: Callable[..., Any], arguments: inspect.BoundArguments, knowledge: Knowledge, runner: Runner
 ) -> Any:
     patches.install()
+    patches.follow_imports()
     recorder = Recorder(knowledge, runner, definition_of(function))
     knowledge.names.start_call(
         {**arguments.arguments, "self": getattr(function, "__self__", function)} | arguments.arguments

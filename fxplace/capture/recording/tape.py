@@ -153,6 +153,8 @@ class Tape:
     """If it is returned for the caller to differentiate."""
     effects: list[Callable[[], object]] = field(default_factory=list)
     """Across ranks, those that wait for the commit, after which they can read any state."""
+    sparse_terms: list[Any] = field(default_factory=list)
+    """What its commit adds to the gradients of tables with `sparse=True`."""
     has_effects_anywhere: bool = False
     is_whole_call: bool = False
     has_asked: bool = False

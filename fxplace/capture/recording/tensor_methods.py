@@ -5,14 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fxplace.capture.calls import portable
 from fxplace.capture.calls.forms import tensors_among
+from fxplace.capture.libraries import flex, sparse_tables
 from fxplace.capture.questions import data_shapes
 from fxplace.capture.recording import flushing
 from fxplace.capture.recording.placeholders import Placeholder
 from fxplace.core import torch_compat
+from fxplace.core.wrappers import is_wrapper
 
 if TYPE_CHECKING:
     from fxplace.capture.recording.recorder import Recorder
@@ -85,7 +88,8 @@ def _to(recorder: "Recorder", function: Any, args: Any, kwargs: dict[str, Any]) 
     """A tensor that is only sent to a device is no input. A metric sends all that it has ever kept, on every call."""
     if type(tensor := args[0]) is not Placeholder and len(args) < 5 and not kwargs.keys() & {"copy", "memory_format"}:
         given = (*args[1:], *kwargs.values())
-        is_plain = all(each is tensor.dtype or each is None or type(each) in (torch.device, bool) for each in given)
+        own = None if is_wrapper(type(tensor)) else tensor.dtype  # Naming its dtype may unpack a wrapper.
+        is_plain = all(each is own or each is None or type(each) in (torch.device, bool) for each in given)
         if is_plain and [type(each) for each in given].count(bool) < 2:  # The second would be `copy`.
             return tensor
     return recorder.record(function, args, kwargs)
@@ -240,6 +244,8 @@ def _index(recorder: "Recorder", function: Any, args: Any, _: Any) -> Any:
     return recorder.record(function, args)
 
 
+HANDLERS[torch_compat.FLEX_ATTENTION] = flex.attend
+HANDLERS |= dict.fromkeys((F.embedding, F.embedding_bag), sparse_tables.look_up)
 HANDLERS[torch_compat.PACK] = lambda recorder, _, args, __: data_shapes.pack(recorder, *args)
 HANDLERS[torch_compat.PAD] = lambda recorder, _, args, __: data_shapes.pad(recorder, *args)
 

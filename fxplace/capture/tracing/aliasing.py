@@ -18,7 +18,7 @@ def refuse_shared_memory(captured: Capture, bindings: Bindings) -> None:
     grads = {slot: bindings.tensors[slot].grad for slot, facts in guards.grads.items() if facts is not None}
     tensors += [(grad, f"{script.slots[slot].name}.grad", True) for slot, grad in grads.items() if grad is not None]
     slots = [*captured.used, *grads]
-    spans = [(*_span(each), number) for number, (each, _, _) in enumerate(tensors) if each.numel() and not each.is_meta]
+    spans = [(*_span(each), number) for number, (each, _, _) in enumerate(tensors) if _has_memory(each)]
     reach: dict[object, tuple[int, int]] = {}
     for start, end, number in sorted(spans):
         tensor, name, may_change = tensors[number]
@@ -35,6 +35,10 @@ def minds_aliases(script: Script, graph: fx.Graph) -> bool:
     """Whether every call must be checked, because a write could come between two reads of one piece of memory."""
     reads_after_commit = any(node.meta["read"].commit for node in graph.find_nodes(op="placeholder"))
     return reads_after_commit or any(commit.data for commit in script.commits)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return bool(tensor.numel()) and not (tensor.is_meta or tensor.is_sparse)
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

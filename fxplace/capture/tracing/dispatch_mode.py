@@ -20,6 +20,7 @@ from fxplace.core.kernel_flags import Flags
 from fxplace.core.ops import traits
 from fxplace.core.ops.traits import Trait
 from fxplace.core.sizes import varies
+from fxplace.core.wrappers import is_wrapper
 
 aten = torch.ops.aten
 _HEAVY = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.embedding)
@@ -83,7 +84,9 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         self.place, self._draws, self.is_meant_for_host = place, 0, False
         self._log.line = self._log.fakes.sizes.environment.line = place.site.line
 
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_wrapper, types)):
+            return NotImplemented  # It comes back as ops on the parts.
         kwargs = kwargs or {}
         if op.namespace == "profiler":
             with torch_compat.outside_trace():
@@ -120,8 +123,7 @@ class DispatchMode(torch_compat.TorchDispatchMode):
         return result
 
     def _refuse_sparse(self) -> None:
-        way_out = "Use dense tensors: build embeddings with `sparse=False`, and use Adam for SparseAdam."
-        self._log.refuse("the step makes a sparse tensor or gradient", way_out)
+        self._log.refuse("the step makes a sparse tensor or gradient", "Use dense tensors, but for `nn.Embedding`.")
 
     def _check(self, op: Any, args: Any, kwargs: Any) -> None:
         is_sparse_table = op is aten.embedding.default and args[4:] == (True,) and args[0].requires_grad

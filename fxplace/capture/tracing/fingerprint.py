@@ -19,6 +19,7 @@ from fxplace.capture.tracing.request import Request
 from fxplace.core import kernel_flags, plain_data, torch_compat
 from fxplace.core.machine.trace_target import kind_of
 from fxplace.core.plain_data import NotPlain
+from fxplace.core.wrappers import is_wrapper
 
 _RECORDS = (Mark, Hole, Layout, Backward, Callback, Attachment, Update, Question, Recording)
 _BUILT_IN = (
@@ -55,7 +56,7 @@ def fingerprint(request: Request) -> str:
         [_input(request, slot) for slot in range(len(request.refs))],
         (request.refs, dict(request.outputs), request.questions, request.recordings, request.definition),
         [(names, module in request.names.helpers) for module, names in request.names.modules.items()],
-        (request.names.tensors, request.shapes and request.shapes.facts(request.given.tensors)),
+        (*request.names[2:], request.shapes and request.shapes.facts(request.given.tensors)),
         (
             target.device,
             str(target.attention),
@@ -88,7 +89,7 @@ class _Calls:
 
     def described(self, position: int, op: Op) -> tuple[Any, ...]:
         form, layouts = op.outcome.form, [self._tape.layouts[ref] for ref in op.operands]
-        is_opaque = not (op.mark or isinstance(form.function, _BUILT_IN)) or op.outcome.reads_flags
+        is_opaque = not (op.mark or isinstance(form.function, _BUILT_IN)) or op.outcome.reads_flags or form.has_wrappers
         numbers = [self._tape.numbers[index] for index in self._tape.numbers_of(position)] if is_opaque else []
         if (key := (form, *numbers, *layouts * is_opaque)) not in self._known:
             if form.ambient.hooks:
@@ -142,7 +143,9 @@ class _Listing(torch_compat.TorchDispatchMode):
         self.has_custom_op = False
         self._numbers: dict[Tensor, int] = {}
 
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_wrapper, types)):
+            return NotImplemented
         result = run_op(op, args, kwargs or {})
         if op.namespace != "prim":
             self.has_custom_op |= op.namespace not in ("aten", "fxplace")

@@ -181,7 +181,9 @@ class Numbers:
             return value
         index, number = value.index, self._tape.numbers[value.index]
         if type(self._chosen[index]) is _Free:
-            if value.kind is int and (formula := self._fit(index, self._terms)):
+            formula = self._fit(index, self._terms) if value.kind is int else None
+            # A count comes from the data. A few recordings would fit it to its neighbours by chance.
+            if formula and (index not in self._counted or formula == Formula(formula.terms[:1])):
                 self._chosen[index] = self._follow(index, formula)
             elif value.kind is int and abs(number) > 1 and self._may_be_sizes:
                 largest = max(map(abs, itertools.compress(self._columns[index], self._own)))

@@ -108,7 +108,7 @@ class _Trace:
         request = self._request
         with _tracing_modes(), _kernels_of(request.target), self._fake_mode:
             raw = torch_compat.make_fx(lambda: self._trace_tape())()
-        log, (names, helpers, _) = self._log, request.names
+        log, (names, helpers, *_) = self._log, request.names
         slots = naming.describe_slots(log.fakes.all, request.names)
         log.arguments = {index for index, slot in enumerate(slots) if slot.kind == "argument"}
         assume_copies_stay_copies(raw.graph)
@@ -129,6 +129,7 @@ class _Trace:
             raise CaptureError(f"{request.definition}: an op that it runs treats an empty tensor apart.")
         phases.label_nodes(joint.graph, slots, {module: known[0] for module, known in names.items()}, helpers)
         phases.keep_flags(joint.graph, self._flags)
+        self._refuse_sparse_reads(joint.graph)
         script = self._script(joint.graph, slots)
         is_training = bool(script.calls) or self._ops.has_run_backward
         self._check_autograd_ends_here(joint.graph, is_training and not self._loss)
@@ -168,7 +169,7 @@ class _Trace:
             found = tape.inputs[ref]._replace(tensor=request.given.tensors[slot])
             variable = tape.variable_of(ref)
             if (grad := self._with_grads.get(slot)) is not None and grad.layout is not torch.strided:
-                log.refuse(f"`{variable.name}` has a sparse gradient", "Set it to None, and use dense gradients.")
+                grad = torch.empty_strided(found.layout.shape, found.layout.strides, dtype=grad.dtype, device="meta")
             fakes.add(found, variable, grad)
         for op in tape.ops:
             for ref in op.operands if op.mark is Mark.UPDATE else ():
@@ -213,6 +214,17 @@ class _Trace:
             is_opaque = self._ops.has_python_in_backward
             script.loss = self._loss.describe(graph, self._outputs[tape.loss], frozenset(others), is_opaque)
         return script
+
+    def _refuse_sparse_reads(self, graph: fx.Graph) -> None:
+        """The trace has had a dense stand-in for such a gradient."""
+        for node in graph.find_nodes(op="placeholder"):
+            read, users = node.meta["read"], [each for each in node.users if each.target is not ir.update]
+            grad = self._with_grads.get(read.index) if read.kind == "grad" else None
+            if users and grad is not None and grad.layout is not torch.strided:
+                raise CaptureError(
+                    f"{users[0].meta['source']}: the step computes with the sparse gradient of "
+                    f"`{self._log.fakes.all[read.index].variable.name}`. Leave that to the optimizer."
+                )
 
     def _check_autograd_ends_here(self, graph: fx.Graph, accumulates: bool) -> None:
         read = {ir.slot_index(node) for node in graph.find_nodes(op="placeholder")}

@@ -17,6 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fxplace.core.machine import disk_cache
 from tests.support import null_gpu
 
 LOOPBACK = "127.0.0.1"
@@ -29,7 +30,9 @@ def launch(size, function, *args, lost=(), deadline=90, **kwargs):
 
     Rank 0 hosts the store, and each rank exits as soon as it is done, as under the plainest launcher.
     """
-    job = functools.partial(_without_races, null_gpu.as_here(), functools.partial(function, *args, **kwargs))
+    job = functools.partial(
+        _as_a_test, null_gpu.as_here(), disk_cache.own_source(), functools.partial(function, *args, **kwargs)
+    )
     processes, pipes = [], {}
     try:
         with socket.create_server((LOOPBACK, 0)) as listener:
@@ -50,8 +53,9 @@ def launch(size, function, *args, lost=(), deadline=90, **kwargs):
             pipe.close()
 
 
-def _without_races(set_up, job):
+def _as_a_test(set_up, source, job):
     set_up()
+    disk_cache.own_source = lambda: source
     result = job()
     assert not null_gpu.take_races()
     return result

@@ -1,0 +1,1 @@
+"""What other libraries do that is no plain torch call."""

@@ -7,9 +7,12 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 ON_NULL_GPU := .venv-cuda/bin/python -m tests.support.null_gpu
 CUDA_TESTS ?= not slow or cuda_too
-NEEDS_NO_GPU := $(addprefix --ignore tests/,planning report config passes)
+NEEDS_NO_GPU := $(addprefix --ignore tests/,planning report config passes codegen support driver libraries \
+	capture/test_changes.py capture/test_state_grammar.py capture/test_writes.py end_to_end/test_docs.py)
+PARITY := $(addprefix tests/end_to_end/test_,$(addsuffix .py,placement microbatches properties shapes returned_loss tiles)) \
+	tests/distributed/test_parity.py
 
-.PHONY: demo test test-all test-slow test-long bench-cuda-host test-gpu test-cuda gpu-check lint wheel-test test-versions bench
+.PHONY: demo test test-all test-slow test-long bench-cuda-host test-gpu test-cuda test-cuda-graphs gpu-check lint wheel-test test-versions bench
 
 demo: .venv/installed
 	$(BIN)/python examples/quickstart.py
@@ -33,6 +36,12 @@ test-cuda:
 	@if [ "$$(uname -sm)" != "Linux x86_64" ] || ! { command -v g++ && command -v nm; } > /dev/null; then \
 		echo "Skipped: the null GPU needs Linux on x86-64, g++ and nm."; \
 	else $(MAKE) .venv-cuda/installed && $(ON_NULL_GPU) $(PYTEST) -m '$(CUDA_TESTS)' $(NEEDS_NO_GPU); fi
+
+# The parity suite with `cuda_graphs=True`, in both orders of the null GPU's streams.
+test-cuda-graphs: .venv-cuda/installed
+	set -e; for order in late early; do \
+		GPU_ORDER=$$order FXPLACE_TEST_GRAPHS=1 $(ON_NULL_GPU) $(PYTEST) -m 'not slow' $(PARITY); \
+	done
 
 # It uses the Python that you name, as it is, and installs nothing. ONLY="parity memory" runs only those.
 gpu-check:

@@ -4,6 +4,8 @@ With no GPU, run it on the null GPU, whose kernels take no time: `make bench-cud
 """
 
 import functools
+import itertools
+import random
 
 import torch
 import torch.nn.functional as F
@@ -36,13 +38,11 @@ def bound(settings=None, dropout=0.0):
     return functools.partial(step, workload.x, workload.y)
 
 
-def llama(settings=None):
+def llama(settings=None, lengths=(16,)):
     """Its step is nearly all Python, which runs on every call."""
     sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
-    model, tokens = (
-        LlamaForCausalLM(LlamaConfig(num_hidden_layers=16, **sizes)).cuda(),
-        torch.zeros(2, 16).long().cuda(),
-    )
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=16, **sizes)).cuda()
+    batches = (torch.zeros(2, length, dtype=torch.long, device="cuda") for length in itertools.cycle(lengths))
     optimizer = torch.optim.AdamW(model.train().parameters())
 
     def step(tokens):
@@ -53,13 +53,23 @@ def llama(settings=None):
         return outputs.loss
 
     costs = fxplace.CostModel.preset("h100-nvlink")
-    return functools.partial(fxplace.compile(step, cost_model=costs, **settings) if settings else step, tokens)
+    run = fxplace.compile(step, cost_model=costs, **settings) if settings else step
+    return lambda: run(next(batches))
 
 
 def main():
-    times = interleave({"eager": llama(), "placed": llama({"devices": ["cuda:0"], "microbatches": 1})}, rounds=15)
+    one = {"devices": ["cuda:0"], "microbatches": 1}
+    works = {"eager": llama(), "one GPU": llama(one), "one GPU, CUDA graphs": llama(one | {"cuda_graphs": True})}
+    works["new lengths"] = llama(one, random.Random(0).sample(range(8, 2000), 1000))
+    for _ in range(10):  # Until its calls have rules for their sizes.
+        works["new lengths"]()
+    times = interleave(works, rounds=15)
     print(f"A 16-layer Llama takes {1000 * min(times['eager']):.1f} ms in eager")
-    print(f"  one GPU, one micro-batch: {as_text(speedup(times['eager'], over=times['placed']))} of eager's time")
+    for name in ("one GPU", "one GPU, CUDA graphs"):
+        print(f"  {name}: {as_text(speedup(times['eager'], over=times[name]))} of eager's time")
+    print(
+        f"  a new length on each call: {as_text(speedup(times['one GPU'], over=times['new lengths']))} of a steady one"
+    )
     for dropout in (0.0, 0.1):
         works = {name: bound(settings, dropout) for name, settings in {"eager": None, **CASES}.items()}
         times = interleave(works, rounds=15)

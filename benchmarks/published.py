@@ -95,7 +95,7 @@ def the_rows_strategy(search, row, replicas):
         evicted=dict.fromkeys(devices_for(row), share) if share else {},
         weights=Weights.FETCHED if re.search("fsdp|zero-3|roundpipe", how) else Weights.WITH_FORWARD,
     )
-    return search._try(search.planner.with_owners(strategy))
+    return search._try(search.planner.with_owners(strategy), is_final=True)
 
 
 @contextlib.contextmanager

@@ -25,6 +25,8 @@ CHECKS = {
     "parity": parity.CASES | {"copies": suite.tests("test_copies.py"), "draws": suite.tests("test_draws.py")},
     "scaler": {"fp16 with a scaler, and fused optimizers": suite.tests("test_updates.py")},
     "inductor": {"small models": suite.tests("test_inductor.py"), "the decoder": decoder.inductors_values},
+    "graphs": {"CUDA graphs": suite.tests("test_cuda_graphs.py")},
+    "libraries": {"Triton and flex_attention": suite.tests("test_triton.py", "test_flex_attention.py")},
     "memory": memory.CASES,
     "ranks": ranks.CASES,
 }

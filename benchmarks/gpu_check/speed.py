@@ -48,7 +48,8 @@ def compare(size, device, peers, **variants):
 
 def against_eager(size, device):
     peers = {"eager": lambda workload: workload.step()}
-    return compare(size, device, peers, aten={}, four_microbatches={"microbatches": 4})
+    four = {"microbatches": 4}
+    return compare(size, device, peers, aten={}, four_microbatches=four, four_as_graphs=four | {"cuda_graphs": True})
 
 
 def against_save_on_cpu(device):

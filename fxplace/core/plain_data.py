@@ -75,7 +75,7 @@ class _Writer:
             self._known[id(value)] = self._row(row, len(self.table) if may_change else tuple(row)), value
         return self._known[id(value)][0]
 
-    def _row(self, row: Any, key: Hashable) -> int:
+    def _row(self, row: Any, key: Any) -> int:
         if key not in self._shared:
             self._shared[key] = len(self.table)
             self.table.append(row)

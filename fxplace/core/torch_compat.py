@@ -573,6 +573,7 @@ def new_large_size(shape_env: Any, name: str, value: int) -> torch.SymInt:
 
 def symbolic_value(shape_env: Any, kind: str, expression: Any) -> Any:
     """A `SymInt`, `SymFloat` or `SymBool`, with the value that its symbols had in the trace."""
+    wrapper: Any
     wrapper, plain = {
         "SymInt": (torch.SymInt, int),
         "SymFloat": (torch.SymFloat, float),
@@ -629,7 +630,7 @@ COMPILED_CALL = "compile_wrapper"
 FLEX_ATTENTION = torch.ops.higher_order.flex_attention
 
 
-def flex_blocks(block_mask: Sequence[Any]) -> list[tuple[Any, Any, tuple[int, int]]] | None:
+def flex_blocks(block_mask: Sequence[Any]) -> list[Any] | None:
     """The counts, columns and size of a block mask's partial blocks, and of its full ones. None if it has no blocks."""
     sizes = block_mask[-3], block_mask[-2]
     return None if sizes[0] >= 2**30 else [(*block_mask[2:4], sizes), (*block_mask[4:6], sizes)]

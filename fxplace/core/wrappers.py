@@ -47,7 +47,7 @@ class Wrapping:
         self._inner = [Wrapping(each) if is_wrapper(type(each)) else None for each in inner]
         facts = (self._keys, self._context, self._layout if self._like is None else self._like, wrapper.dtype)
         names = [each and each.__name__ for each in self._inner]
-        self.__name__ = f"{self._kind.__module__}.{self!r}{facts}{names}".replace(repr(device), "")
+        self.__name__: str = f"{self._kind.__module__}.{self!r}{facts}{names}".replace(repr(device), "")
 
     def __call__(self, parts: Sequence[Tensor]) -> Tensor:
         return self._around(iter(parts))

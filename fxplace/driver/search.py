@@ -58,6 +58,7 @@ class Search:
         self._graphs: dict[tuple[int, int], fx.Graph] = {}
         self._most = context.batch // context.options.shards * context.options.shards
         self._count = microbatches and min(microbatches, self._most)
+        self._may_sketch = True
         self.on_trial: Callable[[], None] = lambda: None
 
     def _context_for(self, strategy: Strategy) -> Context:
@@ -107,7 +108,7 @@ class Search:
         if any(layer_phase_of(node) not in strategy.assignment for node in filter(is_planned, ir.values(graph))):
             return None
         try:
-            trial = self._try(strategy, is_verified=True)
+            trial = self._try(strategy, is_final=True)
         except MissingKernelError:
             return None
         return None if self._overfull(trial) else trial
@@ -132,7 +133,11 @@ class Search:
                 changed = map(self._try, self._quicker(trial, bar))
                 gains = [each for each in changed if each.cost < trial.cost and not self._overfull(each)]
                 pending += heapq.nsmallest(1, gains, key=lambda each: each.cost)
-        return self._try((best or self._leanest()).context.strategy, is_verified=True)
+        final = self._try((best or self._leanest()).context.strategy, is_final=True)
+        if self._overfull(final) and self._may_sketch:  # The micro-batches that were left out have added to a peak.
+            self._may_sketch = False
+            return self.best()
+        return final
 
     def _head_groups(self) -> int:
         """The count of replicas, if the rows are too few to go round and long enough to be shared. Else 0."""
@@ -174,7 +179,8 @@ class Search:
             yield replace(strategy, in_flight=in_flight)
         if trial.cost > MARGIN**2 * bar:  # What follows gains less than that.
             return
-        if may_reorder and strategy.schedule != "zero-bubble":
+        # It holds more, and a plan that has had to evict has no room for that.
+        if may_reorder and strategy.schedule != "zero-bubble" and not (strategy.evicted and trial.is_sketch):
             yield replace(strategy, schedule="zero-bubble")
         # A host pays for each message with its own time, which can be more than hiding the message saves.
         has_host_replicas = any(len({each.rank for each in map(device_of, own) if each.is_host}) > 1 for own in stages)
@@ -248,10 +254,10 @@ class Search:
         return trial.overfull(self._given_budgets)
 
     @gc_pause.paused()  # It would search the millions of small objects of a large schedule over and over.
-    def _try(self, strategy: Strategy, is_verified: bool = False) -> Trial:
-        """Verifying takes a third of the time, so only a graph that may run is."""
+    def _try(self, strategy: Strategy, is_final: bool = False) -> Trial:
+        """Only a graph that may run is verified, which takes a third of the time, and surely simulated whole."""
         self._progress(f"trying {strategy.microbatches} micro-batch(es), {strategy.policy}")
         self.on_trial()
         context = self._context_for(strategy)
-        graph = run_passes(self._costed(strategy), PLACING, context, is_verified=is_verified)
-        return price(graph, context, self._footprints, self._given_budgets)
+        graph = run_passes(self._costed(strategy), PLACING, context, is_verified=is_final)
+        return price(graph, context, self._footprints, self._given_budgets, self._may_sketch and not is_final)

@@ -17,11 +17,14 @@ from fxplace.passes.support.task_graph import build_tasks
 from fxplace.planning.costs import MARGIN, no_work
 from fxplace.planning.footprint import Footprint
 from fxplace.planning.headroom import usable
+from fxplace.planning.placement.strategy import Strategy
 from fxplace.planning.schedule.connections import communicators_on, nccl_groups
 from fxplace.planning.schedule.ledger import CommitCost
 from fxplace.planning.schedule.replays import NO_ROOM
-from fxplace.planning.schedule.simulator import Setting, Simulation, StreamSetting, simulate
+from fxplace.planning.schedule.simulator import Setting, Simulation, StreamSetting, simulate, sketch
 from fxplace.planning.schedule.tasks import TaskGraph
+
+_MANY_INSTANCES = 30_000
 
 
 @dataclass
@@ -30,6 +33,8 @@ class Trial:
     graph: fx.Graph
     tasks: TaskGraph
     simulation: Simulation
+    is_sketch: bool = False
+    """Whether only the first micro-batches were simulated. It can be compared, but not run."""
 
     @property
     def cost(self) -> float:
@@ -82,7 +87,13 @@ class Trial:
         return [name for name in peaks if name in budgets and peaks[name] > self.room(name, budgets)]
 
 
-def price(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprint], budgets: Mapping[str, int]) -> Trial:
+def price(
+    graph: fx.Graph,
+    context: Context,
+    footprints: Mapping[int, Footprint],
+    budgets: Mapping[str, int],
+    may_sketch: bool = False,
+) -> Trial:
     """CUDA graphs are given up before anything is recomputed or offloaded for their sake."""
     tasks, strategy, devices = build_tasks(graph, context), context.strategy, context.options.devices
     setting = Setting(
@@ -98,11 +109,21 @@ def price(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprint]
         in_flight=strategy.in_flight,
         replays=choose_replays(graph, tasks, context),
     )
-    trial = Trial(context, graph, tasks, simulate(tasks, setting, context.costs))
+    count = _sketched_microbatches(tasks, strategy) if may_sketch else strategy.microbatches
+    simulated = functools.partial(sketch, count=count) if count < strategy.microbatches else simulate
+    trial = Trial(context, graph, tasks, simulated(tasks, setting, context.costs), count < strategy.microbatches)
     if setting.replays.tasks and trial.overfull(budgets):
         setting = replace(setting, replays=choose_replays(graph, tasks, context, NO_ROOM))
-        return Trial(context, graph, tasks, simulate(tasks, setting, context.costs))
+        return replace(trial, simulation=simulated(tasks, setting, context.costs))
     return trial
+
+
+def _sketched_microbatches(tasks: TaskGraph, strategy: Strategy) -> int:
+    """Enough to fill a long pipeline twice, where simulating all would take seconds."""
+    stages = {task.devices for task in tasks.tasks if task.is_split and task.kind == "compute"}
+    if len(tasks.tasks) * strategy.microbatches < _MANY_INSTANCES or strategy.policy not in ("1f1b", "zero-bubble"):
+        return strategy.microbatches
+    return 2 * max(len(stages), strategy.in_flight or 0) * math.lcm(*map(len, stages))
 
 
 def _stream_setting(graph: fx.Graph, context: Context, tasks: TaskGraph) -> StreamSetting:

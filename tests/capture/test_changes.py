@@ -152,7 +152,6 @@ def change_each(world, call):
 
 
 @pytest.mark.slow
-@pytest.mark.cuda_too
 @pytest.mark.filterwarnings("ignore:fxplace.*needs the whole batch")
 def test_every_kind_of_setting_takes_effect_at_the_next_call(run):
     def build():

@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 EQUALS_EAGER = ["autoregressive", "backward_elsewhere", "one_module_two_devices", "two_optimizers"]
 FRAMEWORKS = ["with_trainer", "with_lightning", "with_accelerate"]
 WITH_THEIR_OWN_TEST = [*FRAMEWORKS, "quickstart", "finetune", "whole_data_set", "two_hosts", "from_ddp", "cut_the_link"]
-WITH_THEIR_OWN_TEST += ["stream", "with_trl"]
+WITH_THEIR_OWN_TEST += ["stream", "with_trl", "qlora"]
 
 
 @pytest.fixture
@@ -32,14 +32,18 @@ def run(monkeypatch, capsys):
     return run
 
 
-@pytest.fixture
-def distilgpt2():
+def download(name):
     from huggingface_hub import snapshot_download
 
     try:
-        snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     except OSError:
-        pytest.skip("distilgpt2 cannot be downloaded")
+        pytest.skip(f"{name} cannot be downloaded")
+
+
+@pytest.fixture
+def distilgpt2():
+    download("distilbert/distilgpt2")
 
 
 def losses_in(text):
@@ -95,6 +99,14 @@ def test_finetune(run, distilgpt2):
     assert "The losses follow eager's." in text
     if torch.cuda.device_count() > 1:
         assert {str(each.device) for each in scope["model"].parameters()} == {"cuda:0", "cuda:1"}
+
+
+@pytest.mark.slow
+def test_qlora(run):
+    download("google-t5/t5-small")
+    scope, text = run("qlora", "--steps=2")
+    assert "The losses follow eager's." in text
+    assert max(scope["placed"].plans[0].peak_memory.values()) <= scope["BUDGET"] < scope["unquantized"]
 
 
 @pytest.mark.slow

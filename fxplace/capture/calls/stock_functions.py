@@ -1,6 +1,6 @@
 """torch's own functions that read a tensor's values in C++ or in Python, written as ops that a trace can follow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -67,7 +67,7 @@ def batch_norm(original: Any, module: Any, input: Tensor) -> Any:
 
 def linear_cross_entropy(input: Tensor, linear_weight: Tensor, target: Tensor, **settings: Any) -> Tensor:
     """The chunked kernel's mean is over its own rows, and its sum can be split. That would overflow in fp16."""
-    function = F.linear_cross_entropy  # type: ignore[attr-defined, unused-ignore]
+    function: Callable[..., Tensor] = F.linear_cross_entropy
     if settings.get("reduction") == "none":  # Its chunked backward is a Python loop over all rows. Tiles do the same.
         settings["options"] = None
     is_chunked = settings.get("options") is not None and target.dtype is torch.int64 and input.dim() == 2

@@ -54,7 +54,7 @@ def look_up(recorder: "Recorder", function: Any, args: Any, kwargs: dict[str, An
         is_sparse = kwargs.get("sparse") and args[1].requires_grad and torch.is_grad_enabled()
     if not is_sparse:
         return recorder.record(function, args, kwargs)
-    given = inspect.signature(function).bind(*args, **kwargs).arguments | {"sparse": False}
+    given: dict[str, Any] = inspect.signature(function).bind(*args, **kwargs).arguments | {"sparse": False}
     rows, table, padding = given.pop("input"), given.pop("weight"), given.get("padding_idx")
     is_bag = function is F.embedding_bag
     has_options = (

@@ -46,7 +46,7 @@ class Repeats:
             self._firsts[key] = self._learn(op, operands, args, result, last)
         return result
 
-    def _signature(self, value: Any, operands: list[fx.Node]) -> Hashable:
+    def _signature(self, value: Any, operands: list[fx.Node]) -> object:
         if isinstance(value, tuple | list):
             return tuple([each if type(each) is int else self._signature(each, operands) for each in value])
         if isinstance(value, Tensor):
@@ -92,7 +92,7 @@ class Repeats:
         node = graph.call_function(first.node.target)
         torch_compat.set_arguments(node, *arguments)
         node.meta["val"] = value
-        results = [make and make() for make in first.makers] or args[:1]
+        results: Any = [make and make() for make in first.makers] or args[:1]
         if first.pack is None:
             torch_compat.track(self._tracer, results[0], node)
             return results[0]

@@ -115,6 +115,17 @@ def simulate(graph: TaskGraph, setting: Setting, costs: Costs) -> Simulation:
     return Simulation(setting, loads, instructions, spans, now, peaks, ledger.curve, replays, host_seconds)
 
 
+def sketch(graph: TaskGraph, setting: Setting, costs: Costs, count: int) -> Simulation:
+    """Simulates the first `count` micro-batches. A full pipeline takes the others at its slowest resource's pace."""
+    first = replace(graph, shares=graph.shares[:count], by_row=[each for each in graph.by_row if each < count])
+    simulation, busy = simulate(first, setting, costs), defaultdict[str, float](float)
+    for span in simulation.spans:
+        if span.instance and span.instance.microbatch is not None:
+            busy[span.resource] += span.end - span.start
+    simulation.step_time += max(busy.values(), default=0.0) * (len(graph.shares) / count - 1)
+    return simulation
+
+
 def _update_seconds(commits: Sequence[CommitCost], costs: Costs) -> float:
     return sum(max((costs.seconds(work, name) for name, work in each.work.items()), default=0.0) for each in commits)
 

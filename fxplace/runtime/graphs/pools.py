@@ -53,7 +53,7 @@ class Pools:
 
     def _stream(self, device: torch.device) -> torch.cuda.Stream:
         if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+            self._streams[device] = torch.cuda.Stream(device)
             weakref.finalize(self, torch_compat.hold_pool(self._handle, device)).atexit = False
         return self._streams[device]
 

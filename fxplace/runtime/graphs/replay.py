@@ -82,7 +82,9 @@ class Replay:
         call.adopt(captured)
         return outputs
 
-    def _record(self, inputs: list[Any], call: CallState, pools: Pools, fixed: set[int]) -> tuple[Any, CallState]:
+    def _record(
+        self, inputs: list[Any], call: CallState, pools: Pools, fixed: set[int]
+    ) -> tuple[Sequence[Any], CallState]:
         site, captured = self._site, call.forked()
         spare = [torch.Generator(site.devices[0]) for _ in range(site.draws)]
         for generator in spare:

@@ -102,6 +102,7 @@ def test_finetune(run, distilgpt2):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_qlora(run):
     download("google-t5/t5-small")
     scope, text = run("qlora", "--steps=2")

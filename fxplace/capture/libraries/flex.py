@@ -32,7 +32,7 @@ def attend(recorder: "Recorder", _: Any, args: Any, __: Any) -> tuple[Tensor, Te
         mask = _for_each_element(recorder, block_mask[-1], *indices)
         # Only torch's fused kernel goes by the blocks. They can differ from the function if they are made by hand.
         if sites.is_under_compile("flex_attention") and (blocks := torch_compat.flex_blocks(block_mask)):
-            mask = (mask & _spread(*blocks[0], indices)) | _spread(*blocks[1], indices)
+            mask = (mask & _spread(indices, *blocks[0])) | _spread(indices, *blocks[1])
         mask = mask.reshape(*[1] * (_RANK - mask.dim()), *mask.shape)
         if dtype := torch_compat.autocast_dtype(recorder.device.type):
             query, key, value = (each.to(dtype) for each in (query, key, value))
@@ -57,7 +57,7 @@ def _along(dim: int, size: int, device: torch.device) -> Tensor:
     return torch.arange(size, device=device)[tuple(slice(None) if each == dim else None for each in range(_RANK))]
 
 
-def _spread(counts: Tensor | None, columns: Tensor, sizes: tuple[int, int], indices: list[Tensor]) -> Tensor | bool:
+def _spread(indices: list[Tensor], counts: Tensor | None, columns: Tensor, sizes: tuple[int, int]) -> Tensor | bool:
     """Whether each element lies in one of the listed blocks."""
     if counts is None:
         return False

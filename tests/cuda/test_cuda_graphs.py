@@ -47,6 +47,17 @@ def test_a_plan_equals_eager(plan, replays):
     assert len(replays) == 3 if is_whole else len(replays) >= 3 * 4
 
 
+@pytest.mark.parametrize("activation", [nn.GELU, nn.SiLU, nn.ELU])
+def test_an_activation_is_no_obstacle(activation, replays):
+    def with_activation():
+        return build(lambda model, x, y: (activation()(model(x)) - y).square().mean())
+
+    world = with_graphs(with_activation(), **PIPELINE, microbatches=2)
+    assert_same(trained(world, BATCHES), trained(with_activation(), BATCHES))
+    assert obstacles(world) == []
+    assert replays
+
+
 def with_dropout(is_checkpointed):
     def loss(model, x):
         hidden = checkpoint(model[:2], x, use_reentrant=False) if is_checkpointed else model[:2](x)

@@ -61,9 +61,10 @@ class SizeRules:
         symbols = _Symbols(varying)
         symbolic = [symbols.layout(each) for each in layouts]
         holes = [symbols.size(each) if type(each) is int else each for each in numbers]
+        # Before the call, which replaces one of two symbols that it needs to be equal.
+        variables = tuple(map(expression, symbols.made.values()))
         with torch_compat.enable_python_dispatcher(), torch_compat.FakeTensorMode(shape_env=symbols.environment):
             outcome = observe(plain.form, *operands_like(symbolic, self._device), holes, self._device)
-        variables = tuple(map(expression, symbols.made.values()))
         conditions = [condition for condition, _ in torch_compat.size_assumptions(symbols.environment)]
         conditions += torch_compat.deferred_assertions(symbols.environment)
         holds = evaluator(tuple(conditions), variables)

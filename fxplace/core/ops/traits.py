@@ -72,7 +72,8 @@ _FAMILIES = {
     ),
     Trait.READS_ON_HOST: (
         "_local_scalar_dense nonzero* *unique* masked_select bincount histc repeat_interleave isin mode *quantile "
-        "*ctc_loss* _grouped_mm *embedding_bag* embedding_renorm *fake_quant* *cholesky* *lu_* *solve* *svd* ormqr",
+        "*ctc_loss* _grouped_mm *embedding_bag* embedding_renorm *fake_quant* *cholesky* lu_* _lu_* *_solve* *svd* "
+        "ormqr",
         _LINEAR_ALGEBRA,
     ),
     Trait.BACKWARD: "*backward*",

@@ -15,7 +15,7 @@ import fxplace
 from tests.support.ranks.launch import launch
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ON_RANKS = "# On every rank."
 
 

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import fxplace
-from tests.cuda.steps import GPU, compiled, from_zoo, mean_square
+from fxplace.capture.graph import functionalize
+from tests.cuda.steps import GPU, Attention, compiled, from_zoo, mean_square
 from tests.support import null_gpu
 from tests.support.harness import executable_of, mlp, training
 from tests.support.ranks.launch import launch
@@ -117,3 +118,11 @@ def legacy_constructor():
 
 def test_a_warning_from_torchs_own_c_is_no_effect_of_the_step():
     assert launch(1, legacy_constructor) == [[2, 3]]  # Under pytest, a warning is recorded and not written.
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fused_attention_needs_no_second_trace(monkeypatch, dtype):
+    monkeypatch.delattr(functionalize, "aot_function")
+    step = compiled(training(Attention(dropout=0.0).to(GPU, dtype), mean_square).step)
+    for length in (8, 24):
+        fxplace.check(step, (torch.randn(4, length, 64, dtype=dtype, device=GPU),))

@@ -1,7 +1,8 @@
 """Makes a piece of the trace functional without tracing it again, where all of its writes are simple.
 
 Most steps write only to tensors that nothing else shares: dropout's noise, a residual sum, a clipped gradient. For
-those, each in-place op becomes its out-of-place form. AOTAutograd, which takes as long as the trace did, gets the rest.
+those, each in-place op becomes its out-of-place form, and a write to a slice becomes a scatter. AOTAutograd, which
+takes several times as long as the trace did, gets the rest.
 """
 
 import operator
@@ -20,6 +21,7 @@ from fxplace.core.sizes import is_contiguous, shape_of, strides_of
 aten = torch.ops.aten
 ALIASES = (aten.detach.default, aten.alias.default)
 _IRREGULAR = {aten.bernoulli_.float: aten.bernoulli.p, aten.normal_.default: aten.normal_functional.default}
+_SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 
 
 class _NotSimple(Exception):
@@ -55,7 +57,7 @@ class _Rewriter:
         for position, node in enumerate(subtrace.nodes):
             if ir.is_mutating(node):
                 self._write(node, position)
-            elif node.target not in ALIASES:
+            elif node.target not in ALIASES and not _is_absent_result(node):
                 self._add(node)
         returned = list(map(self._read, results))
         for node, placeholder in inputs.items():
@@ -96,12 +98,10 @@ class _Rewriter:
         if len(set(targets)) < len(targets):
             raise _NotSimple
         for target in targets:
-            self._detach_from_base(target, position)
+            self._detach_from_base(target, position, may_overlap=len(targets) > 1)
         if op is aten.bernoulli.p and len(node.args) == 1:  # Only the in-place form has a default.
             node.args = (first, 0.5)
-        fake_args, fake_kwargs = fx.node.map_arg((node.args, node.kwargs), lambda value: value.meta["val"])
-        with self._fake_mode, torch.no_grad(), torch_compat.without_autocast():
-            value = op(*fake_args, **fake_kwargs)
+        value = self._value(op, node)
         written = self._copy(node)
         written.target, written.meta["val"] = op, value
         for index, target in enumerate(targets):
@@ -109,21 +109,43 @@ class _Rewriter:
             if isinstance(first, list):
                 result = self.graph.call_function(operator.getitem, (written, index))
                 result.meta = written.meta | {"val": value[index]}
-            if _form(result.meta["val"]) != _form(target.meta["val"]):
-                raise _NotSimple
-            self._present[target] = result
-            for view in self._descendants(target):
-                self._present.pop(view, None)
+            self._set(target, result)
 
-    def _detach_from_base(self, target: fx.Node, position: int) -> None:
-        """A write through a view is simple if nothing reads that storage later, but through this view."""
+    def _set(self, target: fx.Node, result: fx.Node) -> None:
+        """A view that still has its base is scattered into it."""
+        found, wanted = _form(result.meta["val"]), _form(target.meta["val"])
+        if base := self._base.get(target):
+            if found[:2] != wanted[:2] or target.target not in _SCATTERS:
+                raise _NotSimple
+            args, kwargs = fx.node.map_arg((target.args[1:], target.kwargs), self._read)
+            whole = self.graph.call_function(_SCATTERS[target.target], (self._read(base), result, *args), kwargs)
+            whole.meta = result.meta | {"val": self._value(whole.target, whole)}
+            self._set(base, whole)
+            return
+        if found != wanted:
+            raise _NotSimple
+        self._present[target] = result
+        for view in self._descendants(target):
+            self._present.pop(view, None)
+
+    def _value(self, op: Any, node: fx.Node) -> Any:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+        with self._fake_mode, torch.no_grad(), torch_compat.without_autocast():
+            return op(*args, **kwargs)
+
+    def _detach_from_base(self, target: fx.Node, position: int, may_overlap: bool) -> None:
+        """A view needs its base no more if nothing reads that storage later, but through this view."""
         root = target
         while root in self._base:
             root = self._base[root]
         if root is not target:
             others = {root, *self._descendants(root)} - {target, *self._descendants(target)}
-            if root in self._inputs or any(self._last_read.get(each, -1) >= position for each in others):
+            if root in self._inputs:
                 raise _NotSimple
+            if any(self._last_read.get(each, -1) >= position for each in others):
+                if not is_contiguous(root.meta["val"]) or may_overlap:
+                    raise _NotSimple
+                return
             self._read(target)
             self._views[self._base.pop(target)].remove(target)
 
@@ -132,6 +154,11 @@ class _Rewriter:
         for view in found:
             found += self._views.get(view, ())
         return found
+
+
+def _is_absent_result(node: fx.Node) -> bool:
+    """CUDA's attention kernels return None for some of their results."""
+    return node.target is operator.getitem and node.meta.get("val") is None and not node.users
 
 
 def _unaliased(node: fx.Node, inputs: dict[fx.Node, fx.Node]) -> fx.Node:
@@ -156,6 +183,6 @@ def _out_of_place(op: Any) -> Any:
     return other
 
 
-def _form(tensor: Tensor) -> object:
+def _form(tensor: Tensor) -> tuple[object, ...]:
     """An out-of-place op may promote the dtype, or lay its result out in another way."""
     return shape_of(tensor), tensor.dtype, is_contiguous(tensor) or strides_of(tensor)

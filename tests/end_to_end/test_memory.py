@@ -184,3 +184,26 @@ def test_a_branch_after_a_commit_takes_no_copy_of_the_state(after):
     for _ in range(2):
         placed(torch.ones(2, 128))
     assert strict.peak(A) <= max(plan.peak_memory[A] for plan in placed.plans) < 4.1 * weights
+
+
+@pytest.mark.parametrize("devices", [[A], [A, B]], ids=["one", "two"])
+@pytest.mark.parametrize("asked", ["activation", "loss", "norm"])
+def test_the_budget_holds_for_a_first_call_with_a_branch_and_a_longer_batch_after_gather(asked, devices):
+    model, budget = mlp(*[16] * 4), 100 * 1024
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def ask(name, value):
+        assert name != asked or value.isfinite().all()
+        return value
+
+    def train(x):
+        optimizer.zero_grad()
+        ask("loss", F.mse_loss(model[2:](ask("activation", model[:2](x))), x)).backward()
+        ask("norm", nn.utils.clip_grad_norm_(model.parameters(), 1.0))
+        optimizer.step()
+
+    step = compiled(train, devices=devices, memory=budget)
+    for rows in (256, 256, 320):
+        step(torch.randn(rows, 16))
+        assert budget / 2 < max(map(strict.peak, devices)) <= budget
+        step.gather()

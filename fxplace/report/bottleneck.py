@@ -23,15 +23,17 @@ def bottleneck(plan: CompiledPlan) -> str:
     if not workers:
         return "The step computes nothing, so there is nothing to speed up."
     busiest = max(workers, key=lambda lane: lane.busy)
-    return (
-        _slow_host(plan)
-        or _slow_link(plan, busiest)
+    on_devices = (
+        _slow_link(plan, busiest)
         or _slow_optimizer(plan, lanes)
         or _one_device(plan, workers)
         or _no_overlap(plan, busiest)
         or _uneven_load(plan, workers, busiest)
         or _bubble(plan, busiest)
-        or f"Compute sets the pace, with the devices busy {percent(fmean(lane.busy for lane in workers))} of the "
+    )
+    # A slow host does not hide what would set the pace next, such as a join.
+    return " ".join(filter(None, (_slow_host(plan), on_devices))) or (
+        f"Compute sets the pace, with the devices busy {percent(fmean(lane.busy for lane in workers))} of the "
         f"step; {_for_less_compute(plan)}."
     )
 

@@ -48,13 +48,16 @@ def language_model_step(row, rows):
 
 
 def head_step(row, rows):
-    """The head and the loss alone, with no optimizer."""
+    """The head and the loss alone, as Liger's benchmark writes them in plain torch: no optimizer, and no upcast."""
     shape = rows, int(row["seq"])
     with torch.device("meta"):
         head = torch.nn.Linear(int(row["hidden"]), int(row["vocab"]), bias=False, dtype=torch.bfloat16)
-        hidden = torch.empty(*shape, head.in_features, dtype=torch.bfloat16, requires_grad=True)
+        # A parameter lives on the GPU, as the run's hidden states do. An argument would come from the host.
+        hidden = torch.nn.Parameter(torch.empty(*shape, head.in_features, dtype=torch.bfloat16))
 
-    def step(hidden, labels):
-        F.cross_entropy(head(hidden).flatten(0, 1).float(), labels.flatten()).backward()
+    def step(labels):
+        loss = F.cross_entropy(head(hidden).flatten(0, 1), labels.flatten())
+        loss.backward()
+        return loss
 
-    return step, [hidden, torch.zeros(shape, dtype=torch.long)]
+    return step, [torch.zeros(shape, dtype=torch.long)]

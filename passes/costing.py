@@ -62,11 +62,11 @@ def _size(node: fx.Node, context: Context) -> Size:
         parts += [output] * rnn_ops.TAPE_OUTPUTS
         layouts += [output_layout] * rnn_ops.TAPE_OUTPUTS
     tiles = tile if type(tile := node.meta.get("tile")) is tuple else [tile] * len(parts)
-    amounts = [0.0, 0.0]
+    amounts, blocks = [0.0, 0.0], ir.TERM_BLOCKS if ir.is_added_to_its_sum(node) else 1
     for part, label, tile in zip(parts, layouts, tiles, strict=False):  # A rule may serve ops with more results.
         if isinstance(part, Tensor):
             share = _share_of_tokens(node.meta["loop"], tile, context) if isinstance(tile, ir.Tile) else 1
-            amounts[isinstance(label, ir.Split)] += share * tensor_bytes(part, context.sizes)
+            amounts[isinstance(label, ir.Split)] += share * tensor_bytes(part, context.sizes) / blocks
     return Size(*amounts)
 
 

@@ -21,12 +21,17 @@ from benchmarks.rounds import environment
 from tests.support import null_gpu
 
 CHECKS = {
-    "assumptions": {"what the null GPU assumes of CUDA": suite.tests("rig")},
-    "parity": parity.CASES | {"copies": suite.tests("test_copies.py"), "draws": suite.tests("test_draws.py")},
-    "scaler": {"fp16 with a scaler, and fused optimizers": suite.tests("test_updates.py")},
-    "inductor": {"small models": suite.tests("test_inductor.py"), "the decoder": decoder.inductors_values},
-    "graphs": {"CUDA graphs": suite.tests("test_cuda_graphs.py")},
-    "libraries": {"Triton and flex_attention": suite.tests("test_triton.py", "test_flex_attention.py")},
+    "assumptions": {"what the null GPU assumes of CUDA": suite.tests("cuda/rig")},
+    "parity": parity.CASES
+    | {
+        "copies": suite.tests("cuda/test_copies.py"),
+        "draws": suite.tests("cuda/test_draws.py"),
+        "tiles": suite.tests("end_to_end/test_tiles.py"),
+    },
+    "scaler": {"fp16 with a scaler, and fused optimizers": suite.tests("cuda/test_updates.py")},
+    "inductor": {"small models": suite.tests("cuda/test_inductor.py"), "the decoder": decoder.inductors_values},
+    "graphs": {"CUDA graphs": suite.tests("cuda/test_cuda_graphs.py")},
+    "libraries": {"Triton and flex_attention": suite.tests("cuda/test_triton.py", "cuda/test_flex_attention.py")},
     "memory": memory.CASES,
     "ranks": ranks.CASES,
 }

@@ -10,7 +10,7 @@ from benchmarks.gpu_check.isolation import LONGEST_CASE
 
 
 def tests(*paths):
-    return functools.partial(_run, [f"tests/cuda/{path}" for path in paths])
+    return functools.partial(_run, [f"tests/{path}" for path in paths])
 
 
 def _run(paths, device):

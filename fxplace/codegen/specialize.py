@@ -281,18 +281,22 @@ class Specialization:
 
     def _is_summed_in_place(self, node: fx.Node) -> bool:
         """Whether this matmul goes straight into its running sum, which saves a pass over both."""
-        if node.target is not aten.mm.default or self.variant.device.type not in ("cpu", "cuda"):
-            return False
-        if self.variant.is_first or len(node.users) != 1 or "flags" in node.meta:
+        if node.target is not aten.mm.default or len(node.users) != 1 or "flags" in node.meta:
             return False
         (user,) = node.users
-        return user.target in (ir.accumulate, ir.sum_tiles) and user.meta["val"].dtype == node.meta["val"].dtype
+        if user.target not in (ir.accumulate, ir.sum_tiles) or user.meta["val"].dtype != node.meta["val"].dtype:
+            return ir.is_added_to_its_sum(node)
+        return not self.variant.is_first and (
+            user.target is ir.sum_tiles or self.variant.device.type in ("cpu", "cuda")
+        )
 
     def _accumulate(self, node: fx.Node) -> fx.Node:
         term, dtype = ir.operand(node), node.meta["val"].dtype
         if self._is_summed_in_place(term):
-            left, right = (self._made[value] for value in term.args)  # type: ignore[index]
-            return self.call(node, aten.addmm_.default, self._made[node], left, right)
+            is_alike = dtype == term.meta["val"].dtype
+            add = aten.addmm_.default if is_alike else tile_loop.half_matmul_adder(self.variant.device)
+            factors = (self._made[value] for value in term.args)  # type: ignore[index]
+            return self.call(node, add, None if self.variant.is_first else self._made[node], *factors)
         if not self.variant.is_first:
             return self.call(node, aten.add_.Tensor, self._made[node], self._made[term])
         if ir.adopts_first_term(node, self._own):

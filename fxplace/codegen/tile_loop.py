@@ -1,8 +1,10 @@
 """Runs part of a task once for each tile of tokens."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fxplace.codegen.rng import Draws
@@ -66,3 +68,32 @@ def new_whole(part: Tensor, shape: list[int], order: list[int]) -> Tensor:
 def paste_tile(whole: Tensor, part: Tensor, dim: int, outer: int, start: int, size: int) -> Tensor:
     _blocks(whole, dim, outer).narrow(dim + 1, start, size).copy_(_blocks(part, dim, outer))
     return whole
+
+
+@functools.cache
+def half_matmul_adder(device: torch.device) -> Callable[[Tensor | None, Tensor, Tensor], Tensor]:
+    """Adds a matmul in half precision to a sum in single precision, or starts one, without holding its whole result."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return _add_in_blocks
+    factor = torch.zeros(8, 8, dtype=torch.bfloat16, device=device)
+    try:
+        _add_in_one_kernel(None, factor, factor)
+    except RuntimeError:  # Older versions of torch want the sum in the factors' precision.
+        return _add_in_blocks
+    return _add_in_one_kernel
+
+
+def _add_in_one_kernel(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    total = _no_terms(left, right) if total is None else total
+    return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+def _add_in_blocks(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    total = _no_terms(left, right) if total is None else total
+    for rows, block in zip(total.chunk(ir.TERM_BLOCKS), left.chunk(ir.TERM_BLOCKS), strict=True):
+        rows.add_(torch.mm(block, right))
+    return total
+
+
+def _no_terms(left: Tensor, right: Tensor) -> Tensor:
+    return left.new_zeros((left.shape[0], right.shape[1]), dtype=torch.float32)

@@ -151,6 +151,7 @@ def update(parameter: Tensor, grad: Tensor) -> Tensor:
 OWN_OPS = frozenset(
     {transfer, offload, refetch, cut, join, accumulate, total, cut_tile, join_tiles, sum_tiles, store, update}
 )
+TERM_BLOCKS = 16
 _LOSSES_IN_PLACE = ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
 _INHERITED = ("phase", "module", "source", "unit", "layer", "on", "pin", "segment", "part")
 
@@ -290,6 +291,15 @@ def adopts_first_term(running: fx.Node, task: Collection[fx.Node]) -> bool:
     term = operand(running)
     is_spare = term in task and len(term.users) == 1 and not is_view(term)
     return is_spare and term.meta["val"].dtype == running.meta["val"].dtype
+
+
+def is_added_to_its_sum(term: fx.Node) -> bool:
+    """Whether it is a tile's matmul that goes straight into the tiles' sum, at worst in `TERM_BLOCKS` blocks."""
+    return (
+        term.target is aten.mm.default
+        and "flags" not in term.meta
+        and [each.target for each in term.users] == [sum_tiles]
+    )
 
 
 def is_view(node: fx.Node) -> bool:

@@ -45,8 +45,6 @@ class Draws(Protocol):
 
 class Executable:
     def __init__(self, plan: CompiledPlan, modules: list[nn.Module], session: Session, functions: Functions) -> None:
-        self.is_interpreted = False
-        """Whether to use the single-threaded reference interpreter in place of the workers."""
         self._plan = plan
         self._script = script = plan.script
         self._session = session
@@ -237,7 +235,7 @@ class Executable:
         listed = [name for name in by_device if name in self._threads]
         needs_workers = frees_caller or len(listed) > 1
         try:
-            if needs_workers and not (self.is_interpreted or is_capturing or torch_compat.is_profiling_one_thread()):
+            if needs_workers and not (is_capturing or torch_compat.is_profiling_one_thread()):
                 with executor.running(by_device, self._session.workers, self._threads, self._session.cluster.abort):
                     yield
             else:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxplace
 from tests.support import strict, zoo
+from tests.support.forcing import on_one_thread
 from tests.support.hardware import DEVICES
 from tests.support.harness import (
     A,
@@ -38,8 +39,8 @@ def assert_peak_predicted(step, batch):
     """A worker that fetches early frees its source early. The reference interpreter makes sure of the worst case."""
     for _ in range(2):
         step(*batch)
-    step._dispatcher.cache.entries[0].runnables[0].executable.is_interpreted = True
-    step(*batch)
+    with on_one_thread():
+        step(*batch)
     for device in DEVICES:
         assert strict.peak(device) <= step.plans[0].peak_memory.get(device, 0) <= 1.1 * strict.peak(device), device
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support import strict
+from tests.support.forcing import on_one_thread
 from tests.support.harness import (
     SCHEDULES,
     A,
@@ -168,10 +169,10 @@ def peak_of(device, model, loss, batch, is_interpreted=False, **settings):
     step = compiled(training(model, loss, lambda each: torch.optim.SGD(each, 0.1)).step, **settings)
     strict.disown_storages()
     step(*batch)
-    step._dispatcher.cache.entries[0].runnables[0].executable.is_interpreted = is_interpreted
     strict.reset()
     before = strict.used(device)
-    step(*batch)
+    with on_one_thread(is_interpreted):
+        step(*batch)
     return strict.peak(device) - before
 
 

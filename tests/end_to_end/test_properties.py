@@ -1,5 +1,6 @@
 """Seeded property tests: random models, random placements, and each split rule against the unsplit op."""
 
+import contextlib
 import copy
 import functools
 import random
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
+from torch.utils.checkpoint import checkpoint
 
 from fxplace.core import ir
 from fxplace.core.ir import OPAQUE, PARTIAL
@@ -15,6 +17,7 @@ from fxplace.driver import pass_list, search
 from fxplace.passes.support import split_rules
 from tests.support import strict, zoo
 from tests.support.experts import SortedExperts
+from tests.support.forcing import sharing_short_rows
 from tests.support.harness import DEVICES, SCHEDULES, against_eager, compiled, random_batches, training
 
 aten = torch.ops.aten
@@ -86,34 +89,53 @@ def test_random_models_with_a_random_device_for_every_node(monkeypatch, devices,
     )
 
 
+class Attending(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.qkv = nn.Linear(width, 3 * width)
+
+    def forward(self, x):
+        heads = self.qkv(x).unflatten(2, (6, -1)).transpose(1, 2).chunk(3, 1)
+        return x + F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+
+
 @pytest.mark.slow
 @pytest.mark.simulated
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(4, 40))])
 def test_random_wide_models_keep_to_a_random_budget_on_every_call(seed):
-    chance, width, words = random.Random(seed), 8, 257
+    """Tiles, shared rows and experts, with branches, checkpoints, offload, `gather` and sizes that change."""
+    chance, width, words, length = random.Random(seed), 8, 257, 160
     blocks = [
         lambda: nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, width)),
         lambda: SortedExperts(width, unsort=chance.choice(["copy", "add", "inverse"])),
         lambda: nn.LayerNorm(width),
     ]
+    is_shared, has_branch, is_checkpointed, gathers = (chance.random() < 0.35 for _ in range(4))
+    first = [Attending(width)] * is_shared
     model = nn.Sequential(
-        nn.Embedding(words, width), *(chance.choice(blocks)() for _ in range(3)), nn.Linear(width, words)
+        nn.Embedding(words, width), *first, *(chance.choice(blocks)() for _ in range(2)), nn.Linear(width, words)
     )
-    trim, devices, length = chance.randrange(2), DEVICES[: chance.choice([1, 2])], 160
+    trim, devices = chance.randrange(2), DEVICES[: 2 if is_shared else chance.choice([1, 2])]
 
     def loss(model, tokens):
         labels = tokens.masked_fill(tokens % 3 == 0, -100)
-        return F.cross_entropy(model(tokens)[:, trim:].flatten(0, 1), labels[:, trim:].flatten())
+        hidden = checkpoint(model[:-1], tokens, use_reentrant=False) if is_checkpointed else model[:-1](tokens)
+        value = F.cross_entropy(model[-1](hidden)[:, trim:].flatten(0, 1), labels[:, trim:].flatten())
+        return 2 * value if has_branch and value > 1 else value
 
-    def check_peaks(*_):
+    def check_peaks(world, call):
         assert max(map(strict.peak, devices)) <= budget
+        if gathers and call and hasattr(world.step, "gather"):
+            world.step.gather()
 
-    rows = chance.choice([1, 2])
+    rows = 1 if is_shared else chance.choice([1, 2])
     budget = int(chance.uniform(1.2, 2) * length * words * 4)
     batches = [(torch.randint(words, (rows, length + more)),) for more in (0, 23)]
-    settings = {"devices": devices, "memory": budget, "schedule": chance.choice(["auto", *SCHEDULES])}
-    against_eager(lambda: training(copy.deepcopy(model), loss, clip=0.5), batches, check_peaks, **settings)
-    check_peaks()
+    settings = {"schedule": chance.choice(["auto", *SCHEDULES]), "offload": chance.choice(["auto", True, False])}
+    with sharing_short_rows() if is_shared else contextlib.nullcontext():
+        build = lambda: training(copy.deepcopy(model), loss, clip=0.5)  # noqa: E731
+        against_eager(build, batches, check_peaks, devices=devices, memory=budget, **settings)
+    assert max(map(strict.peak, devices)) <= budget
 
 
 @pytest.mark.slow
@@ -265,6 +287,26 @@ def every_op(x, weight, labels):
     return total
 
 
+def packed_ops(x, packed, scales, labels):
+    """The ops with a rule that have no backward: matmuls with a quantized weight, and torch's chunked head."""
+    import bitsandbytes.functional
+
+    rows, half = (4 * x).to(torch.int8), x.bfloat16()
+    eighths = x.to(torch.float8_e4m3fn)
+    results = [
+        aten._int_mm(rows, rows.t()),
+        aten._weight_int8pack_mm(x, rows, x[:, 0].contiguous()),
+        aten._weight_int4pack_mm_for_cpu(half, packed, 32, scales),
+        aten._scaled_mm(eighths, eighths.t(), x[0, 0].abs(), x[0, 1].abs(), out_dtype=torch.float32),
+        bitsandbytes.functional.int8_linear_matmul(rows, rows),
+        torch.ops.bitsandbytes.gemm_4bit(x, packed.view(-1, 1), [32, 64], x[:, 0].abs(), 64, "nf4"),
+    ]
+    if hasattr(F, "linear_cross_entropy"):
+        options = nn.LinearCrossEntropyOptions(batch_chunk_size=8)
+        results.append(F.linear_cross_entropy(x, x / 8, labels, reduction="sum", options=options))
+    return results
+
+
 # Checked elsewhere: reshapes and constants by the models, random ops by their statistics. The rest need a GPU.
 UNCHECKED = (
     "view",
@@ -285,11 +327,25 @@ UNCHECKED = (
 @pytest.mark.parametrize("seed", range(2))
 def test_each_rule_against_the_unsplit_op(seed):
     torch.manual_seed(seed)
-    inputs = [torch.randn(4, 4, 4, 4, dtype=torch.float64, requires_grad=True) for _ in range(2)] + [
-        torch.randint(4, (4, 4))
-    ]
-    plan = compiled(every_op, devices=["cpu"], microbatches=1).plan(*inputs)
-    checked = set()
+    images = [torch.randn(4, 4, 4, 4, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    packed = torch.randint(256, (32, 32), dtype=torch.uint8), torch.rand(2, 32, 2, dtype=torch.bfloat16)
+    checked = checked_rules(every_op, [*images, torch.randint(4, (4, 4))], seed)
+    checked |= checked_rules(packed_ops, [torch.randn(32, 64), *packed, torch.randint(32, (32,))], seed)
+    missing = {
+        name for name in split_rules.RULES if name not in checked and not any(word in name for word in UNCHECKED)
+    }
+    assert missing <= {
+        "native_batch_norm",
+        "_unsafe_index",
+        "_unsafe_index_put",
+        "binary_cross_entropy_with_logits_backward",
+        "_weight_int4pack_mm",
+        *["torch_nn::_linear_cross_entropy_batch_chunked"] * (not hasattr(F, "linear_cross_entropy")),
+    }
+
+
+def checked_rules(step, inputs, seed):
+    plan, checked = compiled(step, devices=["cpu"], microbatches=1).plan(*inputs), set()
 
     class Checker(fx.Interpreter):
         def run_node(self, node):
@@ -303,15 +359,7 @@ def test_each_rule_against_the_unsplit_op(seed):
             return whole
 
     Checker(plan.graph_module).run()
-    missing = {
-        name for name in split_rules.RULES if name not in checked and not any(word in name for word in UNCHECKED)
-    }
-    assert missing <= {
-        "native_batch_norm",
-        "_unsafe_index",
-        "_unsafe_index_put",
-        "binary_cross_entropy_with_logits_backward",
-    }
+    return checked
 
 
 def check_option(node, option, values, whole, chance):

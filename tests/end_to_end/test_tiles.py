@@ -155,6 +155,20 @@ def test_logits_that_the_user_keeps_are_whole_and_right():
         assert loops(against_eager(build, text((3, 11)), devices=[A]).step)
 
 
+@pytest.mark.parametrize("device", [A, "cpu"])
+def test_tiles_in_half_precision_sum_a_weights_gradient_in_single_precision(device):
+    weight = nn.Parameter(torch.ones(WIDTH, WORDS, dtype=torch.bfloat16))
+
+    def train(x):
+        ((x @ weight).square() / (2 * WIDTH)).float().sum().backward()
+
+    step = compiled(train, devices=[device])
+    with strategies_with(tile_bytes=2 * WORDS):
+        step(torch.ones(512, WIDTH, dtype=torch.bfloat16))
+    assert {loop.tiles for loop in loops(step)} == {512}
+    assert weight.grad.unique().tolist() == [512], "in bfloat16 the sum would stall at 256"
+
+
 def test_dropout_draws_what_eager_draws():
     assert loops(tiled(plain, model=lambda: language_model(depth=2, dropout=0.3), eager_on=A))
 

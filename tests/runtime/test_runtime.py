@@ -25,6 +25,7 @@ from fxplace.driver import pass_list, search
 from fxplace.passes.support.verifier import VerificationError
 from fxplace.runtime import copies
 from tests.support import strict, zoo
+from tests.support.forcing import on_one_thread
 from tests.support.harness import (
     SCHEDULES,
     A,
@@ -117,8 +118,8 @@ def outcome(interpreted=False, **settings):
     world = training(with_dropout(), regression)
     step = compiled(world.step, microbatches=3, **settings)
     step(*BATCHES[0])
-    executable_of(step).is_interpreted = interpreted
-    return on_host([[step(*batch) for batch in BATCHES], world.model])
+    with on_one_thread(interpreted):
+        return on_host([[step(*batch) for batch in BATCHES], world.model])
 
 
 @pytest.mark.slow

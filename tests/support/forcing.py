@@ -6,6 +6,7 @@ import os
 import tempfile
 from unittest import mock
 
+from fxplace.core import torch_compat
 from fxplace.driver import search
 from fxplace.driver.search import Search
 from fxplace.planning.placement.planner import Planner
@@ -33,3 +34,8 @@ def sharing_short_rows():
         mock.patch.object(Planner, "finalists", lambda *_: []),
     ):
         yield
+
+
+def on_one_thread(is_on=True):
+    """One thread follows the schedule's global order, as under a profiler that sees no others."""
+    return mock.patch.object(torch_compat, "is_profiling_one_thread", lambda: is_on)

@@ -1,14 +1,16 @@
 """Runs a step compiled and eager from one start, and compares everything that it can change."""
 
 import copy
+import dataclasses
 import itertools
+from collections import deque
+from collections.abc import Mapping
 from types import SimpleNamespace
 
 import torch
 from torch import nn
 
 import fxplace
-from fxplace.core import containers
 from tests.support.hardware import DEVICES, HAS_GRAPHS
 
 A, B, C, D = DEVICES
@@ -38,12 +40,22 @@ def on_host(value):
         return on_host({"state": value.state_dict(), "grads": grads})
     if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler):
         return on_host({key: each for key, each in value.state_dict().items() if not callable(each)})
-    if containers.is_container(value):
-        return {
-            "class": type(value).__name__,
-            **{str(key): on_host(child) for key, child in containers.children(value)},
-        }
+    if (children := _children(value)) is not None:
+        return {"class": type(value).__name__, **{str(key): on_host(child) for key, child in children}}
     return None if callable(value) else value
+
+
+def _children(value):
+    """It does not ask fxplace what a container is, or both would miss the same things."""
+    attributes = {name: getattr(value, name) for name in getattr(value, "__slots__", ()) if hasattr(value, name)}
+    attributes |= {} if callable(value) else getattr(value, "__dict__", {})
+    named = [(f".{name}", child) for name, child in attributes.items()]
+    if isinstance(value, Mapping):
+        return [*value.items(), *named]
+    if isinstance(value, tuple | list | deque):
+        return [*enumerate(value), *named]
+    is_record = isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not callable(value))
+    return named if is_record or any(isinstance(child, torch.Tensor) for _, child in named) else None
 
 
 def assert_same(actual, expected, path="value", **tolerance):

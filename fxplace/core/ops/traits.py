@@ -79,7 +79,7 @@ _FAMILIES = {
     Trait.BACKWARD: "*backward*",
     Trait.NATIVE_NORM: "*native_*_norm*",
     Trait.MATMUL: "mm addmm bmm baddbmm",
-    Trait.LOOKUP: "embedding index index_select gather",
+    Trait.LOOKUP: "embedding index index_select gather nll_loss_forward",
     Trait.TRANSCENDENTAL: (
         "*elu* *silu* *mish* *exp* *log* *tanh* *sigmoid* *softmax* *sin* *cos* *erf* "
         "!*relu* !*logical* !*sigmoid_backward !*tanh_backward"

@@ -130,6 +130,11 @@ void matmul_to_float(Call &call) {
     call["out"].defined() ? (void)call["out"].copy_(product) : call.put({product});
 }
 
+void matmul_added_to_float(Call &call) {
+    call["out"].copy_(at::addmm(call["self"], call["mat1"], call["mat2"], call.find("beta")->toScalar(),
+                                call.find("alpha")->toScalar()));
+}
+
 // ---- Fused cells. Their workspaces are laid out as CUDA's are.
 
 std::vector<Tensor> gates(const Call &call, const std::string &side, int count) {
@@ -195,6 +200,7 @@ const std::map<std::string, Reference> REFERENCES = {
     {"aten::histc", histogram},
     {"aten::mm.dtype", matmul_to_float},
     {"aten::mm.dtype_out", matmul_to_float},
+    {"aten::addmm.dtype_out", matmul_added_to_float},
     {"aten::bmm.dtype", matmul_to_float},
     {"aten::_thnn_fused_lstm_cell", lstm_cell},
     {"aten::_thnn_fused_lstm_cell_backward_impl", lstm_cell_backward},

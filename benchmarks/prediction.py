@@ -15,7 +15,7 @@ from rounds import as_text, calls_per_turn, seconds_per_call, speedup
 from workloads import WORKLOADS, build
 
 import fxplace
-from fxplace.planning.schedule.simulator import simulate
+from fxplace.planning.schedule.simulator import Simulator
 
 
 def measured_now(devices):
@@ -25,7 +25,7 @@ def measured_now(devices):
 
 def repriced(plan, costs):
     compiled_plan = plan._compiled_plan
-    return simulate(compiled_plan.tasks, compiled_plan.simulation.setting, costs).step_time
+    return Simulator(compiled_plan.tasks, compiled_plan.simulation.setting, costs).run().step_time
 
 
 def compare(name, rounds):

@@ -22,7 +22,7 @@ _CALLS_A_ROUND = 3
 
 def simulate():
     """Forward and both halves of backward take equally long. The bubble is the share of the step that is idle."""
-    print("SIMULATED  stages  micro-batches     1f1b streamed  zero-bubble streamed")
+    print("SIMULATED  stages  micro-batches     1f1b  delayed  zero-bubble  delayed")
     for stages, count in ((2, 2), (4, 4), (8, 4), (8, 8), (8, 16)):
         case, seconds = Case(stages, count, 1, 1, 1, 0), []
         for policy in ("1f1b", "zero-bubble"):

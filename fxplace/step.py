@@ -76,7 +76,7 @@ class Step(Generic[P, R]):
 
     @property
     def plans(self) -> list[Plan]:
-        """The plans in use, oldest first. Those of streams with a staleness come last."""
+        """The plans in use, oldest first. Those for `staleness=1` come last."""
         return self._dispatcher.cache.in_use() + self._dispatcher.stream_cache.in_use()
 
     def gather(self, device: DeviceLike = "cpu", rank: int | None = None) -> None:

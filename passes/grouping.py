@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,8 +17,8 @@ from fxplace.planning.placement.strategy import Overlap
 
 _PIECES = 8
 """A device's traffic is spread over about this many tasks, so that copies overlap with compute."""
-_STREAMED_PIECES = 48
-"""Streamed weights come in about this many pieces, of which a device holds two or three."""
+_FETCHED_PIECES = 48
+"""Fetched weights come in about this many pieces, of which a device holds two or three."""
 
 
 def _shortest_piece(devices: Devices) -> float:
@@ -69,7 +70,7 @@ class _Grouping:
         self._keys = keys
         self._context = context
         self._traffic = {node: _traffic(node, context) for node in keys}
-        self._quanta = _quanta(self._traffic, context.strategy.weights.are_streamed)
+        self._quanta = _quanta(self._traffic, context.strategy.weights.are_fetched)
         self._seconds = {
             node: context.costs.seconds(node.meta["work"], key.devices[0], context.share) for node, key in keys.items()
         }
@@ -77,7 +78,8 @@ class _Grouping:
         for node, key in keys.items():
             self._longest_delays[key.devices] += self._seconds[node] / _PIECES
         self._is_tight = bool(context.strategy.evicted or context.options.memory) or context.options.offload is True
-        self._is_tight |= context.strategy.weights.are_streamed
+        self._is_tight |= context.strategy.weights.are_fetched
+        self._fresh_starts = _stretch_starts(keys, context) if context.strategy.is_layerwise else set()
         self._group_of: dict[fx.Node, _Group] = {}
         self._open: dict[_Key, _Group] = {}
 
@@ -112,6 +114,8 @@ class _Grouping:
             group = _quick_forward(key, self._open)
         if group and group.delay is not None and group.delay + self._seconds[node] > self._longest_delays[key.devices]:
             group.is_full = True
+        if group and node in self._fresh_starts:
+            group.is_full = True
         return group
 
     def _may_run_on(self, node: fx.Node) -> bool:
@@ -131,6 +135,17 @@ class _Grouping:
                 devices
             )
             group.is_full |= self._is_tight or repays
+
+
+def _stretch_starts(nodes: Iterable[fx.Node], context: Context) -> set[fx.Node]:
+    """Where recomputing begins while nothing recomputed is alive. A window can end there, if a task does."""
+    starts, unread = set(), set[fx.Node]()
+    for node in nodes:
+        if node.meta.get("is_recomputed") and ir.runs_per_microbatch(node) and not _runs_once_a_device(node, context):
+            starts |= set() if unread else {node}
+            unread.update(filter(_computes, ir.readers_of(node)))
+        unread.discard(node)
+    return starts
 
 
 def _runs_once_a_device(node: fx.Node, context: Context) -> bool:
@@ -217,9 +232,9 @@ def _is_awaited(node: fx.Node) -> bool:
 def _traffic(node: fx.Node, context: Context) -> float:
     """The bytes that must arrive before a node can run, and that leave after it."""
     # Weights arrive once, so they are not worth cutting a task for that runs many times.
-    awaits_weights = _runs_once_a_device(node, context) or context.strategy.weights.are_streamed
+    awaits_weights = _runs_once_a_device(node, context) or context.strategy.weights.are_fetched
     leaving = [reader for reader in ir.readers_of(node) if reader.target is ir.transfer or is_reduction(reader)]
-    if node.target is ir.accumulate and context.strategy.weights.are_streamed:  # It leaves once it is complete.
+    if node.target is ir.accumulate and context.strategy.weights.are_fetched:  # It leaves once it is complete.
         leaving = [node]
     arriving = [
         base
@@ -232,13 +247,13 @@ def _traffic(node: fx.Node, context: Context) -> float:
     return sum(ir.local_bytes(copy, context.share) for copy in (*leaving[:1], *arriving))
 
 
-def _quanta(traffic: dict[fx.Node, float], streams_weights: bool) -> dict[Devices, float]:
+def _quanta(traffic: dict[fx.Node, float], fetches_weights: bool) -> dict[Devices, float]:
     """A plain pipeline stage, with one tensor in and one out, stays in one piece."""
     amounts: dict[Devices, list[float]] = defaultdict(list)
     for node, nbytes in traffic.items():
         amounts[ir.devices_of(node)].append(nbytes)
-    if streams_weights:
-        return {devices: sum(sizes) / 3 / _STREAMED_PIECES for devices, sizes in amounts.items()}
+    if fetches_weights:
+        return {devices: sum(sizes) / 3 / _FETCHED_PIECES for devices, sizes in amounts.items()}
     return {devices: max(sum(sizes) / 2 / _PIECES, 2.5 * _typical(sizes)) for devices, sizes in amounts.items()}
 
 

@@ -45,9 +45,9 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
     recomputed: set[fx.Node] = set()
 
     def weight_bytes(node: fx.Node) -> float:
-        """What a stretch holds for its streamed weights and their gradients, on the scale of the whole batch."""
+        """What a stretch holds for its fetched weights and their gradients, on the scale of the whole batch."""
         read = (base for base in map(ir.base_of, node.all_input_nodes) if base not in on_data and node in on_data)
-        return 3 * sum(map(ir.nbytes, read)) / context.share if context.strategy.weights.are_streamed else 0.0
+        return 3 * sum(map(ir.nbytes, read)) / context.share if context.strategy.weights.are_fetched else 0.0
 
     evicting: dict[Devices, float] = {}
     for devices, nodes in forward.items():
@@ -172,7 +172,7 @@ def _stretches(nodes: list[fx.Node], in_flight: int, weight_bytes: Callable[[fx.
         return (in_flight - 1) * kept + highest
 
     most = math.isqrt(len(nodes)) + 1
-    # Streamed weights call for shorter stretches than activations do.
+    # Fetched weights call for shorter stretches than activations do.
     counts = [*range(1, most + 1), *(most << power for power in range(1, most.bit_length()) if weights[-1])]
     best = min(map(cuts_for, counts), key=peak)
     return [nodes[start:end] for start, end in itertools.pairwise(best)]

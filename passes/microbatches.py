@@ -9,15 +9,15 @@ from torch import fx
 
 from fxplace.core import ir
 from fxplace.core.ir import PARTIAL, Layout, Split
-from fxplace.core.sizes import Dim, exact_quotient, memory_order, shape_of, strides_of
-from fxplace.errors import PlacementError
+from fxplace.core.sizes import memory_order, shape_of, strides_of
 from fxplace.passes.costing import tensor_bytes
 from fxplace.passes.heads import MASKS
 from fxplace.passes.support import split_rules
+from fxplace.passes.support.batch_layout import BatchLayout, batch_layout
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.rerouting import repeat_for_each_microbatch, share_draws
 from fxplace.passes.support.split_blocks import POSITIONS
-from fxplace.passes.support.split_labels import Ends, Labels
+from fxplace.passes.support.split_labels import Labels
 
 aten = torch.ops.aten
 _QUICKER_THAN_A_MESSAGE = 2**20
@@ -29,14 +29,13 @@ def split_batch(graph: fx.Graph, context: Context) -> None:
 
     Afterwards only `cut`, `join` and `total` cross between such nodes and whole ones. The graph serves any count.
     """
-    dealt = context.options.shards > 1
     while True:
         heavy = ir.depending_on_weights(graph, context.script.slots)
-        labels, ends = _label(graph, heavy, context)
+        labels = _label(graph, heavy, batch := batch_layout(graph, context), context)
         if not share_draws(graph, labels.layouts.get):
             break
-    _require_known_rows(labels, ends, context)
-    if context.options.is_distributed and not dealt:
+    batch.require_known_rows(labels.layouts)
+    if context.options.is_distributed and not batch.inputs:
         for node in [node for node, layout in labels.layouts.items() if layout is PARTIAL and node not in heavy]:
             _sum_in_one_go(node, labels, context)
     rewriter = _Rewriter(labels.layouts, context)
@@ -77,15 +76,12 @@ def _unpacked_weights(graph: fx.Graph, context: Context) -> set[fx.Node]:
     return packed and packed - ir.descendants(graph, lambda node: ir.runs_per_microbatch(node) or ir.is_random(node))
 
 
-def _label(graph: fx.Graph, heavy: set[fx.Node], context: Context) -> tuple[Labels, Ends]:
-    inputs, dealt = batch_inputs(graph, context), context.options.shards > 1
-    seeds = {} if dealt else inputs
-    blocks = next((split.outer for split in inputs.values()), 1)
+def _label(graph: fx.Graph, heavy: set[fx.Node], batch: BatchLayout, context: Context) -> Labels:
+    seeds, blocks = dict(batch.whole), batch.blocks
     for node in ir.values(graph):  # Noise with a row for each sample is as good as an input.
         is_noise = ir.is_random(node) and not node.all_input_nodes
         if is_noise and shape_of(node.meta["val"])[:1] == (blocks * context.batch_size,):
             seeds[node] = Split(0, blocks)
-    ends = Ends(inputs, _own_rows(graph, context), context.script.ragged) if dealt else Ends({}, {}, frozenset())
     kept_whole = set(ir.values(graph)) if ir.reads_storage(graph) else set()
     for node in (node for node in ir.values(graph) if "part" in node.meta):
         picks = (user for user in node.users if getattr(user.meta["val"], "ndim", 0) == 4)
@@ -93,7 +89,7 @@ def _label(graph: fx.Graph, heavy: set[fx.Node], context: Context) -> tuple[Labe
         # Each group needs all of a mask, which is quicker to make whole than to join.
         masks = [ir.arguments(node).get(name) for name in MASKS]
         kept_whole |= {node, *_light_ancestors([each for each in masks if each], heavy, kept_whole)}
-    return Labels(graph, seeds, context.batch_size, heavy, ends, kept_whole), ends
+    return Labels(graph, seeds, context.batch_size, heavy, batch, kept_whole)
 
 
 def _light_ancestors(nodes: list[fx.Node], heavy: set[fx.Node], known: set[fx.Node]) -> set[fx.Node]:
@@ -103,77 +99,6 @@ def _light_ancestors(nodes: list[fx.Node], heavy: set[fx.Node], known: set[fx.No
             found.add(node)
             nodes += node.all_input_nodes
     return found
-
-
-def batch_inputs(graph: fx.Graph, context: Context) -> dict[fx.Node, Split]:
-    """The tensor arguments that have the batch, which is as long as the first of them says."""
-    placeholders = graph.find_nodes(op="placeholder")
-    if context.options.shards > 1:
-        slots = {node: context.slot_of(node) for node in placeholders}
-        return {node: Split(slot.batch_dim) for node, slot in slots.items() if slot and slot.batch_dim is not None}
-    found = []
-    for node in placeholders:
-        slot, shape = context.slot_of(node), shape_of(node.meta["val"])
-        if slot and slot.kind == "argument" and node.meta["read"].kind == "tensor":
-            dim = 1 if context.strategy.head_groups else context.options.batch_dim_of(slot.argument or "")
-            if dim is not None and -len(shape) <= dim < len(shape) and shape[dim] not in (0, 1):
-                found.append((node.meta["read"].index, node, dim % len(shape)))
-    found.sort(key=lambda entry: entry[0])
-    sizes = [shape_of(node.meta["val"])[dim] for _, node, dim in found]
-    blocks = 2 if found and not context.strategy.head_groups and _is_parted_in_halves(graph, sizes[0]) else 1
-    return {node: Split(dim, blocks) for (_, node, dim), size in zip(found, sizes, strict=True) if size == sizes[0]}
-
-
-def _is_parted_in_halves(graph: fx.Graph, rows: Dim) -> bool:
-    """As a batch of chosen and then rejected answers is. A micro-batch then takes the same rows of each half."""
-    return (
-        type(rows) is int
-        and rows > 2
-        and any(
-            ir.is_aten(node)
-            and ir.op_name(node) in ("split", "split_with_sizes", "slice")
-            and ir.arguments(node)["dim"] == 0
-            and ir.operand(node).op != "placeholder"
-            and shape_of(ir.operand(node).meta["val"])[0] == rows
-            and {2 * shape_of(each)[0] for each in ir.tensors_of(node)} == {rows}
-            for node in graph.nodes
-        )
-    )
-
-
-def batch_size(graph: fx.Graph, context: Context) -> Dim:
-    """The rows to deal out; 1 if the step cannot be split."""
-    if context.options.shards > 1:
-        return next(slot.shape[slot.batch_dim] for slot in context.script.slots if slot.batch_dim is not None)
-    if ir.reads_storage(graph):
-        return 1
-    inputs = batch_inputs(graph, context).items()
-    return next((exact_quotient(shape_of(node.meta["val"])[split.dim], split.outer) for node, split in inputs), 1)
-
-
-def _own_rows(graph: fx.Graph, context: Context) -> dict[fx.Node, Split | None]:
-    """The stores that may give each rank its own rows: the results, and writes to the batch."""
-    script, batch = context.script, context.batch_size
-    results = script.results.union(each.key for each in script.answers)
-    stores: dict[fx.Node, Split | None] = {}
-    for node in graph.find_nodes(op="call_function", target=ir.store):
-        slot, shape = context.slot_of(node), shape_of(node.meta["val"])
-        if node.args[1] in results:
-            stores[node] = Split(shape.index(batch)) if type(batch) is not int and batch in shape else None
-        elif slot and slot.batch_dim is not None:
-            stores[node] = Split(slot.batch_dim)
-    return stores
-
-
-def _require_known_rows(labels: Labels, ends: Ends, context: Context) -> None:
-    batch = context.batch_size
-    for node in (node for node in ends.stores if node not in labels.layouts):
-        value = ir.operand(node)
-        if any(size == batch or (type(size) is not int and size.has(batch)) for size in shape_of(value.meta["val"])):
-            raise PlacementError(
-                f"{value.meta['source']}: this result grows with the batch, but which part of it is each rank's cannot "
-                'be told. Return it with the batch as a dimension of its own, reduce it, or use batch="whole".'
-            )
 
 
 def _sum_in_one_go(term: fx.Node, labels: Labels, context: Context) -> None:

@@ -8,7 +8,7 @@ from torch import fx
 from fxplace.config.devices import Devices, device_of
 from fxplace.core import ir
 from fxplace.errors import MissingKernelError
-from fxplace.passes.streaming import late_gradient_sums
+from fxplace.passes.fetching import late_gradient_sums
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.workload import is_planned, lacks_kernel, layer_phase_of
 from fxplace.planning.placement.owners import owner_among

@@ -72,7 +72,7 @@ def own_plans(request, monkeypatch):
 
 @pytest.fixture
 def captures(monkeypatch):
-    return record_calls(monkeypatch, driver, "capture")
+    return record_calls(monkeypatch, driver, "load_or_capture")
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from torch import nn
 
 import fxplace
 from benchmarks.gpu_check.parity import host_beside
-from fxplace.runtime.copies import Route
+from fxplace.runtime.copies import StreamRoute
 from tests.support import null_gpu
 from tests.support.harness import COSTS, assert_same, on_host, training
 
@@ -16,7 +16,7 @@ _LAG_CYCLES = 5_000_000
 
 def delay(streams):
     """Put a few idle milliseconds before each copy, on the side streams or on the compute stream."""
-    fetch = Route.fetch
+    fetch = StreamRoute.fetch
 
     def late_fetch(route, *arguments):
         for device, side in route._streams.items():
@@ -24,7 +24,7 @@ def delay(streams):
                 torch.cuda._sleep(_LAG_CYCLES)
         return fetch(route, *arguments)
 
-    Route.fetch = late_fetch
+    StreamRoute.fetch = late_fetch
 
 
 def trained(device, rows, **settings):

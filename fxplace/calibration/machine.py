@@ -23,7 +23,7 @@ from fxplace.core.machine.disk_cache import remembered
 from fxplace.core.machine.timing import seconds_for, using_threads
 from fxplace.planning.costs import NO_LIMIT, Costs, DeviceRates, Link
 
-Row = TypeVar("Row", DeviceRates, Link)
+Measured = TypeVar("Measured", DeviceRates, Link)
 _UNKNOWN_MEMORY = 2**50
 _LEAST_ROOM, _AMPLE_ROOM = 2**27, 2**30
 """Bytes. Below the first, cuBLAS's workspace leaves the probes no room. Above the second, none has to shrink."""
@@ -101,8 +101,8 @@ def _precision(device: torch.device) -> list[str]:
     return [each.fp32_precision for each in libraries] if device.type == "cuda" else []
 
 
-def _measured(kind: type[Row], subject: str, measure: Callable[[], Row]) -> Row:
-    def parse(document: Any) -> Row:
+def _measured(kind: type[Measured], subject: str, measure: Callable[[], Measured]) -> Measured:
+    def parse(document: Any) -> Measured:
         if not all(0 < value < math.inf for value in document.values()):
             raise ValueError("damaged measurement")
         return kind(**document)

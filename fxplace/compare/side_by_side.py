@@ -1,7 +1,7 @@
 """Runs a step compiled and eager from one state, for `check` and `benchmark`."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,13 @@ from fxplace.config.devices import DeviceLike, canonical, device_of, require_pre
 from fxplace.core import containers, torch_compat
 from fxplace.core.loss import loss_in
 from fxplace.core.script import Bindings
-from fxplace.driver.dispatch import Watcher
+from fxplace.driver.plan_cache import Entry
+from fxplace.driver.runnable import Runnable
 from fxplace.errors import FxplaceError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.step import Step
+
+Watcher = Callable[[CompiledPlan, Bindings], None]
 
 
 class SideBySide:
@@ -57,7 +60,14 @@ class SideBySide:
     def compiled(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], watch: Watcher, busy: dict[str, float] | None = None
     ) -> Any:
-        return self._differentiated(self._dispatcher.run(self._step._bind(args, kwargs), watch, busy))
+        """`watch` sees each plan before it runs. Each worker's busy seconds are added to `busy`."""
+
+        def start(entry: Entry, runnable: Runnable, bindings: Bindings, draws: Any) -> Generator[bool, None, None]:
+            segments = self._dispatcher.start(entry, runnable, bindings, draws, busy)
+            watch(runnable.plan, bindings)
+            return segments
+
+        return self._differentiated(self._dispatcher.run(self._step._bind(args, kwargs), start))
 
     def _differentiated(self, result: Any) -> Any:
         """A step that returns its loss is judged with the `backward()` that its caller would make."""

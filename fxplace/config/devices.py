@@ -119,7 +119,7 @@ def spans_ranks(devices: Sequence[str]) -> bool:
     return len({device_of(name).rank for name in devices}) > 1
 
 
-def names_for(locations: Sequence[str], devices: Sequence[str], ranks: Sequence[int | None]) -> Devices:
+def local_names(locations: Sequence[str], devices: Sequence[str], ranks: Sequence[int | None]) -> Devices:
     """The names under which each of `ranks` finds its own copy of a tensor, given its torch device on each."""
     found: list[str] = []
     for rank, location in zip(ranks, locations, strict=True):

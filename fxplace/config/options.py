@@ -47,9 +47,13 @@ class Options:
         return list(dict.fromkeys(device_of(name).rank for name in self.devices))
 
     @property
+    def shard_order(self) -> list[int]:
+        """The shards of the batch, by rank, in the order in which micro-batches take turns. A whole batch is one."""
+        return [rank or 0 for rank in self.ranks] if self.batch == "per_rank" else [0]
+
+    @property
     def shards(self) -> int:
-        """In how many parts the batch arrives. Micro-batch i has rows of `ranks[i % shards]`."""
-        return len(self.ranks) if self.batch == "per_rank" else 1
+        return len(self.shard_order)
 
     def batch_dim_of(self, argument: str) -> int | None:
         return self.batch_dim.get(argument, 0) if isinstance(self.batch_dim, Mapping) else self.batch_dim

@@ -312,6 +312,12 @@ def is_view(node: fx.Node) -> bool:
     return isinstance(target, OpOverload) and target.is_view
 
 
+def shares_storage(node: fx.Node) -> bool:
+    """Whether it is a view, or an op that returns one without saying so."""
+    op = operand(node).target if node.target is operator.getitem else node.target
+    return is_view(node) or traits.has(op, Trait.UNDECLARED_VIEW)
+
+
 def is_constant(node: fx.Node) -> bool:
     """Whether it can be made from nothing, on any device."""
     return node.op == "get_attr" or (

@@ -16,7 +16,7 @@ from fxplace.core.sizes import Dim, Values, value_of
 
 
 class Shards(NamedTuple):
-    """How one call's batch lies on the ranks, with `batch="per_rank"`."""
+    """How one call's batch lies on the ranks. A whole batch is one shard, which every rank has."""
 
     rows: tuple[int, ...]
     sizes: tuple[tuple[int, ...], ...]
@@ -90,7 +90,7 @@ class Slot:
         return self.kind in ("parameter", "buffer")
 
 
-class Variable(NamedTuple):
+class VaryingSize(NamedTuple):
     """A size that varies between calls, and where it is read from."""
 
     symbol: Any
@@ -113,7 +113,7 @@ class Read(NamedTuple):
     commit: int
 
 
-class Number(NamedTuple):
+class NumberInput(NamedTuple):
     """A Python number that the graph takes as an input."""
 
     index: int | None  # type: ignore[assignment]
@@ -132,7 +132,7 @@ class Answer(NamedTuple):
     source: str
 
 
-class Call(NamedTuple):
+class HeldCall(NamedTuple):
     """A method of an optimizer or a scaler that runs for real."""
 
     number: int
@@ -154,7 +154,7 @@ class Commit:
     """Slot -> key of the new content of the gradient that it already has."""
     grads: dict[int, int | None] = field(default_factory=dict)
     """Slot -> key of its new `.grad`."""
-    call: Call | None = None
+    call: HeldCall | None = None
 
 
 @dataclass
@@ -183,8 +183,8 @@ class HeldLoss(NamedTuple):
 class Script:
     slots: list[Slot]
     segments: list[Segment]
-    numbers: list[Number]
-    variables: list[Variable]
+    numbers: list[NumberInput]
+    variables: list[VaryingSize]
     results: frozenset[int] = frozenset()
     """The keys of the values that the step returns or keeps."""
     rebound: Mapping[int, int] = field(default_factory=dict)
@@ -207,7 +207,7 @@ class Script:
         return [segment.commit for segment in self.segments if segment.commit]
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[HeldCall]:
         return [commit.call for commit in self.commits if commit.call]
 
     @property

@@ -63,7 +63,7 @@ def require_same(peers: Peers, facts: Mapping[str, str]) -> None:
                 )
 
 
-def fingerprint(plan: CompiledPlan) -> int:
+def plan_fingerprint(plan: CompiledPlan) -> int:
     """Equal for plans whose exchanges match."""
     instructions = [
         (instruction.verb, instruction.device, instruction.instance.task, instruction.instance.microbatch)

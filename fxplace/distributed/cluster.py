@@ -180,7 +180,7 @@ class RankCluster(Cluster):
         for call in (each for each in plan.script.calls if each.optimizer):
             self._require_apart(call.optimizer, (plan.homes[slot] for slot in call.slots if slot in plan.homes))
         saving.watch_modules(modules)
-        self._admitted[placement] = agreement.fingerprint(placement.plan), drift.Inputs(placement.plan)
+        self._admitted[placement] = agreement.plan_fingerprint(placement.plan), drift.Inputs(placement.plan)
 
     def begin(self, placement: StatePlacement, bindings: Bindings, moves: Sequence[Move], seed: int) -> int:
         script, (fingerprint, inputs) = placement.plan.script, self._admitted[placement]

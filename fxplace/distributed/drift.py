@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from fxplace.core.checksums import Checksums
-from fxplace.core.script import Bindings, Number
+from fxplace.core.script import Bindings, NumberInput
 from fxplace.distributed.agreement import describe_constants
 from fxplace.planning.compiled_plan import CompiledPlan
 
@@ -22,7 +22,7 @@ class Inputs:
             for index, slot in slots.items()
             if not slot.has_home and slot.batch_dim is None
         }
-        self._numbers: dict[str, list[Number]] = defaultdict(list)
+        self._numbers: dict[str, list[NumberInput]] = defaultdict(list)
         for number in script.numbers:
             self._numbers[f"a number at {number.source}"].append(number)
         self._constants = describe_constants(plan)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from fxplace.core import torch_compat
 from fxplace.distributed.shells import GRAD_KEEPER, HOST, REMOTE, Remote, Shell, mixed_with, remote_of
-from fxplace.distributed.snapshots import SNAPSHOT, Guarded, Snapshot
+from fxplace.distributed.snapshots import SNAPSHOT, Guarded, TensorSnapshot
 from fxplace.distributed.state_server import Address, NotYet, ask
 from fxplace.errors import FxplaceError, PeerError
 
@@ -85,7 +85,7 @@ class Placed:
     def take_snapshots(self, parts: Mapping[str, Any], may_share_lazily: bool) -> None:
         def take(value: Any) -> Any:
             if isinstance(value, Tensor):
-                return Snapshot(value, may_share_lazily)
+                return TensorSnapshot(value, may_share_lazily)
             if type(value) is dict:  # This runs on every call, and `tree_map` is slow.
                 return {key: take(each) for key, each in value.items()}
             return torch_compat.tree_map_only(Tensor, take, value) if isinstance(value, tuple | list | dict) else value
@@ -99,12 +99,12 @@ class Placed:
             event.synchronize()
         leaves = torch_compat.leaves_by_path(value := self.snapshots.get(part))
         if path is not None:
-            return found.read() if isinstance(found := leaves.get(path), Snapshot) else None
-        on_host = [key for key, each in leaves.items() if isinstance(each, Snapshot) and each.is_on_host]
-        return torch_compat.tree_map_only(Snapshot, Snapshot.form, value or {}), on_host
+            return found.read() if isinstance(found := leaves.get(path), TensorSnapshot) else None
+        on_host = [key for key, each in leaves.items() if isinstance(each, TensorSnapshot) and each.is_on_host]
+        return torch_compat.tree_map_only(TensorSnapshot, TensorSnapshot.form, value or {}), on_host
 
     def as_last_left(self, part: str) -> Any:
-        return torch_compat.tree_map_only(Snapshot, Snapshot.read, self.snapshots.get(part, {}))
+        return torch_compat.tree_map_only(TensorSnapshot, TensorSnapshot.read, self.snapshots.get(part, {}))
 
     def spare_the_device(self, *parts: str) -> None:
         for snapshot in _snapshots_in({part: self.snapshots.get(part) for part in parts or self.snapshots}):
@@ -246,8 +246,8 @@ class Placed:
             _, tensor.__class__ = vars(tensor).pop(SNAPSHOT)
 
 
-def _snapshots_in(value: Any) -> list[Snapshot]:
+def _snapshots_in(value: Any) -> list[TensorSnapshot]:
     if type(value) is dict:
         return [each for child in value.values() for each in _snapshots_in(child)]
     leaves = torch_compat.tree_leaves(value) if isinstance(value, tuple | list | dict) else [value]
-    return [each for each in leaves if isinstance(each, Snapshot)]
+    return [each for each in leaves if isinstance(each, TensorSnapshot)]

@@ -14,7 +14,7 @@ from fxplace.config.devices import Devices
 from fxplace.core import torch_compat
 from fxplace.distributed.communicators import Communicator, abort_together
 
-Kind = Literal["gloo", "barriers"]
+GroupKind = Literal["gloo", "barriers"]
 """Barriers use a separate gloo group, so they never queue behind tensors."""
 
 
@@ -25,12 +25,12 @@ class ProcessGroups:
         self._store = store
         self._rank = rank
         self._patience = timedelta(seconds=patience)
-        self._open: dict[tuple[Kind, tuple[int, ...]], Any] = {}
+        self._open: dict[tuple[GroupKind, tuple[int, ...]], Any] = {}
         self._is_severed = False
         self._aborting = threading.Lock()
         """The watchdog severs too, and `sever` must not return while NCCL may still write to a buffer."""
 
-    def among(self, kind: Kind, ranks: Sequence[int]) -> Any:
+    def among(self, kind: GroupKind, ranks: Sequence[int]) -> Any:
         """The first call for a set of ranks waits for all of them."""
         self._require_connected()
         if (key := (kind, tuple(ranks))) not in self._open:

@@ -12,7 +12,7 @@ from fxplace.errors import PeerError
 SNAPSHOT = "_fxplace_snapshot"
 
 
-class Snapshot:
+class TensorSnapshot:
     """It shares the tensor's memory until either side is written."""
 
     def __init__(self, tensor: Tensor, may_share_lazily: bool) -> None:

@@ -1,6 +1,7 @@
 """Runs the tapes of one call, and answers its questions about weights from plans that stop short of their commit."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from fxplace.driver.plan_cache import Entry
 from fxplace.driver.runnable import Runnable
 from fxplace.driver.selection import Selection, Wanted, given_by
 from fxplace.errors import CaptureError, PlacementError
-from fxplace.runtime.allocator_cap import CapLifted
+from fxplace.runtime.allocator_cap import restarting_without_cap
 from fxplace.runtime.executable import Executable
 
 Start = Callable[[Entry, Runnable, Bindings, Any], Generator[bool, None, None]]
@@ -200,20 +201,18 @@ class Call:
         )
         assert self._start is not None
         seed = tape.draws.peek() if entry.is_random else 0
-        self._run = _Run(entry, runnable, bindings, tensors, seed, self._start(entry, runnable, bindings, tape.draws))
+        steps = restarting_without_cap(functools.partial(self._start, entry, runnable, bindings, tape.draws))
+        self._run = _Run(entry, runnable, bindings, tensors, seed, steps)
 
     def _advance(self, tape: Tape, question: Question | None) -> Tensor | None:
         """Runs until the question is answered, and at most to the first commit."""
         run = self._run
-        assert run is not None and self._start is not None
+        assert run is not None
         key = None if question is None else run.entry.captured.answers[question]
         with tape.draws.as_recorded(), signals.released():
             while key not in run.bindings.stored and not run.is_at_commit:
                 try:
                     run.is_at_commit = next(run.steps)
-                except CapLifted:
-                    run.bindings.stored.clear()
-                    run.steps = self._start(run.entry, run.runnable, run.bindings, tape.draws)
                 except BaseException as error:
                     self.close()
                     note_source(error, run.runnable.plan.graph)

@@ -19,7 +19,7 @@ from fxplace.core.live_optimizers import optimizers_over
 from fxplace.core.script import Bindings
 from fxplace.driver import strategy_cache
 from fxplace.driver.diagnostics import find_joins, split_share, warn_if_defeated
-from fxplace.driver.disk_plans import StoredTrials, capture
+from fxplace.driver.disk_plans import StoredTrials, load_or_capture
 from fxplace.driver.joined_batch import JoinedBatch
 from fxplace.driver.pass_list import PASSES, SPLITTING, run_passes, splitting_for
 from fxplace.driver.replay_choice import keeps_eager_draws
@@ -29,8 +29,8 @@ from fxplace.driver.strategy_cache import Precedent
 from fxplace.driver.streamable import require_streamable
 from fxplace.driver.trial import Trial
 from fxplace.errors import MemoryBudgetError
-from fxplace.passes.microbatches import batch_size
 from fxplace.passes.pins import required_homes
+from fxplace.passes.support.batch_layout import batch_layout
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.verifier import verify
 from fxplace.planning.compiled_plan import CompiledPlan
@@ -56,8 +56,8 @@ class Compilation:
 
     def compile(self, request: Request, precedent: Precedent | None) -> tuple[Capture, Bindings, Runnable]:
         self.progress("capturing")
-        captured, bindings = capture(request)
-        verify(captured.graph, after="capture", done=())
+        captured, bindings = load_or_capture(request)
+        verify(captured.graph, after="load_or_capture", done=())
         if self.batch:
             self.batch.adopt(captured, bindings)
         refuse_shared_memory(captured, bindings)
@@ -90,7 +90,7 @@ class Compilation:
     ) -> Trial:
         """For the largest sizes seen so far, so that a short batch does not shape the plan for all that follow."""
         largest = {each.symbol: max(each.largest, context.sizes[each.symbol]) for each in context.script.variables}
-        if self.microbatches and largest and (rows := batch_size(captured.graph, context)) in largest:
+        if self.microbatches and largest and (rows := batch_layout(captured.graph, context).size) in largest:
             largest[rows] = max(largest[rows], self.microbatches)
         if largest != context.sizes:
             with contextlib.suppress(MemoryBudgetError):
@@ -145,7 +145,7 @@ def _finalize(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> Co
     context, options = trial.context, trial.context.options
 
     def replay_passes() -> list[tuple[str, fx.Graph]]:
-        snapshots = [("capture", captured.graph)]
+        snapshots = [("load_or_capture", captured.graph)]
         passes = [each for each in PASSES if each not in SPLITTING or each in splitting_for(context.strategy)]
         run_passes(captured.graph, passes, replace(context), snapshots)
         return snapshots

@@ -9,16 +9,16 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from fxplace.capture.calls.outcomes import Layout
+from fxplace.capture.calls.outcomes import TensorMeta
 from fxplace.capture.recording.tape import Question
 from fxplace.capture.tracing import trace
 from fxplace.capture.tracing.empty_sizes import EmptySizes
 from fxplace.capture.tracing.fingerprint import fingerprint, updaters
-from fxplace.capture.tracing.formulas import Formula, Term
+from fxplace.capture.tracing.formulas import Formula, SizeSource
 from fxplace.capture.tracing.guards import Guards
 from fxplace.capture.tracing.numbers import NumberGuards
 from fxplace.capture.tracing.request import Request
-from fxplace.capture.tracing.size_guards import Assumption, Form, SizeGuards
+from fxplace.capture.tracing.size_guards import Assumption, SizeGuards, VaryingLayout
 from fxplace.capture.tracing.trace import Capture
 from fxplace.capture.tracing.varying_sizes import VaryingSizes
 from fxplace.config.devices import is_present
@@ -36,16 +36,27 @@ from fxplace.planning.schedule.tasks import Size
 
 log = logging.getLogger("fxplace")
 _RECORDS = (
-    *(Layout, Question, Guards, SizeGuards, Form, Assumption, EmptySizes, NumberGuards, Formula, Term),
-    *(script.Script, script.Slot, script.Variable, script.Read, script.Number, script.Answer),
-    *(script.Call, script.Commit, script.Segment, script.HeldLoss),
+    *(
+        TensorMeta,
+        Question,
+        Guards,
+        SizeGuards,
+        VaryingLayout,
+        Assumption,
+        EmptySizes,
+        NumberGuards,
+        Formula,
+        SizeSource,
+    ),
+    *(script.Script, script.Slot, script.VaryingSize, script.Read, script.NumberInput, script.Answer),
+    *(script.HeldCall, script.Commit, script.Segment, script.HeldLoss),
     *(ir.Split, ir.Order, ir.Unsplit, ir.Tile, ir.Loop, Size, Strategy, Weights, Overlap),
 )
 _OF_THIS_PROCESS = ("fake_mode", "modules", "key")
 _SETTLED_BY_PLANNING = ("batch_size", "strategy", "homes")
 
 
-def capture(request: Request) -> tuple[Capture, Bindings]:
+def load_or_capture(request: Request) -> tuple[Capture, Bindings]:
     """From disk, or else traced and put there."""
     with torch_compat.ONE_TRACE_AT_A_TIME, gc_pause.paused():
         try:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Generator
 from typing import Any, Self
@@ -11,7 +10,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from fxplace.capture.recording.recorder import Knowledge
+from fxplace.capture.recording.knowledge import Knowledge
 from fxplace.capture.recording.step_call import definition_of, run_step
 from fxplace.capture.recording.tape import prune
 from fxplace.config.options import Options
@@ -25,15 +24,14 @@ from fxplace.driver.plan_cache import Entry, PlanCache
 from fxplace.driver.runnable import Runnable
 from fxplace.driver.same_tape import FirstRanksDraws
 from fxplace.driver.selection import Selection
-from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.costs import Costs
 from fxplace.runtime.executable import Executable
 from fxplace.runtime.plain import validation
 from fxplace.runtime.python_state import PythonState
+from fxplace.runtime.returned_loss import LossExecutable
 from fxplace.runtime.session import Session
 from fxplace.runtime.spread_updates import mend_optimizers
 
-Watcher = Callable[[CompiledPlan, Bindings], None]
 _MOST_PATHS = 500_000
 
 
@@ -53,27 +51,18 @@ class Dispatcher:
         self._given_costs = costs
         self._may_plan_alone = costs is not None and group is None
 
-    def run(
-        self, arguments: inspect.BoundArguments, watch: Watcher | None = None, busy: dict[str, float] | None = None
-    ) -> Any:
-        """`watch` sees each plan before it runs. Each worker's busy seconds are added to `busy`."""
+    def run(self, arguments: inspect.BoundArguments, start: Start | None = None) -> Any:
+        """`start` takes the place of `self.start`."""
         with self.session.lock, self._together(), selecting(self.session.first_device):
             self.session.require_devices()
-            return self._call(arguments, self.cache, functools.partial(self._start, watch, busy), may_be_alone=False)
+            return self._call(arguments, self.cache, start or self.start, may_be_alone=False)
 
-    def _start(
-        self,
-        watch: Watcher | None,
-        busy: dict[str, float] | None,
-        entry: Entry,
-        runnable: Runnable,
-        bindings: Bindings,
-        draws: Any,
+    def start(
+        self, entry: Entry, runnable: Runnable, bindings: Bindings, draws: Any, busy: dict[str, float] | None = None
     ) -> Generator[bool, None, None]:
         if runnable.executable is None:
-            runnable.executable = Executable(runnable.plan, entry.captured.modules, self.session, runnable.functions)
-        if watch is not None:
-            watch(runnable.plan, bindings)
+            kind = LossExecutable if runnable.plan.script.loss else Executable
+            runnable.executable = kind(runnable.plan, entry.captured.modules, self.session, runnable.functions)
         return runnable.executable.run(bindings, draws, busy)
 
     def plan(self, arguments: inspect.BoundArguments) -> Runnable:
@@ -89,7 +78,7 @@ class Dispatcher:
             finally:
                 before.restore(self.modules())
             is_exact = list(runnable.plan.sizes.values()) == list(bindings.largest_sizes)
-            return runnable if is_exact else self._selection.resized(runnable, bindings) or runnable
+            return runnable if is_exact else self.selection.resized(runnable, bindings) or runnable
 
     def _call(
         self, arguments: inspect.BoundArguments, cache: PlanCache, start: Start | None, may_be_alone: bool
@@ -100,7 +89,7 @@ class Dispatcher:
                 stack.enter_context(self._draws.shared(self.session.cluster))
             if batch := self.joined(arguments):
                 stack.callback(batch.release)
-            tensors = tensors_of(arguments := batch.arguments if batch else arguments)
+            tensors = argument_tensors(arguments := batch.arguments if batch else arguments)
             name, order = (
                 getattr(self.function, "__name__", "the step"),
                 {id(each): at for at, each in enumerate(tensors.values())},
@@ -117,7 +106,7 @@ class Dispatcher:
                 order,
                 may_be_alone,
             )
-            self._selection = selection._replace(batch=None)
+            self.selection = selection._replace(batch=None)
             call = stack.enter_context(contextlib.closing(Call(selection, tensors, start)))
             return run_step(self.function, arguments, knowledge, call)
 
@@ -152,6 +141,12 @@ class Dispatcher:
         fresh._caches = fresh.cache, fresh.stream_cache
         return fresh
 
+    def with_staleness(self) -> Self:
+        """One for `step.stream`, which shares all but its plans with this one."""
+        delayed = copy.copy(self)
+        delayed.cache, delayed.options = self.stream_cache, dataclasses.replace(self.options, staleness=1)
+        return delayed
+
     def planning(self) -> contextlib.AbstractContextManager[None]:
         """Given a cost model, one process can plan for ranks that have not been started."""
         return contextlib.nullcontext() if self._may_plan_alone and not dist.is_initialized() else self._together()
@@ -166,7 +161,7 @@ class Dispatcher:
         return JoinedBatch(arguments, self.options, self.session.cluster) if self.options.shards > 1 else None
 
 
-def tensors_of(arguments: inspect.BoundArguments) -> dict[str, torch.Tensor]:
+def argument_tensors(arguments: inspect.BoundArguments) -> dict[str, torch.Tensor]:
     """By the way to each."""
     seen: set[int] = set()
     return dict(

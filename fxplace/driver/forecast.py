@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from torch import Tensor
 
 from fxplace.capture.calls.forms import Number
-from fxplace.capture.calls.outcomes import Layout
+from fxplace.capture.calls.outcomes import TensorMeta
 from fxplace.capture.recording.tape import Ref, Tape
 from fxplace.capture.tracing.guards import Given
 from fxplace.core.homes import home_of
@@ -37,7 +37,7 @@ class Forecast:
         self._numbers = tape.numbers
 
     def given(
-        self, tape: Tape, refs: Sequence[Ref], arguments: Mapping[str, Tensor], layouts: Sequence[Layout]
+        self, tape: Tape, refs: Sequence[Ref], arguments: Mapping[str, Tensor], layouts: Sequence[TensorMeta]
     ) -> Given | None:
         """`tape` has the start of the call. `layouts` are those that the plan was traced with."""
         if len(tape.ops) < self._steady_from or len(refs) != len(self._sources):
@@ -48,7 +48,7 @@ class Forecast:
             tensor = known.tensor if known else source() if callable(source) else arguments.get(source)
             if (
                 tensor is None
-                or (layout := known.layout if known else Layout.of(tensor))[2:] != traced[2:]
+                or (layout := known.layout if known else TensorMeta.of(tensor))[2:] != traced[2:]
                 or len(layout.shape) != len(traced.shape)
             ):
                 return None

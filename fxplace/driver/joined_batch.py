@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxplace.capture.calls.outcomes import Layout
+from fxplace.capture.calls.outcomes import TensorMeta
 from fxplace.capture.tracing.guards import Given
 from fxplace.capture.tracing.trace import Capture
 from fxplace.config.options import Options
@@ -62,7 +62,7 @@ class JoinedBatch:
         tensors, layouts = list(given.tensors), list(given.layouts)
         for slot, tensor in enumerate(given.tensors) if self.is_ragged else ():
             if (index := self._indices.get(id(tensor))) is not None:
-                tensors[slot], layouts[slot] = self._stand_ins[index], Layout.of(self._stand_ins[index])
+                tensors[slot], layouts[slot] = self._stand_ins[index], TensorMeta.of(self._stand_ins[index])
         return given._replace(tensors=tensors, layouts=layouts)
 
     def differs(self, shown: Tensor) -> bool:

@@ -11,6 +11,7 @@ from fxplace.core import ir
 from fxplace.passes.backward_halves import part_backward_ops
 from fxplace.passes.costing import cost_nodes
 from fxplace.passes.experts import straighten_experts
+from fxplace.passes.fetching import fetch_weights
 from fxplace.passes.grouping import group_tasks
 from fxplace.passes.heads import split_heads
 from fxplace.passes.layers import find_layers
@@ -22,7 +23,6 @@ from fxplace.passes.placement import place_nodes
 from fxplace.passes.ragged_sizes import keep_sizes_apart
 from fxplace.passes.reductions import expose_sums
 from fxplace.passes.simplification import simplify
-from fxplace.passes.streaming import stream_weights
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.verifier import verify
 from fxplace.passes.tiles import prepare_tiles, tile_stretches
@@ -48,7 +48,7 @@ PASSES: list[Pass] = [
     place_nodes,
     prepare_tiles,
     fit_memory,
-    stream_weights,
+    fetch_weights,
     tile_stretches,
     localize,
     insert_transfers,

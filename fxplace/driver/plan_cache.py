@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fxplace.capture.calls.outcomes import Layout
+from fxplace.capture.calls.outcomes import TensorMeta
 from fxplace.capture.recording.tape import Path, Question, Ref, Tape
 from fxplace.capture.tracing.aliasing import minds_aliases
 from fxplace.capture.tracing.guards import Change
@@ -151,7 +151,7 @@ class PlanCache:
         )
         return Change(f"the step takes another path at {op.path.site.line}", op.path.site.line)
 
-    def precedent(self, tape: Tape, misses: Mapping[Entry, Change], layouts: Sequence[Layout]) -> Precedent | None:
+    def precedent(self, tape: Tape, misses: Mapping[Entry, Change], layouts: Sequence[TensorMeta]) -> Precedent | None:
         """A strategy that should suit the next capture: that for other sizes, or for the other way of a branch."""
         others = [each for each in self.entries if each.has_committed and each.captured.is_training and tape.has_asked]
         for entry in [each for each, change in misses.items() if change.is_minor] or others[:1] * (not misses):
@@ -191,7 +191,7 @@ class PlanCache:
             )
 
 
-def _amounts(layouts: Sequence[Layout], ops: int) -> tuple[int, int, int]:
+def _amounts(layouts: Sequence[TensorMeta], ops: int) -> tuple[int, int, int]:
     """Of weights, of the first argument and of ops."""
     trained = sum(each.shape.numel() for each in layouts if each.requires_grad)
     return trained, max((each.shape.numel() for each in layouts[:1]), default=0), ops

@@ -18,7 +18,7 @@ from fxplace.driver.trial import Trial, price
 from fxplace.errors import MemoryBudgetError, MissingKernelError
 from fxplace.passes.costing import cost_nodes
 from fxplace.passes.heads import is_fused_attention
-from fxplace.passes.microbatches import batch_size
+from fxplace.passes.support.batch_layout import batch_layout
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.tile_labels import widening_matmuls
 from fxplace.passes.support.workload import is_planned, layer_phase_of, summarise
@@ -50,7 +50,7 @@ class Search:
     ) -> None:
         """`graph` is as captured."""
         self.graph = run_passes(graph, PREPARING, context)
-        self._context = context = replace(context, batch_size=batch_size(self.graph, context))
+        self._context = context = replace(context, batch_size=batch_layout(self.graph, context).size)
         self._footprints = footprints
         self._given_budgets = budgets
         self._budgets = {name: usable(name, budget) for name, budget in budgets.items()}
@@ -63,7 +63,7 @@ class Search:
 
     def _context_for(self, strategy: Strategy) -> Context:
         context = replace(self._context, strategy=strategy)
-        return replace(context, batch_size=batch_size(self.graph, context)) if strategy.head_groups else context
+        return replace(context, batch_size=batch_layout(self.graph, context).size) if strategy.head_groups else context
 
     def _costed(self, strategy: Strategy) -> fx.Graph:
         """The graph up to the placing passes, which many strategies share."""
@@ -151,7 +151,7 @@ class Search:
         return count if self._context_for(Strategy(head_groups=count)).batch >= _FEWEST_TOKENS * count else 0
 
     def _across_tokens(self) -> Iterator[Proposal]:
-        """The estimate knows only rows. So this goes first, and streams its weights only if nothing else has fitted."""
+        """The estimate knows only rows. So this goes first, and fetches by layer only if nothing else has fitted."""
         if count := self._head_groups():
             strategy = Strategy(microbatches=count, head_groups=count)
             assignment = dict.fromkeys(map(layer_phase_of, ir.values(self._costed(strategy))), self.planner.replicas)
@@ -170,7 +170,7 @@ class Search:
     def _quicker(self, trial: Trial, bar: float) -> Iterator[Strategy]:
         """Other ways to run the same placement, between which only the simulator can choose."""
         strategy, stages, options = trial.context.strategy, trial.stages, self._context.options
-        if strategy.weights.are_streamed:
+        if strategy.weights.are_fetched:
             return
         may_reorder = options.schedule == "auto" and len(stages) > 1
         # A schedule's cap counts stages alone, so a pipeline over a slow link needs more micro-batches in flight.

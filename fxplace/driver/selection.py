@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fxplace.capture.graph.naming import names_for
-from fxplace.capture.recording.recorder import Knowledge
+from fxplace.capture.recording.knowledge import Knowledge
 from fxplace.capture.recording.tape import Question, Ref, Tape
 from fxplace.capture.tracing.aliasing import refuse_shared_memory
 from fxplace.capture.tracing.guards import Change, Given

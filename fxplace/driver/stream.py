@@ -1,18 +1,17 @@
 """`step.stream` with a staleness of 1: fetches each batch one turn early, and yields each result after its commit."""
 
-import dataclasses
 import inspect
 from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from fxplace.capture.calls.outcomes import Layout
+from fxplace.capture.calls.outcomes import TensorMeta
 from fxplace.capture.tracing.guards import Given
 from fxplace.core import torch_compat
 from fxplace.core.machine.streams import has_streams, selecting
 from fxplace.core.script import Bindings
-from fxplace.driver.dispatch import Dispatcher, tensors_of
+from fxplace.driver.dispatch import Dispatcher, argument_tensors
 from fxplace.driver.plan_cache import Entry
 from fxplace.driver.runnable import Runnable
 from fxplace.runtime.interrupts import HeldInterrupts
@@ -20,12 +19,11 @@ from fxplace.runtime.stream.carry import Carry
 from fxplace.runtime.stream.executable import StreamExecutable
 
 
-class Stream(Dispatcher):
+class Stream:
     """It shares the step's workers and homes. Between two results no worker runs, and no message is under way."""
 
     def __init__(self, dispatcher: Dispatcher, batches: Iterator[inspect.BoundArguments]) -> None:
-        vars(self).update(vars(dispatcher), cache=dispatcher.stream_cache)
-        self.options = dataclasses.replace(self.options, staleness=1)
+        self._dispatcher, self._session = dispatcher.with_staleness(), dispatcher.session
         self._batches = batches
         self._fetched: list[inspect.BoundArguments | BaseException] = []
         """The next batch, or the error that is due in its place."""
@@ -39,10 +37,10 @@ class Stream(Dispatcher):
         try:
             self._fetch()
             while not isinstance(upcoming := self._fetched.pop(), BaseException):
-                self._users_device = _current(self.session.first_device)
+                self._users_device = _current(self._session.first_device)
                 self._arguments = upcoming.arguments
                 try:
-                    result = self.run(upcoming)
+                    result = self._dispatcher.run(upcoming, self._start)
                 finally:
                     carry.current, carry.has_committed = None, False
                     self._interrupts.stop_holding()
@@ -62,12 +60,10 @@ class Stream(Dispatcher):
             except Exception as error:
                 self._fetched.append(error)
 
-    def _start(
-        self, _: Any, __: Any, entry: Entry, runnable: Runnable, bindings: Bindings, draws: Any
-    ) -> Generator[bool, None, None]:
+    def _start(self, entry: Entry, runnable: Runnable, bindings: Bindings, draws: Any) -> Generator[bool, None, None]:
         if runnable.executable is None:
             runnable.executable = StreamExecutable(
-                runnable.plan, entry.captured.modules, self.session, runnable.functions
+                runnable.plan, entry.captured.modules, self._session, runnable.functions
             )
         executable = runnable.executable
         assert isinstance(executable, StreamExecutable)
@@ -80,25 +76,25 @@ class Stream(Dispatcher):
     def _bind_next(self, entry: Entry, runnable: Runnable, present: Bindings) -> Bindings | None:
         """The next batch's values, if its Python does what this one's has, and the same plan suits it."""
         (arguments,), has_next = self._fetched, not self._carry.is_last
-        if self.options.shards > 1:
-            has_next = all(theirs[0] for theirs in self.session.cluster.all_gather_ints([has_next]))
+        if self._dispatcher.options.shards > 1:
+            has_next = all(theirs[0] for theirs in self._session.cluster.all_gather_ints([has_next]))
         if not has_next or isinstance(arguments, BaseException):
             return None
-        batch, guards = self.joined(arguments), entry.captured.guards
-        found, tensors = tensors_of(batch.arguments if batch else arguments), list(present.tensors)
+        batch, guards = self._dispatcher.joined(arguments), entry.captured.guards
+        found, tensors = argument_tensors(batch.arguments if batch else arguments), list(present.tensors)
         layouts = [
-            Layout.of(each)._replace(requires_grad=old.requires_grad)
+            TensorMeta.of(each)._replace(requires_grad=old.requires_grad)
             for each, old in zip(tensors, guards.layouts, strict=True)
         ]
         for slot in (slot for slot, each in enumerate(entry.captured.script.slots) if each.argument):
             if (tensor := found.get(guards.names[slot])) is None:
                 return None
-            tensors[slot], layouts[slot] = tensor, Layout.of(tensor)
+            tensors[slot], layouts[slot] = tensor, TensorMeta.of(tensor)
             if layouts[slot][2:] != guards.layouts[slot][2:] or tensor.dim() != len(guards.layouts[slot].shape):
                 return None
         dropped = {id(tensors[slot]) for slot, facts in guards.grads.items() if facts is None}
         given = Given(tensors, layouts, self._next_numbers(present.numbers, guards.numbers.free, arguments), dropped)
-        bindings = self._selection.bind(entry, given, batch)
+        bindings = self._dispatcher.selection.bind(entry, given, batch)
         return bindings if isinstance(bindings, Bindings) and entry.runnable_for(bindings) is runnable else None
 
     def _next_numbers(

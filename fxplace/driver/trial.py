@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from torch import fx
@@ -21,8 +21,9 @@ from fxplace.planning.placement.strategy import Strategy
 from fxplace.planning.schedule.connections import communicators_on, nccl_groups
 from fxplace.planning.schedule.ledger import CommitCost
 from fxplace.planning.schedule.replays import NO_ROOM
-from fxplace.planning.schedule.simulator import Setting, Simulation, StreamSetting, simulate, sketch
+from fxplace.planning.schedule.simulator import Setting, Simulation, Simulator, sketch
 from fxplace.planning.schedule.tasks import TaskGraph
+from fxplace.planning.schedule.two_batches import TurnSimulator
 
 _MANY_INSTANCES = 30_000
 
@@ -105,16 +106,20 @@ def price(
         prefetches=strategy.prefetches,
         processes=list({device_of(name).rank: name for name in devices}.values()),
         slots=len(context.script.slots),
-        stream=_stream_setting(graph, context, tasks) if context.options.staleness else None,
         in_flight=strategy.in_flight,
         replays=choose_replays(graph, tasks, context),
     )
     count = _sketched_microbatches(tasks, strategy) if may_sketch else strategy.microbatches
-    simulated = functools.partial(sketch, count=count) if count < strategy.microbatches else simulate
-    trial = Trial(context, graph, tasks, simulated(tasks, setting, context.costs), count < strategy.microbatches)
+    simulator = _turn_simulator(graph, context, tasks) if context.options.staleness else Simulator
+
+    def simulate(tasks: TaskGraph) -> Simulation:
+        is_whole = len(tasks.shares) <= count
+        return simulator(tasks, setting, context.costs).run() if is_whole else sketch(tasks, count, simulate)
+
+    trial = Trial(context, graph, tasks, simulate(tasks), count < strategy.microbatches)
     if setting.replays.tasks and trial.overfull(budgets):
         setting = replace(setting, replays=choose_replays(graph, tasks, context, NO_ROOM))
-        return replace(trial, simulation=simulated(tasks, setting, context.costs))
+        return replace(trial, simulation=simulate(tasks))
     return trial
 
 
@@ -126,7 +131,7 @@ def _sketched_microbatches(tasks: TaskGraph, strategy: Strategy) -> int:
     return 2 * max(len(stages), strategy.in_flight or 0) * math.lcm(*map(len, stages))
 
 
-def _stream_setting(graph: fx.Graph, context: Context, tasks: TaskGraph) -> StreamSetting:
+def _turn_simulator(graph: fx.Graph, context: Context, tasks: TaskGraph) -> Callable[..., Simulator]:
     script, strategy = context.script, context.strategy
     homes = {node.meta["device"] for node in graph.find_nodes(op="call_function", target=ir.update)}
     backward = (node for node in ir.values(graph) if "task" in node.meta and node.meta["phase"] in BACKWARD)
@@ -136,10 +141,11 @@ def _stream_setting(graph: fx.Graph, context: Context, tasks: TaskGraph) -> Stre
     # The commits must need no worker, and change nothing but weights that the workers read.
     is_free = not script.answers and all(task.kind == "load" or not task.segment for task in tasks.tasks)
     is_free &= not any(read.kind == "grad" or (read.kind == "tensor" and read.index in written) for read in reads)
-    # A plan that is short of memory has no room for the activations, or the streamed weights, of two batches.
-    has_room = strategy.prefetches and not strategy.weights.are_streamed
+    # A plan that is short of memory has no room for the activations, or the fetched weights, of two batches.
+    has_room = strategy.prefetches and not strategy.weights.are_fetched
     is_aside = bool(homes) and homes.isdisjoint(trainers)
-    return StreamSetting(len(context.options.devices) > 1 and has_room, is_aside and is_free)
+    overlaps = len(context.options.devices) > 1 and has_room
+    return functools.partial(TurnSimulator, overlaps_batches=overlaps, updates_aside=is_aside and is_free)
 
 
 def _resident(context: Context, footprints: Mapping[int, Footprint]) -> dict[str, float]:

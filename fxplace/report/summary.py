@@ -79,7 +79,7 @@ def notes(plan: CompiledPlan) -> list[str]:
         )
     if offloaded := plan.graph.find_nodes(op="call_function", target=ir.offload):
         found.append(f"To save memory, {format_bytes(sum(map(ir.nbytes, offloaded)))} of activations wait on the host.")
-    if plan.strategy.weights.are_streamed:
+    if plan.strategy.weights.are_fetched:
         whose = "its forward and its" if plan.strategy.is_layerwise else "each micro-batch's forward and"
         found.append(f"To save memory, each layer's weights are fetched for {whose} backward, and freed after each.")
     if plan.strategy.head_groups:

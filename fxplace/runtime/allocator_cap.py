@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 
 import torch
 
@@ -40,3 +40,14 @@ class AllocatorCap:
 
 class CapLifted(Exception):
     """The call ran out of memory under the cap, before any commit. It should start again."""
+
+
+def restarting_without_cap(start: Callable[[], Generator[bool, None, None]]) -> Generator[bool, None, None]:
+    """`start` begins a plan, as `Executable.run` does. A step's cap is lifted once, so one more try is enough."""
+
+    def segments(first: Generator[bool, None, None]) -> Generator[bool, None, None]:
+        with contextlib.suppress(CapLifted):
+            return (yield from first)
+        yield from start()
+
+    return segments(start())

@@ -20,7 +20,7 @@ from fxplace.core.sizes import without_repeats
 from fxplace.runtime.pinned_pool import PinnedPool, PinnedPools
 
 Bundles = list[tuple[Any, ...]]
-Pools = Sequence[PinnedPool | None]
+DownloadPools = Sequence[PinnedPool | None]
 """For each value of a copy to the host, where its pinned memory comes from. None leaves that to torch."""
 
 
@@ -40,7 +40,7 @@ class BlockingRoute:
     def depart(self, bundles: Bundles) -> InFlight:
         return InFlight(bundles, None)
 
-    def fetch(self, departed: InFlight, pools: Pools = ()) -> tuple[InFlight, InFlight]:
+    def fetch(self, departed: InFlight, pools: DownloadPools = ()) -> tuple[InFlight, InFlight]:
         """Start the copy. Returns what the target must `land`, and what the source must `release`."""
         copies = self._map(lambda value: value.to(self._target), departed.bundles)
         return InFlight(copies, None), departed
@@ -69,7 +69,7 @@ class BlockingRoute:
         return [tuple(map(moved, bundle)) for bundle in bundles]
 
 
-class Route(BlockingRoute):
+class StreamRoute(BlockingRoute):
     def __init__(self, source: torch.device, target: torch.device, pools: PinnedPools) -> None:
         super().__init__(source, target)
         self._pools = pools
@@ -83,7 +83,7 @@ class Route(BlockingRoute):
     def depart(self, bundles: Bundles) -> InFlight:
         return InFlight(bundles, current_stream(self._source).record_event())
 
-    def fetch(self, departed: InFlight, pools: Pools = ()) -> tuple[InFlight, InFlight]:
+    def fetch(self, departed: InFlight, pools: DownloadPools = ()) -> tuple[InFlight, InFlight]:
         if departed.event is not None:
             self._streams[self._source].wait_event(departed.event)
         if self._target.type == "cpu":
@@ -110,7 +110,7 @@ class Route(BlockingRoute):
             self._last_upload.synchronize()
             self._last_upload = None
 
-    def _copy_to_host(self, bundles: Bundles, pools: Pools) -> tuple[Bundles, Any]:
+    def _copy_to_host(self, bundles: Bundles, pools: DownloadPools) -> tuple[Bundles, Any]:
         values, side = itertools.chain.from_iterable(bundles), self._streams[self._source]
         remaining = (pool for value, pool in zip(values, pools, strict=False) if self._travels(value))
         pooled: list[tuple[PinnedPool, Tensor]] = []
@@ -153,4 +153,4 @@ class Route(BlockingRoute):
 
 def route_between(source: torch.device, target: torch.device, pools: PinnedPools) -> BlockingRoute:
     can_overlap = all(each.type == "cpu" or has_streams(each) for each in (source, target))
-    return Route(source, target, pools) if can_overlap else BlockingRoute(source, target)
+    return StreamRoute(source, target, pools) if can_overlap else BlockingRoute(source, target)

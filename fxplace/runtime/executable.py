@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Generator, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -12,14 +11,13 @@ from torch import Tensor, nn
 from fxplace.codegen.specialize import join_rows
 from fxplace.config.devices import device_of, host_threads
 from fxplace.core import ir, torch_compat
-from fxplace.core.machine.streams import selecting
 from fxplace.core.machine.timing import using_threads
-from fxplace.core.script import Bindings, Commit, HeldLoss, Read
+from fxplace.core.script import Bindings, Commit, Read
 from fxplace.core.sizes import Extent, Values, memory_order, value_of
-from fxplace.errors import CaptureError, FxplaceError, PlacementError
+from fxplace.errors import CaptureError, PlacementError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.schedule.replays import NO_ROOM
-from fxplace.runtime import held_gradients, spread_updates
+from fxplace.runtime import spread_updates
 from fxplace.runtime.allocator_cap import CapLifted
 from fxplace.runtime.call_state import CallState
 from fxplace.runtime.commits import optimizers
@@ -35,7 +33,7 @@ _IDLE_SPIN_SECONDS = 4e-3
 """OpenMP's threads spin for about this long after an op, on cores that the next step's host workers need."""
 
 
-class Draws(Protocol):
+class SharedDraws(Protocol):
     """Gives every plan that one call starts the same random numbers."""
 
     def seed(self) -> int: ...
@@ -66,7 +64,6 @@ class Executable:
         self._is_random = any(map(ir.is_random, ir.values(plan.graph)))
         self._is_seeded = self._is_random and not plan.keeps_eager_draws
         self._drawing_device = device_of((plan.busy_devices or ["cpu"])[0]).torch
-        self._depends_on_scale = script.loss is not None and not script.loss.is_linear
         self._reads_storage = ir.reads_storage(plan.graph)
         host_workers = [name for name in plan.busy_devices if name in local and device_of(name).is_host]
         updating = sum(span.end - span.start for span in plan.simulation.spans if span.instance is None)
@@ -96,18 +93,17 @@ class Executable:
         }
 
     def run(
-        self, bindings: Bindings, draws: Draws, busy: dict[str, float] | None = None
+        self, bindings: Bindings, draws: SharedDraws, busy: dict[str, float] | None = None
     ) -> Generator[bool, None, None]:
         """It stops after each segment up to the first commit, and says whether that comes next.
 
         Until then it can be closed, and has changed nothing. Each worker's busy seconds are added to `busy`.
         """
-        seed, start = self._begin(bindings, draws.seed() if self._is_seeded else 0), None
+        seed = self._begin(bindings, draws.seed() if self._is_seeded else 0)
         if self._is_random and not self._is_seeded:
             draws.rewind(self._drawing_device)
-            start = torch_compat.default_generator(self._drawing_device).get_state() if self._depends_on_scale else None
         with contextlib.closing(self._executor(bindings, seed, busy)) as executor:
-            yield from self._follow_script(executor, bindings, start)
+            yield from self._follow_script(executor, bindings)
 
     def _begin(self, bindings: Bindings, seed: int) -> int:
         """Bring the state to its homes. Returns the call's seed."""
@@ -122,7 +118,6 @@ class Executable:
         self._placement.settle(moves)
         if moves:
             self._session.follow_wrappers(self._modules)
-        bindings.loss_scale = self._session.loss_scale if self._depends_on_scale else 1.0
         return seed
 
     def _executor(self, bindings: Bindings, seed: int, busy: dict[str, float] | None = None) -> Executor:
@@ -137,49 +132,7 @@ class Executable:
     def _program_for(self, call: CallState) -> Program:
         return self._replaying if self._replaying and call.graphs else self._program
 
-    def _rerun(self, loss: HeldLoss, bindings: Bindings, seed: int, start: Tensor | None) -> held_gradients.RunAgain:
-        """Call before the commit. What it returns runs the graph on the same inputs and draws, and commits nothing."""
-        tensors = list(bindings.tensors)
-        for slot in self._script.commits[-1].data:
-            tensors[slot] = tensors[slot].detach().clone()
-        read = {ir.slot_index(node) for node in self._plan.graph.find_nodes(op="placeholder")}
-        own = held_gradients.own_keys(loss, bindings)
-        versions = {slot: torch_compat.version_of(tensors[slot]) for slot in read if slot is not None}
-
-        def run_again(scale: float) -> list[Tensor]:
-            if self._script.calls:
-                raise FxplaceError(
-                    f"{loss.source}: the step has run an optimizer, so its loss cannot be scaled before `backward()`. "
-                    "Scale it inside the step."
-                )
-            for slot, version in versions.items():
-                if torch_compat.version_of(tensors[slot]) != version:
-                    raise FxplaceError(
-                        f"{loss.source}: `{self._script.slots[slot].name}` was changed in place between the call and "
-                        "`backward()`, which needs it. Call `backward()` first."
-                    )
-            again, device = replace(bindings, tensors=tensors, stored={}, loss_scale=scale), self._drawing_device
-            forked = torch.random.fork_rng([device] * (device.type != "cpu"), self._is_random, device_type=device.type)
-            with (
-                self._session.lock,
-                selecting(self._session.first_device),
-                forked,
-                contextlib.closing(self._executor(again, seed)) as executor,
-            ):
-                self._session.loss_scale = scale
-                self._session.cluster.claim(self._plan)
-                if start is not None:
-                    torch_compat.default_generator(device).set_state(start)
-                for number in range(len(self._script.segments)):
-                    self._run_segment(number, executor, again)
-                return held_gradients.unshared([again.stored[key] for key in own])
-
-        return run_again
-
-    def _follow_script(
-        self, executor: Executor, bindings: Bindings, start: Tensor | None = None
-    ) -> Generator[bool, None, None]:
-        """`start` is the state of the generator, for a plan that draws from it and may have to run again."""
+    def _follow_script(self, executor: Executor, bindings: Bindings) -> Generator[bool, None, None]:
         for number, segment in enumerate(self._script.segments):
             try:
                 # After a commit, the call could not start again without the cap.
@@ -192,9 +145,6 @@ class Executable:
             if not segment.commits_before:
                 with self._session.cluster.at_rest():
                     yield segment.commit is not None
-            if segment is self._script.segments[-1] and (loss := self._script.loss):
-                rerun = None if loss.is_linear else self._rerun(loss, bindings, executor.call.seed, start)
-                held_gradients.attach(loss, bindings, rerun, self._session.cluster)
             if segment.commit is not None:
                 with using_threads(1 if self._commits_alone else torch.get_num_threads()):
                     self._commit(segment.commit, bindings)

@@ -18,7 +18,7 @@ from fxplace.core.script import Read, Shards
 from fxplace.core.sizes import ROWS, START, Extent, value_of
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.schedule.instructions import Instruction, Key
-from fxplace.planning.schedule.unroll import Leg, TaskInstance
+from fxplace.planning.schedule.unroll import TaskInstance
 from fxplace.runtime.call_state import CallState, Operation
 from fxplace.runtime.copies import BlockingRoute, Bundles, InFlight, route_between
 from fxplace.runtime.pinned_pool import PinnedPool
@@ -48,8 +48,8 @@ class BoundInstruction:
     writes: list[tuple[int, Sequence[str]]] = field(default_factory=list)
     """Each result, and the workers that read it."""
     signals: list[tuple[int, Sequence[str]]] = field(default_factory=list)
-    leg: Leg | None = None
-    """None if it only orders the workers."""
+    is_ahead: bool | None = False
+    """Whether it works on the next batch. None if it only orders the workers."""
 
 
 @dataclass
@@ -80,10 +80,10 @@ class Program:
             ]
         self._readers: dict[Key, dict[str, Instruction]] = defaultdict(dict)
         """For each key, the last instruction of each worker that reads it."""
-        for instruction in sorted(itertools.chain.from_iterable(segments), key=lambda each: each.instance.leg):
+        for instruction in sorted(itertools.chain.from_iterable(segments), key=lambda each: not each.instance.is_ahead):
             for key in (*instruction.reads, *instruction.after):
                 self._readers[key][instruction.device] = instruction
-        for loads, instructions in zip(plan.simulation.loads, segments, strict=True):
+        for loads, instructions in itertools.zip_longest(plan.simulation.loads, segments, fillvalue=list[Any]()):
             self.loads.append(
                 [
                     Load(
@@ -128,7 +128,7 @@ class Program:
             frees=[self._number(key) for key in needed if self._readers[key][instruction.device] is instruction],
             writes=[(self._number(key), list(self._readers[key])) for key in instruction.writes],
             signals=[(self._number(key), list(self._readers[key])) for key in instruction.signals],
-            leg=None if instruction.verb == "wait" else instance.leg,
+            is_ahead=None if instruction.verb == "wait" else instance.is_ahead,
         )
 
 
@@ -263,12 +263,11 @@ class _Operations:
 def extents_for(plan: CompiledPlan, sizes: Sequence[int], shards: Shards | None) -> dict[int | None, Extent]:
     batch, count = value_of(plan.batch_size, plan.script.by_symbol(sizes)), plan.strategy.microbatches
     extents: dict[int | None, Extent] = {None: (0, batch, *sizes)}
-    if shards is None:
-        return extents | {number: (*rows[:2], *sizes) for number, rows in enumerate(ir.micro_rows(batch, count))}
-    for position, rank in enumerate(each or 0 for each in plan.options.ranks):
+    shards = shards or Shards((batch,), (tuple(sizes),), tuple(sizes))
+    for position, shard in enumerate(plan.options.shard_order):
         numbers = range(position, count, len(shards.rows))
-        for number, rows in zip(numbers, ir.micro_rows(shards.rows[rank], len(numbers)), strict=True):
-            extents[number] = (sum(shards.rows[:rank]) + rows.start, rows.size, *shards.sizes[rank])
+        for number, rows in zip(numbers, ir.micro_rows(shards.rows[shard], len(numbers)), strict=True):
+            extents[number] = (sum(shards.rows[:shard]) + rows.start, rows.size, *shards.sizes[shard])
     return extents
 
 

@@ -129,7 +129,7 @@ class Session:
         """Keep these usable in plain PyTorch."""
         self._followed |= dict.fromkeys(modules)
         device_types = {"cpu", *(device_of(name).type for name in self.options.devices if self.owns(name))}
-        calls.install(modules, device_types)
+        calls.serve_plain_calls(modules, device_types)
         if is_in_a_trainer:
             validation.watch(modules, device_types)
 

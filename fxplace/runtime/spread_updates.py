@@ -16,6 +16,7 @@ from fxplace.core.ops import traits
 from fxplace.core.ops.traits import Trait
 from fxplace.core.stock_optimizers import is_stock
 from fxplace.runtime.downloads import WaitingForDownloads
+from fxplace.runtime.operands import on_one_device, operands_of
 
 
 class AcrossDevices(torch_compat.TorchDispatchMode):
@@ -28,15 +29,14 @@ class AcrossDevices(torch_compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = [each for each in torch_compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        tensors = operands_of(args, kwargs)
         if len({each.device for each in tensors}) <= 1 or op is torch.ops.aten.copy_.default:
             return op(*args, **kwargs)
         if traits.has(op, Trait.TAKES_LISTS_IN_STEP):  # Only a scalar has to follow.
             follow = functools.partial(_scalar_on, tensors[0].device)
             return op(*map(follow, args), **{name: follow(each) for name, each in kwargs.items()})
-        is_mutable = torch_compat.schema_of(op).is_mutable
-        written = kwargs.get("out", tensors[0]) if is_mutable else max(tensors, key=Tensor.numel)
-        args, kwargs = torch_compat.tree_map_only(Tensor, lambda each: each.to(written.device), (args, kwargs))
+        written = [kwargs.get("out", tensors[0])] * torch_compat.schema_of(op).is_mutable
+        args, kwargs = on_one_device((args, kwargs), written)
         return op(*args, **kwargs)
 
 

@@ -69,7 +69,7 @@ def follow_parts(wrapper: Any) -> None:
             torch_compat.swap_contents(wrapper, Wrapping(wrapper)(parts))
 
 
-def pin(tensor: Tensor) -> None:
+def pin_weight(tensor: Tensor) -> None:
     """For a weight on the host that a GPU fetches each step. A copy from pageable memory is slow, and blocks."""
     if not tensor.is_pinned():
         with torch.inference_mode(False):

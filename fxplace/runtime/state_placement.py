@@ -105,7 +105,7 @@ class StatePlacement:
             if (place := self._places[slot]) is not None:
                 state.move(tensor, place)
                 if place.type == "cpu" and slot in self._fetched_by_gpus:
-                    state.pin(tensor)
+                    state.pin_weight(tensor)
             set_home(tensor, home, self._trainers.union(trainers_of(tensor)))
             self._placed[id(tensor)] = tensor
         self.is_first = False

@@ -9,8 +9,8 @@ from queue import SimpleQueue
 
 import torch
 
-Job = Callable[[], None]
-_Order = tuple[Job, "SimpleQueue[BaseException | None]"]
+Errand = Callable[[], None]
+_Order = tuple[Errand, "SimpleQueue[BaseException | None]"]
 
 
 class Aborted(BaseException):
@@ -26,7 +26,9 @@ class Workers:
         self.close = weakref.finalize(self, _stop, self._queues, self._threads)
 
     @contextlib.contextmanager
-    def running(self, jobs: Mapping[str, Job], threads: Mapping[str, int], abort: Callable[[], None]) -> Iterator[None]:
+    def running(
+        self, jobs: Mapping[str, Errand], threads: Mapping[str, int], abort: Callable[[], None]
+    ) -> Iterator[None]:
         """Start each device's job on its worker, with `threads` threads for its ops. The exit waits for all.
 
         On the first error, or a Ctrl-C, `abort` must make the other jobs end. The error is raised once they have.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxplace.config.devices import Devices, device_of, names_for
+from fxplace.config.devices import Devices, device_of, local_names
 from fxplace.config.options import Options
 from fxplace.core import ir
 from fxplace.core.homes import Home
@@ -59,21 +59,21 @@ class Context:
         if slot is None or slot.name not in self.locations:
             # Ranks compare locations at the first call alone, so what a later call adds is read from the host.
             own = slot.device if slot and not self.locations else torch.device("cpu")
-            return names_for([str(own)] * len(self.ranks), self.options.devices, self.ranks)
+            return local_names([str(own)] * len(self.ranks), self.options.devices, self.ranks)
         by_rank = self.locations[slot.name]
-        return names_for([by_rank[rank or 0] for rank in self.ranks], self.options.devices, self.ranks)
+        return local_names([by_rank[rank or 0] for rank in self.ranks], self.options.devices, self.ranks)
 
     @property
     def result_devices(self) -> Devices:
         """Beside the first tensor argument. Without one, on the first device, or in each rank's host memory."""
         first = next((slot for slot in self.script.slots if slot.argument is not None), None)
         if first is None and len(self.ranks) == 1:
-            return names_for([str(device_of(self.options.devices[0]).torch)], self.options.devices, self.ranks)
+            return local_names([str(device_of(self.options.devices[0]).torch)], self.options.devices, self.ranks)
         return self.everywhere(first)
 
     def is_budgeted(self, device: str) -> bool:
         """Whether it must hold no more than the simulator counts. A host with no budget trades memory for speed."""
-        return not device_of(device).is_host or device in self.options.memory or self.strategy.weights.are_streamed
+        return not device_of(device).is_host or device in self.options.memory or self.strategy.weights.are_fetched
 
     def slot_of(self, node: fx.Node) -> Slot | None:
         index = ir.slot_index(node)

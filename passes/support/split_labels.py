@@ -11,6 +11,7 @@ from fxplace.core import ir
 from fxplace.core.ir import OPAQUE, PARTIAL, Layout, Split
 from fxplace.core.sizes import Dim, shape_of
 from fxplace.passes.support import split_rules
+from fxplace.passes.support.batch_layout import BatchLayout
 from fxplace.passes.support.linearity import is_linear
 from fxplace.passes.support.split_blocks import follow_blocks
 from fxplace.passes.support.split_rules import tensor_arguments
@@ -27,15 +28,6 @@ class Choice(NamedTuple):
     outputs: list[Layout]
     renumbers_rows: bool = False
     moves_blocks: bool = False
-
-
-class Ends(NamedTuple):
-    """Where the rows enter and leave a step to which each rank passes its own."""
-
-    inputs: Mapping[fx.Node, Split]
-    stores: Mapping[fx.Node, Split | None]
-    """None takes its value's own split, if that has one."""
-    ragged: frozenset[Any]
 
 
 def choices_for(
@@ -73,7 +65,7 @@ class Labels:
         seeds: Mapping[fx.Node, Split],
         batch: Dim,
         heavy: set[fx.Node],
-        ends: Ends,
+        ends: BatchLayout,
         kept_whole: set[fx.Node],
     ) -> None:
         """`seeds` are whole values that their readers should cut. `heavy` ones depend on the weights."""

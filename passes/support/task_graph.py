@@ -46,10 +46,11 @@ def build_tasks(graph: fx.Graph, context: Context) -> TaskGraph:
             _follow_memory(task, bundle_of, context.share)
     _spread_setup(tasks, bundles)
     rows = ir.micro_rows(context.batch, context.strategy.microbatches)
-    if context.strategy.weights.are_streamed:
-        pace_weights(tasks, bundles, ir.depending_on_data(graph, context.script.slots), context.strategy.prefetches)
-    ranks, shards = context.ranks, context.options.shards
-    by_row = sorted(range(len(rows)), key=lambda microbatch: ranks[microbatch % shards] or 0)
+    if context.strategy.weights.are_fetched:
+        on_data, sharing = ir.depending_on_data(graph, context.script.slots), len(rows) * context.strategy.is_layerwise
+        pace_weights(tasks, bundles, on_data, context.strategy.prefetches, sharing)
+    shards = context.options.shard_order
+    by_row = sorted(range(len(rows)), key=lambda microbatch: shards[microbatch % len(shards)])
     return TaskGraph(tasks, bundles, [each.size / each.batch for each in rows], by_row)
 
 

@@ -43,7 +43,7 @@ def test_a_plan_equals_eager(plan, microbatches):
     assert_same(placed, trained(build(), BATCHES))
 
 
-def test_streamed_weights_equal_eager():
+def test_fetched_weights_equal_eager():
     def wide():
         torch.manual_seed(0)
         return training(mlp(*[160] * 25), regression, torch.optim.Adam)
@@ -53,7 +53,7 @@ def test_streamed_weights_equal_eager():
         world.step, WITH_HOST, memory={GPU: "2MiB"}, placement={"*:forward": GPU, "*:backward": GPU}
     )
     assert_same(trained(world, batches), trained(wide(), batches), atol=1e-4, rtol=1e-4)
-    assert step.plans[0]._compiled_plan.strategy.weights.are_streamed
+    assert step.plans[0]._compiled_plan.strategy.weights.are_fetched
 
 
 def test_gradients_on_the_host_accumulate_and_may_be_kept():

@@ -77,7 +77,7 @@ def paired(rows):
 def test_replicas_weigh_every_label_alike_and_no_row_travels():
     counts = [(4, 4, 4), (5, 1, 3), (2, 0, 7), (1, 1, 1), (4, 4, 4)]
     with pytest.MonkeyPatch.context() as monkeypatch:
-        captures = record_calls(monkeypatch, driver, "capture")
+        captures = record_calls(monkeypatch, driver, "load_or_capture")
         step = train_on_own_rows(classifier, labelled, counts, placement={"*": RANKS[:3]}, microbatches=6)
     assert len(captures) == 1
     moved = [transfer for transfer in between_ranks(step.plans[0]) if transfer.microbatch is not None]

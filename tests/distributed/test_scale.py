@@ -57,7 +57,7 @@ def _train_sharded():
         microbatches=size,
         memory=int(whole * (5 / size + 0.5)),
     )
-    assert compiled_plan_of(placed.step).strategy.weights.are_streamed
+    assert compiled_plan_of(placed.step).strategy.weights.are_fetched
 
 
 @pytest.mark.slow

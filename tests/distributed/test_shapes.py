@@ -16,7 +16,7 @@ def test_many_shapes_through_a_pipeline():
     shapes = [each for each in varying.shapes(30) if min(each) > 2]
     placement = {"*": R1, "model.embed_tokens": R0, "model.layers.0": R0}
     with pytest.MonkeyPatch.context() as monkeypatch:
-        captures = record_calls(monkeypatch, driver, "capture")
+        captures = record_calls(monkeypatch, driver, "load_or_capture")
         against_eager(lambda: varying.world("llama"), varying.batches("llama", shapes), placement=placement)
     assert len(captures) <= 3
 

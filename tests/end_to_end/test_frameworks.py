@@ -69,7 +69,7 @@ def test_trainer_accumulates_evaluates_saves_and_resumes(has_lora, tmp_path, mon
 
     monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)  # The simulated devices have no cache.
     monkeypatch.setattr(peft.peft_model, "infer_device", lambda: "cpu")  # safetensors does not know them.
-    captures = record_calls(monkeypatch, driver, "capture")
+    captures = record_calls(monkeypatch, driver, "load_or_capture")
     both_ways(script, placing("base_model.model.model.layers" if has_lora else "model.layers"))
     assert len(captures) == 4, "one for training and one for evaluation, in each of two runs"
 
@@ -117,7 +117,7 @@ def test_lightning_with_logging_and_metrics(is_automatic, monkeypatch):
         trainer.fit(model := Classifier(), labelled(), labelled())
         return model, logged, trainer.global_step
 
-    captures = record_calls(monkeypatch, driver, "capture")
+    captures = record_calls(monkeypatch, driver, "load_or_capture")
     both_ways(script, placing("net.0"))
     assert len(captures) <= 4, "what the metrics keep must not give each call another path"
 
@@ -149,7 +149,7 @@ def test_accelerates_standard_loop(is_whole_step, monkeypatch):
         losses = [step(*batch) for _ in range(3) for batch in loader]
         return model, optimizer.optimizer, losses, scheduler.get_last_lr()
 
-    moves, captures = record_calls(monkeypatch, state, "move"), record_calls(monkeypatch, driver, "capture")
+    moves, captures = record_calls(monkeypatch, state, "move"), record_calls(monkeypatch, driver, "load_or_capture")
     both_ways(script, placing("0"))
     assert len(captures) <= (4 if is_whole_step else 1)
     assert len(moves) == 4 * len(captures), "each plan looks at each parameter once"

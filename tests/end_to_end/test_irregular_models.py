@@ -22,7 +22,7 @@ HALVES = {"placement": {"*": B, "0": A}, "microbatches": 2}
 
 @pytest.fixture
 def captures(monkeypatch):
-    return record_calls(monkeypatch, driver, "capture")
+    return record_calls(monkeypatch, driver, "load_or_capture")
 
 
 class Experts(nn.Module):

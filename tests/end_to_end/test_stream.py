@@ -14,7 +14,6 @@ from torch import nn
 
 import fxplace
 from fxplace.planning.headroom import budget_for
-from fxplace.planning.schedule.unroll import Leg
 from fxplace.runtime.stream.executable import StreamExecutable
 from tests.support import strict
 from tests.support.calls import record_calls
@@ -60,8 +59,12 @@ def scheduled():
     return world
 
 
-def legs_of(step):
-    return {each.instance.leg for each in itertools.chain(*compiled_plan_of(step).simulation.instructions)}
+def stream_executable_of(step):
+    return step._dispatcher.stream_cache.entries[0].runnables[0].executable
+
+
+def works_ahead(step):
+    return any(each.instance.is_ahead for each in itertools.chain(*compiled_plan_of(step).simulation.instructions))
 
 
 @pytest.fixture
@@ -99,7 +102,7 @@ def test_the_reference_is_not_eager():
 )
 def test_each_batch_enters_while_the_last_one_leaves(settings, fresh_starts):
     placed = against_delayed(scheduled, BATCHES, **settings)
-    assert legs_of(placed.step) != {Leg.EXIT}
+    assert works_ahead(placed.step)
     assert len(fresh_starts) == 1
 
 
@@ -145,7 +148,8 @@ def test_the_update_on_the_host_runs_beside_the_next_batch(monkeypatch):
     execute = fxplace.runtime.executor.Executor.execute
 
     def watched(self, bound):
-        if bound.leg is Leg.MIDDLE and threading.current_thread() is not threading.main_thread() and seen:
+        is_aside = any(bound is each for each in stream_executable_of(step)._program.segments[-1])
+        if is_aside and threading.current_thread() is not threading.main_thread() and seen:
             assert has_started.wait(20)  # Until the optimizer runs.
         execute(self, bound)
 

@@ -119,7 +119,7 @@ def test_between_steps_the_model_runs_saves_loads_and_is_checked():
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize(("mebibytes", "devices"), [(3, [A]), (1.5, [A, "cpu"])], ids=["resident", "streamed"])
+@pytest.mark.parametrize(("mebibytes", "devices"), [(3, [A]), (1.5, [A, "cpu"])], ids=["resident", "fetched"])
 def test_weights_count_and_travel_at_their_packed_size(mebibytes, devices):
     """Unpacked, they take 6 MiB."""
     budget, batches = int(mebibytes * 2**20), random_batches((8, 256), (8, 256), count=2)

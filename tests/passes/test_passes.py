@@ -148,10 +148,10 @@ def test_keep_sizes_apart():
     assert positions.meta["layout"] is named(graph, "cumsum")[0].meta["layout"] is ir.OPAQUE
 
 
-def test_stream_weights():
+def test_fetch_weights():
     settings = {"devices": [A, "cpu"], "placement": {"*": A, "*:update": "cpu"}, "memory": {A: 400_000}}
     model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(12)))
-    _, after = around("stream_weights", model, shape=(2, 128), microbatches=1, **settings)
+    _, after = around("fetch_weights", model, shape=(2, 128), microbatches=1, **settings)
     fetches = Counter(ir.operand(node).meta["module"] for node in named(after, "refetch"))
     assert (fetches["5"], fetches["11"]) == (2, 1), "backward starts with the last layer, which keeps its copy"
 

@@ -63,9 +63,9 @@ def test_the_verifier_and_the_strict_devices_both_catch_a_removed_transfer(monke
             patch.setattr(owner, name, [insert_transfers if each is insert else each for each in getattr(owner, name)])
         with pytest.raises(VerificationError, match=r"after insert_transfers, .* without a transfer"):
             compiled(training(mlp(4, 4, 4), regression).step, placement=HALVES)(*BATCHES[0])
-    monkeypatch.setattr(copies.Route, "fetch", lambda route, departed, is_offload=False: (departed, departed))
-    monkeypatch.setattr(copies.Route, "land", lambda route, arriving: arriving.bundles)
-    monkeypatch.setattr(copies.Route, "release", lambda route, leaving: None)
+    monkeypatch.setattr(copies.StreamRoute, "fetch", lambda route, departed, is_offload=False: (departed, departed))
+    monkeypatch.setattr(copies.StreamRoute, "land", lambda route, arriving: arriving.bundles)
+    monkeypatch.setattr(copies.StreamRoute, "release", lambda route, leaving: None)
     with pytest.raises(RuntimeError, match="same device"):
         compiled(training(mlp(4, 4, 4), regression).step, placement=HALVES)(*BATCHES[0])
     strict.reset()
@@ -74,9 +74,9 @@ def test_the_verifier_and_the_strict_devices_both_catch_a_removed_transfer(monke
 @pytest.mark.parametrize(
     ("owner", "name", "without"),
     [
-        (copies.Route, "land", lambda route, arriving: arriving.bundles),
-        (copies.Route, "depart", lambda route, bundles: copies.InFlight(bundles, None)),
-        (copies.Route, "release", lambda route, leaving: None),
+        (copies.StreamRoute, "land", lambda route, arriving: arriving.bundles),
+        (copies.StreamRoute, "depart", lambda route, bundles: copies.InFlight(bundles, None)),
+        (copies.StreamRoute, "release", lambda route, leaving: None),
     ],
     ids=["consumer's wait", "producer's wait", "release"],
 )

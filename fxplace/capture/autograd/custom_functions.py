@@ -39,7 +39,7 @@ class Node:
         )
 
 
-class Context(FunctionCtx):
+class RecordedCtx(FunctionCtx):
     """The `ctx` of a custom function, and the `grad_fn` of its results."""
 
     to_save: Any = ()
@@ -122,7 +122,7 @@ def apply(recorder: "Recorder", function: Any, args: Sequence[Any], kwargs: dict
         (bound := inspect.signature(function.forward).bind(*args, **kwargs)).apply_defaults()
         args, kwargs = bound.args, bound.kwargs
     needs = tuple(isinstance(each, Tensor) and each.requires_grad and torch.is_grad_enabled() for each in args)
-    context, tape, start = Context(function, needs), recorder.tape, len(recorder.tape.layouts)
+    context, tape, start = RecordedCtx(function, needs), recorder.tape, len(recorder.tape.layouts)
     with torch.no_grad():
         if function.setup_context is torch.autograd.Function.setup_context:
             returned = function.forward(context, *args, **kwargs)
@@ -141,7 +141,7 @@ def apply(recorder: "Recorder", function: Any, args: Sequence[Any], kwargs: dict
 
 
 def _attach(
-    recorder: "Recorder", context: Context, inputs: list[Tensor], outputs: list[Any], start: int
+    recorder: "Recorder", context: RecordedCtx, inputs: list[Tensor], outputs: list[Any], start: int
 ) -> list[Tensor]:
     """The tensors from `start` on were made by the forward."""
     saved = [part for each in context.to_save if isinstance(each, Tensor) for part in parts_of(each).values()]

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from fxplace.capture.autograd.custom_functions import Context, Node
+from fxplace.capture.autograd.custom_functions import Node, RecordedCtx
 from fxplace.capture.calls.forms import Mark
-from fxplace.capture.calls.outcomes import Layout, Result
+from fxplace.capture.calls.outcomes import Result, TensorMeta
 from fxplace.capture.recording.placeholders import Placeholder
 from fxplace.capture.recording.sites import call_in_backward
 from fxplace.capture.recording.tape import Backward, Callback, Ref
@@ -44,7 +44,7 @@ class Gradients:
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder = recorder
         self._tape = recorder.tape
-        self.functions: dict[int, Context] = {}
+        self.functions: dict[int, RecordedCtx] = {}
         """By the position at which each is attached."""
         self._grads: dict[Ref, Any] = {}
         """For the tensors whose `.grad` some op has used."""
@@ -117,7 +117,7 @@ class Gradients:
         if self._grads[ref] is _UNREAD:
             layout, found = self._tape.layouts[ref], self._tape.inputs.get(ref)
             dtype = getattr(found.tensor, "grad_dtype", None) if found and layout.requires_grad else None
-            result = Result(Layout(layout.shape, layout.strides, dtype or layout.dtype))
+            result = Result(TensorMeta(layout.shape, layout.strides, dtype or layout.dtype))
             (self._grads[ref],) = self._recorder.mark(Mark.GET_GRAD, None, [ref], [result])
         return self._grads[ref]  # type: ignore[no-any-return]
 
@@ -331,7 +331,7 @@ class Gradients:
         return [ref for ref, grad in zip(op.operands, grads, strict=False) if grad is not None]
 
     def _call(
-        self, current: _Pass, callback: Callback, layouts: list[Layout], function: Callable[..., Sequence[Any]]
+        self, current: _Pass, callback: Callback, layouts: list[TensorMeta], function: Callable[..., Sequence[Any]]
     ) -> Sequence[Any]:
         recorder, creates = self._recorder, current.settings.creates
         results = [Result(each.dense(creates and each.requires_grad)) for each in layouts]

@@ -7,7 +7,7 @@ import torch
 
 from fxplace.capture.calls import portable
 from fxplace.capture.calls.forms import Form, Number
-from fxplace.capture.calls.outcomes import Kind, Layout, Outcome, UnplaceableResultError, observe, operands_like
+from fxplace.capture.calls.outcomes import Kind, Outcome, TensorMeta, UnplaceableResultError, observe, operands_like
 from fxplace.capture.calls.size_rules import SizeRules
 from fxplace.core import torch_compat
 
@@ -20,7 +20,7 @@ class Inference:
         self._fake_mode = torch_compat.FakeTensorMode()
         self._rules = SizeRules(device)
 
-    def outcome(self, form: Form, layouts: Sequence[Layout], numbers: Sequence[Number], call: int) -> Outcome:
+    def outcome(self, form: Form, layouts: Sequence[TensorMeta], numbers: Sequence[Number], call: int) -> Outcome:
         """`call` counts the calls of the step. Raises what eager would."""
         if (found := self._rules.apply(form, layouts, numbers)) is not None:
             return found
@@ -41,7 +41,9 @@ class Inference:
             self._raise_as_eager(form, layouts, numbers, failure)
         return Outcome(form, Kind.NEEDS_VALUES)
 
-    def _raise_as_eager(self, form: Form, layouts: Sequence[Layout], numbers: Sequence[Number], own: Exception) -> None:
+    def _raise_as_eager(
+        self, form: Form, layouts: Sequence[TensorMeta], numbers: Sequence[Number], own: Exception
+    ) -> None:
         """Fake kernels have errors of their own, and words of their own for eager's."""
         if sum(math.prod(each.shape) for each in layouts) > _MOST_TRIED_ELEMENTS:
             raise own

@@ -25,7 +25,7 @@ _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch
 _CONVOLUTIONS = (aten.convolution, aten.convolution_backward, aten._grouped_mm)
 
 
-class Layout(NamedTuple):
+class TensorMeta(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -33,19 +33,19 @@ class Layout(NamedTuple):
     is_leaf: bool = True
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Layout":
+    def of(cls, tensor: Tensor) -> "TensorMeta":
         return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_leaf)
 
-    def dense(self, requires_grad: bool = False) -> "Layout":
+    def dense(self, requires_grad: bool = False) -> "TensorMeta":
         strides = torch_compat.contiguous_strides(self.shape)
-        return Layout(self.shape, strides, self.dtype, requires_grad, not requires_grad)
+        return TensorMeta(self.shape, strides, self.dtype, requires_grad, not requires_grad)
 
-    def with_history(self) -> "Layout":
+    def with_history(self) -> "TensorMeta":
         return self._replace(requires_grad=True, is_leaf=False)
 
 
 class Result(NamedTuple):
-    layout: Layout
+    layout: TensorMeta
     shares: int | None = None
     """The operand whose memory it shares."""
     is_view: bool = False
@@ -74,7 +74,7 @@ class Outcome:
     value: Any = None
     """For a fact, the fact. For many results, what packs them."""
     writes: Sequence[int] = ()
-    changes: Sequence[tuple[int, Layout]] = ()
+    changes: Sequence[tuple[int, TensorMeta]] = ()
     edges: Sequence[int] = ()
     """The operands to which it passes gradients."""
     draws: bool = False
@@ -127,7 +127,7 @@ class _History(torch.autograd.Function):
         return grads[0]
 
 
-def operands_like(layouts: Sequence[Layout], device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
+def operands_like(layouts: Sequence[TensorMeta], device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
     """Also returns the leaf behind each."""
     leaves = [
         torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device=device).requires_grad_(
@@ -143,7 +143,7 @@ def operands_like(layouts: Sequence[Layout], device: torch.device) -> tuple[list
 def observe(
     form: Form, operands: list[Tensor], leaves: list[Tensor], numbers: Sequence[Any], device: torch.device
 ) -> Outcome:
-    before = list(map(Layout.of, operands))
+    before = list(map(TensorMeta.of, operands))
     args, kwargs = form.filled(operands, numbers)
     with form.ambient.applied(device), _Spy() as spy:
         returned = portable.call(form.function, args, kwargs, device)
@@ -153,7 +153,7 @@ def observe(
     outcome = Outcome(form, Kind.ONE if pack is None else Kind.MANY if parts else Kind.NOTHING, value=pack)
     outcome.results = [_result(each, operands) for each in parts]
     outcome.writes = [index for index, each in enumerate(operands) if each.untyped_storage() in spy.written]
-    after = list(map(Layout.of, operands))
+    after = list(map(TensorMeta.of, operands))
     outcome.changes = [(index, new) for index, new in enumerate(after) if _differ(new, before[index])]
     made = [each for each, result in zip(parts, outcome.results, strict=True) if not result.is_operand]
     written = [operands[index] for index in outcome.writes] if form.ambient.has_grad else []
@@ -176,7 +176,7 @@ class UnplaceableResultError(Exception):
     pass
 
 
-def _differ(new: Layout, old: Layout) -> bool:
+def _differ(new: TensorMeta, old: TensorMeta) -> bool:
     return (new.requires_grad, new.is_leaf) != (old.requires_grad, old.is_leaf) or repr(new) != repr(old)
 
 
@@ -219,8 +219,8 @@ def _result(tensor: Tensor, operands: list[Tensor]) -> Result:
     storage = tensor.untyped_storage()
     shares = next((index for index, each in enumerate(operands) if each.untyped_storage() is storage), None)
     if shares is None:
-        return Result(Layout.of(tensor))
-    return Result(Layout.of(tensor), shares, torch_compat.is_view(tensor), tensor is operands[shares])
+        return Result(TensorMeta.of(tensor))
+    return Result(TensorMeta.of(tensor), shares, torch_compat.is_view(tensor), tensor is operands[shares])
 
 
 def _edges(tensors: list[Tensor], leaves: list[Tensor]) -> list[int]:

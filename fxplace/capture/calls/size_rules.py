@@ -13,18 +13,18 @@ from typing import Any
 import torch
 
 from fxplace.capture.calls.forms import Form, Number
-from fxplace.capture.calls.outcomes import Kind, Layout, Outcome, observe, operands_like
+from fxplace.capture.calls.outcomes import Kind, Outcome, TensorMeta, observe, operands_like
 from fxplace.core import torch_compat
 from fxplace.core.sizes import evaluator, expression
 
 _CALLS_BEFORE_A_RULE = 6
 _MOST_RULES = 4
-Rule = Callable[[list[int]], Outcome | None]
+SizeRule = Callable[[list[int]], Outcome | None]
 
 
 @dataclasses.dataclass
 class _Record:
-    rules: list[Rule] = dataclasses.field(default_factory=list)
+    rules: list[SizeRule] = dataclasses.field(default_factory=list)
     tries: int = 0
     seen: dict[int, list[int]] = dataclasses.field(default_factory=dict)
     """For each call of the step in which no rule held, the sizes, strides and ints of one case."""
@@ -35,11 +35,11 @@ class SizeRules:
         self._device = device
         self._records: dict[object, _Record] = defaultdict(_Record)
 
-    def apply(self, form: Form, layouts: Sequence[Layout], numbers: Sequence[Number]) -> Outcome | None:
+    def apply(self, form: Form, layouts: Sequence[TensorMeta], numbers: Sequence[Number]) -> Outcome | None:
         ints = _ints(layouts, numbers)
         return next(filter(None, (rule(ints) for rule in self._record(form, layouts, numbers).rules)), None)
 
-    def learn(self, outcome: Outcome, layouts: Sequence[Layout], numbers: Sequence[Number], call: int) -> None:
+    def learn(self, outcome: Outcome, layouts: Sequence[TensorMeta], numbers: Sequence[Number], call: int) -> None:
         record, ints = self._record(outcome.form, layouts, numbers), _ints(layouts, numbers)
         if record.tries == _MOST_RULES or outcome.changes or outcome.kind is Kind.FACT:
             return
@@ -52,12 +52,14 @@ class SizeRules:
                 if (found := rule(ints)) and _essentials(found) == _essentials(outcome):
                     record.rules.append(rule)
 
-    def _record(self, form: Form, layouts: Sequence[Layout], numbers: Sequence[Number]) -> _Record:
+    def _record(self, form: Form, layouts: Sequence[TensorMeta], numbers: Sequence[Number]) -> _Record:
         # A float that decides a shape is a constant of the form. Of the others, only 0 and 1 change an outcome.
         floats = (each if each in (0, 1) else None for each in numbers if type(each) is float)
         return self._records[form, *floats, *((len(each.shape), *each[2:]) for each in layouts)]
 
-    def _rule(self, plain: Outcome, layouts: Sequence[Layout], numbers: Sequence[Number], varying: list[bool]) -> Rule:
+    def _rule(
+        self, plain: Outcome, layouts: Sequence[TensorMeta], numbers: Sequence[Number], varying: list[bool]
+    ) -> SizeRule:
         symbols = _Symbols(varying)
         symbolic = [symbols.layout(each) for each in layouts]
         holes = [symbols.size(each) if type(each) is int else each for each in numbers]
@@ -79,7 +81,7 @@ class SizeRules:
             sizes, results = map(int, returned(*values)), []
             for result in outcome.results:
                 shape, strides = (tuple(itertools.islice(sizes, len(result.layout.shape))) for _ in range(2))
-                results.append(result._replace(layout=Layout(torch.Size(shape), strides, *result.layout[2:])))
+                results.append(result._replace(layout=TensorMeta(torch.Size(shape), strides, *result.layout[2:])))
             return dataclasses.replace(outcome, results=results)
 
         return rule
@@ -103,14 +105,14 @@ class _Symbols:
         self.made[place] = torch_compat.new_large_size(self.environment, f"size{place}", value)
         return self.made[place]
 
-    def layout(self, plain: Layout) -> Layout:
+    def layout(self, plain: TensorMeta) -> TensorMeta:
         shape, products = [self.size(each) for each in plain.shape], [1]
         for dim in sorted(range(len(shape)), key=plain.strides.__getitem__):
             products += [products[-1] * shape[dim]] if plain.strides[dim] else []
         return plain._replace(shape=tuple(shape), strides=tuple(self.size(each, products) for each in plain.strides))  # type: ignore[arg-type]
 
 
-def _ints(layouts: Sequence[Layout], numbers: Sequence[Any]) -> list[int]:
+def _ints(layouts: Sequence[TensorMeta], numbers: Sequence[Any]) -> list[int]:
     sizes = [size for each in layouts for size in (*each.shape, *each.strides)]
     return sizes + [each for each in numbers if type(each) is not float]
 

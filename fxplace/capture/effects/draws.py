@@ -20,7 +20,7 @@ _MASKING = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout)
 _HOST = torch.device("cpu")
 
 
-class Draws:
+class RecordedDraws:
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder = recorder
         self._generators = list(dict.fromkeys(map(torch_compat.default_generator, (_HOST, recorder.device))))

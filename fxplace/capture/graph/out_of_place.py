@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxplace.capture.graph.split_at_commits import Subtrace, shares_storage
+from fxplace.capture.graph.split_at_commits import Subtrace
 from fxplace.core import ir, torch_compat
 from fxplace.core.ops import traits
 from fxplace.core.ops.traits import Trait
@@ -84,7 +84,7 @@ class _Rewriter:
             is_plain = node.op == "get_attr" or not (traits.has(op, Trait.HIDDEN_EFFECT) or torch_compat.has_effect(op))
         if not is_plain:
             raise _NotSimple
-        if shares_storage(node):
+        if ir.shares_storage(node):
             if not isinstance(node.args[0], fx.Node):  # Backward takes the conjugate of a complex Python number.
                 raise _NotSimple
             self._base[node] = _unaliased(ir.operand(node), self._inputs)

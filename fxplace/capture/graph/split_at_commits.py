@@ -4,7 +4,6 @@ An optimizer changes state behind the graph's back, so each piece reads the stat
 outlives a commit is made again from the fresh tensor; any other value is carried over.
 """
 
-import operator
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +13,6 @@ from torch import fx
 
 from fxplace.capture.tracing.trace_log import Piece, TraceLog
 from fxplace.core import ir, torch_compat
-from fxplace.core.ops import traits
-from fxplace.core.ops.traits import Trait
 from fxplace.core.script import Read
 from fxplace.core.sizes import varies
 from fxplace.errors import CaptureError
@@ -81,7 +78,7 @@ def _subtrace(
             subtrace.inputs[node] = read
         elif read and (read.kind == "tensor" or node in found):
             subtrace.inputs[node] = read._replace(commit=position)
-        elif node.op == "get_attr" or shares_storage(node):
+        elif node.op == "get_attr" or ir.shares_storage(node):
             for source in node.all_input_nodes:
                 provide(source)
             subtrace.nodes.append(node)
@@ -96,14 +93,6 @@ def _subtrace(
     for node in (*stored, *carried):
         provide(node)
     return subtrace
-
-
-def shares_storage(node: fx.Node) -> bool:
-    """Unlike `ir.is_view`, it also knows the ops that return a view without saying so."""
-    if node.target is operator.getitem:
-        return shares_storage(ir.operand(node))
-    op = node.target
-    return isinstance(op, torch_compat.OpOverload) and (op.is_view or traits.has(op, Trait.UNDECLARED_VIEW))
 
 
 def _name_tensors_once(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
@@ -131,11 +120,11 @@ def _check_data_assignments(graph: fx.Graph, log: TraceLog) -> None:
     for copy, line in log.data_assignments:
         target, value = ir.operand(ir.operand(copy)), copy.args[1]
         assert isinstance(value, fx.Node)
-        while shares_storage(value):
+        while ir.shares_storage(value):
             value = ir.operand(value)
-        aliases = [value, *filter(shares_storage, target.users)]
+        aliases = [value, *filter(ir.shares_storage, target.users)]
         for alias in aliases:
-            aliases += filter(shares_storage, alias.users)
+            aliases += filter(ir.shares_storage, alias.users)
         older = (alias for alias in aliases if order[alias] < order[copy])
         if value.op == "placeholder" or any(order[user] > order[copy] for alias in older for user in alias.users):
             raise CaptureError(f"{line}: `.data = ...` makes two tensors share memory. Use `.data.copy_(...)`.")
@@ -145,7 +134,7 @@ def assume_copies_stay_copies(graph: fx.Graph) -> None:
     """`contiguous` and `reshape` copy nothing where a size is 1. A later write would then reach both tensors."""
 
     def root(node: Any) -> fx.Node:
-        while shares_storage(node) or (ir.is_mutating(node) and isinstance(node.args[0], fx.Node)):
+        while ir.shares_storage(node) or (ir.is_mutating(node) and isinstance(node.args[0], fx.Node)):
             node = node.args[0]
         return node  # type: ignore[no-any-return]
 

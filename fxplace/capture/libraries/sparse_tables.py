@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fxplace.capture.recording.recorder import Recorder
 
 
-class Term(NamedTuple):
+class SparseTerm(NamedTuple):
     """Of a table's gradient."""
 
     table: Tensor
@@ -44,7 +44,7 @@ class _Lookup(torch.autograd.Function):
         if not recorder.gradients.adds_to_leaves:
             what = "a sparse gradient needs a plain `backward()` inside the step"
             recorder.refuse(what, "Call that, or build the embedding with `sparse=False`.")
-        recorder.tape.sparse_terms.append(Term(context.table, context.rows, grads[0].clone(), context.padding))
+        recorder.tape.sparse_terms.append(SparseTerm(context.table, context.rows, grads[0].clone(), context.padding))
         return (None,) * 4
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fxplace.capture.calls import portable
 from fxplace.capture.calls.forms import Mark
-from fxplace.capture.calls.outcomes import Layout, tensors_in_result
+from fxplace.capture.calls.outcomes import TensorMeta, tensors_in_result
 from fxplace.capture.recording.tape import Op, Ref, Tape
 
 _HOST = torch.device("cpu")
@@ -85,7 +85,7 @@ class Evaluator:
         return [_laid_out(each, result.layout) if result.shares is None else each for each, result in pairs]
 
 
-def _laid_out(value: Tensor, layout: Layout) -> Tensor:
+def _laid_out(value: Tensor, layout: TensorMeta) -> Tensor:
     """Another device's kernel may choose other strides, or under autocast another dtype, than later ops rely on."""
     if value.shape != layout.shape or 0 in layout.strides or (value.stride(), value.dtype) == layout[1:3]:
         return value

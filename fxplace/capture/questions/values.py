@@ -32,7 +32,7 @@ class Needs(enum.IntFlag):
     COMMIT = enum.auto()
 
 
-class Values:
+class Answers:
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder, self._runner, self._tape = recorder, recorder.runner, recorder.tape
         self._evaluator = Evaluator(self._tape, self._whole)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fxplace.capture.calls.forms import tensors_among
-from fxplace.capture.calls.outcomes import Layout
+from fxplace.capture.calls.outcomes import TensorMeta
 from fxplace.capture.recording.tape import Ref, Tape
 from fxplace.core import torch_compat
 from fxplace.errors import CaptureError
@@ -89,7 +89,7 @@ class Placeholder(Tensor):
         raise CaptureError(f"`{op}` has reached a tensor that has no value yet. Call it on a result of the step.")
 
 
-def new_placeholder(tape: Tape, ref: Ref, layout: Layout) -> Placeholder:
+def new_placeholder(tape: Tape, ref: Ref, layout: TensorMeta) -> Placeholder:
     placeholder: Placeholder = torch_compat.hollow_tensor(
         Placeholder, layout.shape, layout.strides, layout.dtype, tape.device
     )

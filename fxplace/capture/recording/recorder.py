@@ -4,7 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -15,18 +15,20 @@ from torch.overrides import TorchFunctionMode
 from fxplace.capture.autograd.cuts import Cuts
 from fxplace.capture.autograd.gradients import Gradients
 from fxplace.capture.calls import forms
-from fxplace.capture.calls.forms import Ambient, Constant, Form, Mark, Number, SavedTensorHooks
-from fxplace.capture.calls.inference import Inference
-from fxplace.capture.calls.outcomes import Kind, Layout, Outcome, Result, UnplaceableResultError
-from fxplace.capture.effects.draws import Draws
+from fxplace.capture.calls.forms import Ambient, Constant, Mark, Number, SavedTensorHooks
+from fxplace.capture.calls.outcomes import Kind, Outcome, Result, TensorMeta, UnplaceableResultError
+from fxplace.capture.effects.draws import RecordedDraws
 from fxplace.capture.effects.streams import Streams
 from fxplace.capture.effects.updates import Updates
 from fxplace.capture.questions import data_shapes
 from fxplace.capture.questions.arrays import SharedArrays
-from fxplace.capture.questions.values import Values
+from fxplace.capture.questions.values import Answers
 from fxplace.capture.recording import flushing, sites
+from fxplace.capture.recording.knowledge import Knowledge
 from fxplace.capture.recording.placeholders import Placeholder, make_real, new_placeholder, thread
-from fxplace.capture.recording.tape import Input, Op, Path, Question, Ref, Tape
+from fxplace.capture.recording.runner import Runner
+from fxplace.capture.recording.stray_ops import StrayOps
+from fxplace.capture.recording.tape import Input, Op, Path, Ref, Tape
 from fxplace.capture.recording.tensor_methods import HANDLERS
 from fxplace.config import effect, limits, pinning
 from fxplace.config.devices import Devices
@@ -41,66 +43,6 @@ _FLOATS_DECIDE_SHAPES = {torch.arange, torch.range, F.interpolate, F.fractional_
 _PLAIN_CONSTANTS = {type(None), type(...), str, torch.dtype, torch.device, torch.memory_format, torch.layout}
 _MOST_OUTCOMES = 200_000
 _is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
-
-
-class Runner(Protocol):
-    """What compiles and runs the tapes of one call."""
-
-    arguments: dict[int, tuple[str, str]]
-    """By a tensor's `id`, the argument that holds it and the way there."""
-    is_planning: bool
-    is_alone: bool
-    """Whether this process holds all of the state, and runs plain calls."""
-    is_on_ranks: bool
-    may_flush: bool
-    has_budget: bool
-    has_rows: bool
-    batch: Tensor | None
-    """With `batch="per_rank"`, a tensor that has the rows. Every plan needs one, even if it reads none."""
-
-    def predicted(self, tape: Tape, question: Question) -> Tensor | None:
-        """The value, from a plan that is known to begin as the tape does. Nothing is committed."""
-
-    def answered(self, tape: Tape, question: Question) -> dict[Ref, Tensor] | None:
-        """The value and some others, from a plan for the tape as it stands. None if that needs a commit."""
-
-    def gradient(self, tape: Tape, leaf: Ref, changed: int) -> tuple[Tensor, int] | None:
-        """As a plan that reached beyond position `changed` has left it, with that plan's count of ops."""
-
-    def commit(self, tape: Tape, outputs: Mapping[Ref, Tensor], is_last: bool) -> dict[Ref, Tensor]:
-        """Runs the tape. `outputs` has the placeholders whose values are wanted."""
-
-    def delivered(self) -> None:
-        """The placeholders of the last commit have become real."""
-
-    def holds_loss(self, tape: Tape) -> bool:
-        """Whether a loss that the step returns is for its caller to differentiate."""
-
-    def rows(self, tensor: Tensor, is_local: bool) -> Tensor:
-        """The value of an input, with every rank's rows. With `is_local`, this rank's are repeated to that size."""
-
-    def is_ragged(self, tensor: Tensor) -> bool:
-        """Whether its sizes differ between the ranks."""
-
-    def all_gather(self, value: Any) -> list[Any]: ...
-
-
-class Knowledge:
-    """What the calls of one step learn, and share."""
-
-    def __init__(self, device: torch.device, devices: Devices) -> None:
-        self.device, self.devices = device, devices
-        self.root = Path(None, sites.Site(), "")
-        self.new_paths = self.calls = 0
-        self.names = sites.Names()
-        self.outcomes: dict[tuple[Any, ...], Outcome] = {}
-        self.inference = Inference(device)
-        self._forms: dict[tuple[Any, ...], Form] = {}
-
-    def form(self, *parts: Any) -> Form:
-        if (form := self._forms.get(parts)) is None:
-            form = self._forms[parts] = Form(*parts)
-        return form
 
 
 class Recorder(TorchFunctionMode):
@@ -122,7 +64,7 @@ class Recorder(TorchFunctionMode):
         self._pin: Devices | None = None
         self._is_deterministic = torch.are_deterministic_algorithms_enabled()
         self._input_form = knowledge.form(Mark.INPUT, None, (), Ambient(False))
-        self._net = _Net(self)
+        self._stray_ops = StrayOps(self)
         knowledge.calls += 1
         if len(self._outcomes) > _MOST_OUTCOMES:
             self._outcomes.clear()
@@ -138,9 +80,9 @@ class Recorder(TorchFunctionMode):
 
     def start_tape(self) -> None:
         self.tape = Tape(self.knowledge.root, self.device)
-        self.draws = self.tape.draws = Draws(self)
+        self.draws = self.tape.draws = RecordedDraws(self)
         self.gradients: Gradients = Gradients(self)
-        self.values, self.arrays = Values(self), SharedArrays(self)
+        self.values, self.arrays = Answers(self), SharedArrays(self)
         if self.runner.batch is not None:
             self.adopt(self.runner.batch)
 
@@ -149,7 +91,7 @@ class Recorder(TorchFunctionMode):
         with contextlib.ExitStack() as stack:
             with signals.held():
                 stack.callback(self._switch, *self._switch(self, self._pinned, self._effect))
-                stack.enter_context(torch_compat.innermost_modes(self, self._net))
+                stack.enter_context(torch_compat.innermost_modes(self, self._stray_ops))
             yield
 
     @contextlib.contextmanager
@@ -158,7 +100,7 @@ class Recorder(TorchFunctionMode):
         with contextlib.ExitStack() as stack:
             with signals.held():
                 stack.callback(self._switch, *self._switch(None, None, None))
-                stack.enter_context(torch_compat.without_modes(self._net))
+                stack.enter_context(torch_compat.without_modes(self._stray_ops))
                 stack.enter_context(torch_compat.plain_autograd())
             yield
 
@@ -213,7 +155,7 @@ class Recorder(TorchFunctionMode):
         flushing.flush(self)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch_compat.is_transforming():  # As under `vmap`. The net gets the ops on the tensors inside.
+        if torch_compat.is_transforming():  # As under `vmap`. `StrayOps` gets the ops on the tensors inside.
             with torch_compat.without_subclasses():
                 return function(*args, **kwargs or {})
         if self.tape.effects and self.runner.may_flush and _may_meet_an_effect(function, args):
@@ -344,7 +286,7 @@ class Recorder(TorchFunctionMode):
             self.flush()
         return returned
 
-    def _change(self, tensor: Any, ref: Ref, layout: Layout, is_written: bool) -> None:
+    def _change(self, tensor: Any, ref: Ref, layout: TensorMeta, is_written: bool) -> None:
         tape, old = self.tape, self.tape.layouts[ref]
         if layout[:3] != old[:3] or (old.requires_grad and not layout.requires_grad and not old.is_leaf):
             # Formulas and gradients that refer to it still mean the tensor as it was.
@@ -443,7 +385,7 @@ class Recorder(TorchFunctionMode):
         self.made[id(tensor)] = tensor
         return tensor
 
-    def layout_of(self, tensor: Any) -> Layout | None:
+    def layout_of(self, tensor: Any) -> TensorMeta | None:
         """None for a real tensor that no op has used."""
         if type(tensor) is Placeholder:
             return tensor._tape.layouts[tensor._ref]
@@ -465,7 +407,7 @@ class Recorder(TorchFunctionMode):
         if not (is_parameter or type(tensor) is Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
             self._require_plain(tensor)
         tape, argument = self.tape, self.arguments.get(id(tensor))
-        layout, ref, position = Layout.of(tensor), len(tape.layouts), len(tape.ops)
+        layout, ref, position = TensorMeta.of(tensor), len(tape.layouts), len(tape.ops)
         # Two layers make the same calls, but have other names and homes.
         step = (id(tensor) if is_parameter else argument, len(layout.shape), *layout[2:])
         if (path := tape.path.following.get(step)) is None:
@@ -520,30 +462,3 @@ def is_plain(value: object) -> bool:
         and value.layout is torch.strided
         and not (value.is_quantized or value.is_nested)
     )
-
-
-class _Net(torch_compat.TorchDispatchMode):
-    """Catches the ops that get past the function mode, as those of TorchScript and of C++ extensions do."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._recorder = recorder
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, kwargs = self._recorder, kwargs or {}
-        with torch_compat.without_function_modes():
-            tensors = forms.tensors_among((args, kwargs))
-            needs_grad = any((recorder.layout_of(each) or each).requires_grad for each in tensors)
-            if not (needs_grad or any(type(each) is Placeholder or recorder.is_pending(each) for each in tensors)):
-                return op(*args, **kwargs)
-            if op.overloadpacket is torch.ops.aten.set_:
-                return recorder.run_for_real(op, args, kwargs)
-            if needs_grad and recorder.had_grad and not (torch.is_grad_enabled() or torch.is_inference_mode_enabled()):
-                what = f"an autograd function in C++ runs `{op}`, and its backward cannot be recorded"
-                recorder.refuse(what, "Register it with `torch.library`, or run it outside the step.")
-            with torch_compat.with_plain_dispatch():
-                return recorder.record(op, args, kwargs)

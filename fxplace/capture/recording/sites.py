@@ -112,7 +112,7 @@ def present_site() -> Site:
     return Site(tuple(modules), lines[0], own if own == lines[0] else f"{own} (in {lines[0]})")
 
 
-class Names:
+class KnownModules:
     def __init__(self) -> None:
         self._roots: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         """By `id`, since the hash of a metric changes with its state."""

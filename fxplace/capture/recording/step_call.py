@@ -10,7 +10,9 @@ import torch
 
 from fxplace.capture.autograd.returned_loss import hold_loss
 from fxplace.capture.recording import flushing, patches
-from fxplace.capture.recording.recorder import Knowledge, Recorder, Runner
+from fxplace.capture.recording.knowledge import Knowledge
+from fxplace.capture.recording.recorder import Recorder
+from fxplace.capture.recording.runner import Runner
 from fxplace.capture.recording.sites import call_step
 from fxplace.core import torch_compat
 from fxplace.core.machine import gc_pause, signals

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fxplace.capture.calls.forms import Mark, Number
-from fxplace.capture.calls.outcomes import Layout, Outcome
+from fxplace.capture.calls.outcomes import Outcome, TensorMeta
 from fxplace.capture.recording.sites import Site, Variable
 from fxplace.core.script import Invocation
 
@@ -108,7 +108,7 @@ class Question(NamedTuple):
 
 class Input(NamedTuple):
     tensor: Tensor
-    layout: Layout
+    layout: TensorMeta
     """As it was when the step first used it."""
     position: int
     argument: tuple[str, str] | None
@@ -123,7 +123,7 @@ class Tape:
     device: torch.device
     ops: list[Op] = field(default_factory=list)
     numbers: list[Number] = field(default_factory=list)
-    layouts: list[Layout] = field(default_factory=list)
+    layouts: list[TensorMeta] = field(default_factory=list)
     producers: list[int] = field(default_factory=list)
     storages: list[Ref] = field(default_factory=list)
     """For each tensor, the first with the same memory."""

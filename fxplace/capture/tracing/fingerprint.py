@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fxplace.capture.calls import portable
 from fxplace.capture.calls.forms import Constant, Form, Hole, Mark, Nested, Number, map_arguments
-from fxplace.capture.calls.outcomes import Layout, operands_like, run_op, tensors_in_result
+from fxplace.capture.calls.outcomes import TensorMeta, operands_like, run_op, tensors_in_result
 from fxplace.capture.recording.tape import Attachment, Backward, Callback, Op, Question, Tape, Update
 from fxplace.capture.tracing.guards import grad_facts, old_grad
 from fxplace.capture.tracing.recordings import Recording
@@ -21,7 +21,7 @@ from fxplace.core.machine.trace_target import kind_of
 from fxplace.core.plain_data import NotPlain
 from fxplace.core.wrappers import is_wrapper
 
-_RECORDS = (Mark, Hole, Layout, Backward, Callback, Attachment, Update, Question, Recording)
+_RECORDS = (Mark, Hole, TensorMeta, Backward, Callback, Attachment, Update, Question, Recording)
 _BUILT_IN = (
     types.BuiltinFunctionType,
     types.MethodDescriptorType,
@@ -73,7 +73,7 @@ def _input(request: Request, slot: int) -> tuple[Any, ...]:
     tensor, found = request.given.tensors[slot], request.tape.inputs[request.refs[slot]]
     name, is_trained = request.tape.variable_of(request.refs[slot]).name, tensor.requires_grad and tensor.is_leaf
     return (
-        *(Layout.of(tensor), *found[1:], name, tensor.device, isinstance(tensor, torch.nn.Parameter)),
+        *(TensorMeta.of(tensor), *found[1:], name, tensor.device, isinstance(tensor, torch.nn.Parameter)),
         grad_facts(old_grad(tensor, request.given.dropped), is_varying=False),
         is_trained and (getattr(tensor, "grad_dtype", None), torch_compat.has_accumulator_hooks(tensor)),
     )
@@ -99,7 +99,7 @@ class _Calls:
             self._known[key] = op.mark or _name(form.function), arguments, tuple(form.ambient), behaviour
         return self._known[key]
 
-    def _behaviour(self, form: Form, layouts: Sequence[Layout], numbers: Sequence[Number]) -> str:
+    def _behaviour(self, form: Form, layouts: Sequence[TensorMeta], numbers: Sequence[Number]) -> str:
         """The ops of its forward and backward. Python may have changed them by a patch, a helper or a global."""
         try:
             with torch_compat.quiet_fake_kernels(), torch_compat.FakeTensorMode():
@@ -158,4 +158,4 @@ class _Listing(torch_compat.TorchDispatchMode):
             return value
         with torch_compat.outside_trace():
             data = None if isinstance(value, torch_compat.FakeTensor) else value.tolist()
-        return self._numbers.setdefault(value, len(self._numbers)), Layout.of(value)[:3], data
+        return self._numbers.setdefault(value, len(self._numbers)), TensorMeta.of(value)[:3], data

@@ -8,21 +8,21 @@ Column = tuple[int, ...]
 """What a size or a number has been in each recording."""
 
 
-class Term(NamedTuple):
+class SizeSource(NamedTuple):
     ref: int | None
     """The tensor whose size it is. None for a number on the tape."""
     index: int  # type: ignore[assignment]
 
 
 class Formula(NamedTuple):
-    terms: tuple[Term, ...]
+    terms: tuple[SizeSource, ...]
     is_sum: bool = False
     """Else the terms are multiplied."""
     scale: int = 1
     divisor: int = 1
     offset: int = 0
 
-    def value(self, read: Callable[[Term], Any]) -> Any:
+    def value(self, read: Callable[[SizeSource], Any]) -> Any:
         total = read(self.terms[0])
         for term in self.terms[1:]:
             total = total + read(term) if self.is_sum else total * read(term)
@@ -31,7 +31,7 @@ class Formula(NamedTuple):
         return total + self.offset if self.offset else total
 
 
-def fit(values: Column, terms: Mapping[Term, Column]) -> Formula | None:
+def fit(values: Column, terms: Mapping[SizeSource, Column]) -> Formula | None:
     """The simplest that gives `values`. Among equals, the one with the earliest terms."""
     for formula in _candidates(values, terms):
         if all(formula.value(lambda term: terms[term][at]) == value for at, value in enumerate(values)):  # noqa: B023
@@ -39,7 +39,7 @@ def fit(values: Column, terms: Mapping[Term, Column]) -> Formula | None:
     return None
 
 
-def _candidates(values: Column, terms: Mapping[Term, Column]) -> Iterator[Formula]:
+def _candidates(values: Column, terms: Mapping[SizeSource, Column]) -> Iterator[Formula]:
     singles = [Formula((term,)) for term in terms]
     pairs = list(itertools.combinations_with_replacement(terms, 2))
     products, sums = ([Formula(pair, is_sum) for pair in pairs] for is_sum in (False, True))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fxplace.capture.calls.forms import Number
-from fxplace.capture.calls.outcomes import Layout
+from fxplace.capture.calls.outcomes import TensorMeta
 from fxplace.capture.tracing.numbers import NumberGuards
 from fxplace.capture.tracing.size_guards import SizeGuards
 from fxplace.core import kernel_flags
@@ -19,7 +19,7 @@ class Given(NamedTuple):
     """What a call gives a plan, slot by slot. It comes from a tape, or is a guess at one."""
 
     tensors: list[Tensor]
-    layouts: list[Layout]
+    layouts: list[TensorMeta]
     numbers: Sequence[Number]
     dropped: Collection[int]
     """The `id`s of the tensors whose gradient is set to None before any op uses it."""
@@ -51,7 +51,7 @@ class Guards:
     sizes: SizeGuards
     numbers: NumberGuards
     names: list[str]
-    layouts: list[Layout]
+    layouts: list[TensorMeta]
     devices: dict[int, torch.device]
     """Of the slots that have no home."""
     grads: dict[int, tuple[Any, ...] | None]
@@ -78,7 +78,7 @@ class Guards:
 
     def _changed_size(self, bindings: Bindings) -> Change | None:
         for slot in self.sizes.misfits(bindings.tensors, bindings.sizes):
-            return Change(f"`{self.names[slot]}` is {_described(Layout.of(bindings.tensors[slot]))}", is_minor=True)
+            return Change(f"`{self.names[slot]}` is {_described(TensorMeta.of(bindings.tensors[slot]))}", is_minor=True)
         if min(bindings.sizes) < 1 and (variable := self.sizes.refused_zero(bindings.sizes)):
             return Change(f"{variable.name} is 0, or has another sign", is_minor=True)
         for assumption in self.sizes.broken(bindings.sizes):
@@ -87,5 +87,5 @@ class Guards:
         return None
 
 
-def _described(layout: Layout) -> str:
+def _described(layout: TensorMeta) -> str:
     return f"{tuple(layout.shape)} with strides {layout.strides}"

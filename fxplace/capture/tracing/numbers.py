@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fxplace.capture.calls.forms import Number, map_arguments
 from fxplace.capture.recording.tape import Ref, Tape
-from fxplace.capture.tracing.formulas import Column, Formula, Term, fit
+from fxplace.capture.tracing.formulas import Column, Formula, SizeSource, fit
 from fxplace.capture.tracing.recordings import Recording
 from fxplace.capture.tracing.trace_log import TraceLog
 from fxplace.core.sizes import expression, varies
@@ -38,7 +38,7 @@ _MAKING = {
 _CUTTING = {"getitem", "setitem", "split", "split_with_sizes", "repeat"}
 
 
-def counted(tape: Tape) -> set[int]:
+def counts_from_tensors(tape: Tape) -> set[int]:
     """The indices of the ints that cut a tensor, and that Python has had from a tensor. They will change."""
     found: set[int] = set()
     for position, op in enumerate(tape.ops) if tape.counts else ():
@@ -59,7 +59,7 @@ class NumberGuards:
         numbers, count = tape.numbers, len(tape.numbers)
         expected = self.expected[:count]
 
-        def read(term: Term) -> Any:
+        def read(term: SizeSource) -> Any:
             return numbers[term.index] if term.ref is None else tape.layouts[term.ref].shape[term.index]
 
         for index in self.free:
@@ -98,8 +98,8 @@ class Numbers:
         known = recordings[-1].shapes
         offered = {ref: tape.ops[found.position].numbers_end for ref, found in tape.inputs.items()} | tape.measured
         self._offers = sorted(((count, ref) for ref, count in offered.items() if ref in known), reverse=True)
-        self._counted = counted(tape) if may_be_sizes else set()
-        self._terms: dict[Term, Column] = {}
+        self._counted = counts_from_tensors(tape) if may_be_sizes else set()
+        self._terms: dict[SizeSource, Column] = {}
         self._seen: set[object] = set()
         self._symbols: dict[int, Any] = {}
         self._chosen: dict[int, Any] = {}
@@ -110,7 +110,7 @@ class Numbers:
         is_int = type(column[-1]) is int
         return len({each for each, is_own in zip(column, self._own, strict=True) if is_own or not is_int} - {None}) > 1
 
-    def _fit(self, index: int, terms: Mapping[Term, Column]) -> Formula | None:
+    def _fit(self, index: int, terms: Mapping[SizeSource, Column]) -> Formula | None:
         """For all recordings if it can be, else for those of this path."""
         column = self._columns[index]
         for rows in dict.fromkeys((tuple(each is not None for each in column), tuple(self._own))):
@@ -143,7 +143,7 @@ class Numbers:
                 column: Any = tuple(shape[dim] if len(shape) == len(self._shapes[ref]) else None for shape in shapes)
                 if (varies(size) or len(set(column) - {None}) > 1) and (column, expression(size)) not in self._seen:
                     self._seen.add((column, expression(size)))
-                    self._terms[Term(ref, dim)] = column
+                    self._terms[SizeSource(ref, dim)] = column
 
     def _formula(
         self, index: int, name: str, place: int, operands: Sequence[Tensor], guessed: set[Formula]
@@ -172,7 +172,7 @@ class Numbers:
         self.guards.formulas.setdefault(formula, []).append(index)
         return formula.value(self._read)
 
-    def _read(self, term: Term) -> Any:
+    def _read(self, term: SizeSource) -> Any:
         return self._symbols[term.index] if term.ref is None else self._shapes[term.ref][term.index]
 
     def _settled(self, value: Any) -> Any:
@@ -189,7 +189,7 @@ class Numbers:
                 largest = max(map(abs, itertools.compress(self._columns[index], self._own)))
                 symbol = self._log.fakes.add_size(index, int(number), largest, f"a number at {self._log.line}")
                 self._chosen[index] = self._symbols[index] = symbol
-                self._terms[Term(None, index)] = self._columns[index]
+                self._terms[SizeSource(None, index)] = self._columns[index]
             else:
                 self.guards.free.discard(index)
                 self._chosen[index] = number

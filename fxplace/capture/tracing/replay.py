@@ -20,18 +20,18 @@ from fxplace.capture.tracing.trace_log import TraceLog
 from fxplace.core import torch_compat
 from fxplace.core.kernel_flags import Flags
 from fxplace.core.machine import signals
-from fxplace.core.script import Call
+from fxplace.core.script import HeldCall
 
 _CHOOSE_A_LAYOUT = {
     *("linear", "matmul", "__matmul__", "einsum", "scaled_dot_product_attention", "multi_head_attention_forward"),
     *("embedding", "layer_norm", "group_norm", "cross_entropy", "contiguous", "reshape", "flatten"),
 }
-UnderFlags = Callable[[Flags | None], contextlib.AbstractContextManager[Any]]
+FlagScope = Callable[[Flags | None], contextlib.AbstractContextManager[Any]]
 
 
-class Replay:
+class TapeReplay:
     def __init__(
-        self, tape: Tape, log: TraceLog, ops: DispatchMode, slots: Mapping[Ref, int], under_flags: UnderFlags
+        self, tape: Tape, log: TraceLog, ops: DispatchMode, slots: Mapping[Ref, int], under_flags: FlagScope
     ) -> None:
         self._tape, self._log, self._ops, self._slots, self._under_flags = tape, log, ops, slots, under_flags
         self.values: MutableMapping[Ref, Any] = {ref: log.fakes.all[slot].fake for ref, slot in slots.items()}
@@ -139,7 +139,7 @@ class Replay:
     def _update(self, _: int, op: Op, __: list[Any]) -> None:
         update: Update = op.outcome.form.arguments
         slots = tuple(self._slots[ref] for ref in op.operands)
-        self._log.commit(Call(self._log.commit_count, update.method, update.optimizer, update.scaler, slots))
+        self._log.commit(HeldCall(self._log.commit_count, update.method, update.optimizer, update.scaler, slots))
 
     def _checkpoint(self, position: int, _: Op, __: list[Any]) -> None:
         values, is_first = self.values, True

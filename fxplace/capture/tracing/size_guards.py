@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fxplace.capture.tracing.empty_sizes import EmptySizes
-from fxplace.core.script import Variable
+from fxplace.core.script import VaryingSize
 from fxplace.core.sizes import Dim, evaluator
 
 _MOST_REMEMBERED = 4096
 
 
-class Form(NamedTuple):
+class VaryingLayout(NamedTuple):
     """The layout of a tensor with a varying size."""
 
     name: str
@@ -32,8 +32,8 @@ class Assumption(NamedTuple):
 class SizeGuards:
     """The trace fills it in before it is asked anything."""
 
-    variables: list[Variable]
-    forms: dict[int, Form] = field(default_factory=dict)
+    variables: list[VaryingSize]
+    forms: dict[int, VaryingLayout] = field(default_factory=dict)
     """By slot."""
     places: dict[Any, list[tuple[str, int]]] = field(default_factory=dict)
     """For each symbol, the tensors and dimensions that have it."""
@@ -66,7 +66,7 @@ class SizeGuards:
             if shape != expected[: len(shape)] or has_other_strides:
                 yield slot
 
-    def refused_zero(self, values: Sequence[int]) -> Variable | None:
+    def refused_zero(self, values: Sequence[int]) -> VaryingSize | None:
         """One that is 0 where the graph cannot take that, or has changed its sign."""
         low = [(variable, value) for variable, value in zip(self.variables, values, strict=True) if value < 1]
         if low and self.empty and all(variable.may_be_zero and not value for variable, value in low):
@@ -85,7 +85,7 @@ class SizeGuards:
             self._passed.add(key)
         return broken
 
-    def involved(self, assumption: Assumption, values: Sequence[int]) -> list[tuple[Variable, int]]:
+    def involved(self, assumption: Assumption, values: Sequence[int]) -> list[tuple[VaryingSize, int]]:
         pairs = zip(self.variables, values, strict=True)
         return [pair for pair in pairs if pair[0].symbol in assumption.condition.free_symbols]
 

@@ -20,8 +20,8 @@ from fxplace.capture.recording.tape import Question, Ref
 from fxplace.capture.tracing.dispatch_mode import DispatchMode
 from fxplace.capture.tracing.fake_inputs import FakeInputs
 from fxplace.capture.tracing.guards import Guards, grad_facts, old_grad
-from fxplace.capture.tracing.numbers import Numbers, counted
-from fxplace.capture.tracing.replay import Replay
+from fxplace.capture.tracing.numbers import Numbers, counts_from_tensors
+from fxplace.capture.tracing.replay import TapeReplay
 from fxplace.capture.tracing.request import Request
 from fxplace.capture.tracing.trace_errors import for_the_user
 from fxplace.capture.tracing.trace_log import TraceLog
@@ -98,7 +98,9 @@ class _Trace:
         """None if it has found that a size of 1 must be traced as such."""
         first, *others = (each for each in self._request.recordings if each.has_same_path)
         is_symbolic = (
-            self.sizes.may_vary or counted(self._tape) or any(each.numbers != first.numbers for each in others)
+            self.sizes.may_vary
+            or counts_from_tensors(self._tape)
+            or any(each.numbers != first.numbers for each in others)
         )
         self._fake_mode.cache_enabled = not is_symbolic  # With symbols an entry is dear, and `Repeats` has it too.
         with torch_compat.tracing_symbolic_sizes() if is_symbolic else contextlib.nullcontext():
@@ -175,7 +177,7 @@ class _Trace:
             for ref in op.operands if op.mark is Mark.UPDATE else ():
                 fakes.all[self._slots[ref]].is_optimized = True
         self._ops = DispatchMode(log)
-        replay = self._replay = Replay(tape, log, self._ops, self._slots, self._under_flags)
+        replay = self._replay = TapeReplay(tape, log, self._ops, self._slots, self._under_flags)
         replay.numbers = Numbers(tape, request.recordings, log, replay.shapes, request.takes_ints_as_sizes)
         replay.hold = lambda loss, backward: setattr(self, "_loss", ReturnedLoss(log, loss, backward))
         try:

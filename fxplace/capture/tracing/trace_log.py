@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from fxplace.capture.tracing.fake_inputs import FakeInputs
 from fxplace.core import ir, torch_compat
-from fxplace.core.script import Answer, Call, Commit, Number, Read
+from fxplace.core.script import Answer, Commit, HeldCall, NumberInput, Read
 from fxplace.errors import CaptureError
 
 
@@ -39,7 +39,7 @@ class TraceLog:
         self.line = line
         """The user's, for the op that is being traced."""
         self.pieces = [Piece()]
-        self.numbers: list[Number] = []
+        self.numbers: list[NumberInput] = []
         self.arguments: set[int] = set()
         """The slots that are tensor arguments, not state."""
         self.answer_count = 0
@@ -81,10 +81,10 @@ class TraceLog:
         return key
 
     def number_input(self, index: int | None, dtype: torch.dtype) -> Tensor:
-        self.numbers.append(Number(index, dtype, self.line))
+        self.numbers.append(NumberInput(index, dtype, self.line))
         return self.fakes.add_number(Read("number", len(self.numbers) - 1, 0), dtype)
 
-    def commit(self, call: Call | None) -> None:
+    def commit(self, call: HeldCall | None) -> None:
         """Ends the piece, with the gradients that have changed in it."""
         piece = self.pieces[-1]
         for slot, fake_input in enumerate(self.fakes.all):

@@ -11,12 +11,12 @@ from torch import Tensor, fx
 
 from fxplace.capture.recording.tape import Input
 from fxplace.capture.tracing.empty_sizes import EmptySizes
-from fxplace.capture.tracing.size_guards import Assumption, Form, SizeGuards
+from fxplace.capture.tracing.size_guards import Assumption, SizeGuards, VaryingLayout
 from fxplace.core import torch_compat
-from fxplace.core.script import Variable
+from fxplace.core.script import VaryingSize
 from fxplace.core.sizes import dense_strides, expression
 
-Place = tuple[str, int]
+NamedDim = tuple[str, int]
 """A tensor's name, and one of its dimensions."""
 
 
@@ -29,20 +29,22 @@ class ShapeHistory:
     """Each tensor's shape at each capture."""
     has_changed: bool = False
     has_changed_beside_batch: bool = False
-    special_at_one: set[Place] = field(default_factory=set)
+    special_at_one: set[NamedDim] = field(default_factory=set)
     """Where the step takes another path for a size of 1."""
-    special_at_zero: set[Place] = field(default_factory=set)
-    fixings: Counter[Place] = field(default_factory=Counter)
+    special_at_zero: set[NamedDim] = field(default_factory=set)
+    fixings: Counter[NamedDim] = field(default_factory=Counter)
     """How often the step has needed a size as a plain int, as `range` does."""
     on_ranks: Mapping[int, Sequence[tuple[int, ...]]] = field(default_factory=dict)
     """By the `id` of a joined tensor of the call in progress: the shape of each rank's part."""
 
     @property
-    def lessons(self) -> tuple[set[Place], set[Place], Mapping[Place, int]]:
+    def lessons(self) -> tuple[set[NamedDim], set[NamedDim], Mapping[NamedDim, int]]:
         """What traces add to it."""
         return self.special_at_one, self.special_at_zero, self.fixings
 
-    def relearn(self, special_at_one: set[Place], special_at_zero: set[Place], fixings: Mapping[Place, int]) -> None:
+    def relearn(
+        self, special_at_one: set[NamedDim], special_at_zero: set[NamedDim], fixings: Mapping[NamedDim, int]
+    ) -> None:
         self.special_at_one, self.special_at_zero, self.fixings = special_at_one, special_at_zero, Counter(fixings)
 
     def facts(self, tensors: Sequence[Tensor]) -> object:
@@ -128,7 +130,7 @@ class VaryingSizes:
 
     def __init__(self, history: ShapeHistory | None) -> None:
         """Without a `history`, every size is fixed."""
-        self.variables: list[Variable] = []
+        self.variables: list[VaryingSize] = []
         self.values: list[int] = []
         """Each variable's value in this call."""
         self.guards = SizeGuards(self.variables)
@@ -141,7 +143,7 @@ class VaryingSizes:
         self._history = history
         self._has_varied: set[Any] = set()
         self._made: dict[object, torch.SymInt] = {}
-        self._places: dict[Any, list[Place]] = defaultdict(list)
+        self._places: dict[Any, list[NamedDim]] = defaultdict(list)
 
     @classmethod
     def as_traced(cls, values: Sequence[int]) -> tuple[torch_compat.FakeTensorMode, list[Any]]:
@@ -161,7 +163,7 @@ class VaryingSizes:
                 sizes = (*history.sizes(name, real, dim), real.shape[dim])
                 repeats[sizes] += 1
                 is_from_values = found.sized_by is not None and dim == 0
-                variable = Variable(None, f"{name}.shape[{dim}]", slot, dim, False, max(sizes), 1, is_from_values)
+                variable = VaryingSize(None, f"{name}.shape[{dim}]", slot, dim, False, max(sizes), 1, is_from_values)
                 key = ("from values", found.sized_by, sizes[-1]) if is_from_values else (sizes, repeats[sizes])
                 shape[dim] = self._symbol(key, variable, real.shape[dim])
                 self._places[expression(shape[dim])].append((name, dim))
@@ -169,7 +171,7 @@ class VaryingSizes:
         if all(type(size) is int for size in shape):
             return shape, list(real.stride())
         strides = self._strides(real, shape, slot, name)
-        self.guards.forms[slot] = Form(name, tuple(map(expression, shape)), tuple(map(expression, strides)))
+        self.guards.forms[slot] = VaryingLayout(name, tuple(map(expression, shape)), tuple(map(expression, strides)))
         return shape, strides
 
     def _strides(self, real: Tensor, shape: list[Any], slot: int, name: str) -> list[Any]:
@@ -180,16 +182,16 @@ class VaryingSizes:
         return [
             stride
             if stride <= 1
-            else self._symbol((slot, dim), Variable(None, f"{name}.stride({dim})", slot, dim, True, stride), stride)
+            else self._symbol((slot, dim), VaryingSize(None, f"{name}.stride({dim})", slot, dim, True, stride), stride)
             for dim, stride in enumerate(real.stride())
         ]
 
     def symbol_for(self, index: int, number: int, largest: int, name: str) -> Any:
         """For a number on the tape, which must keep its sign."""
         sign = 1 if number > 0 else -1
-        return self._symbol(index, Variable(None, name, None, index, False, largest, sign, True), abs(number))
+        return self._symbol(index, VaryingSize(None, name, None, index, False, largest, sign, True), abs(number))
 
-    def _symbol(self, key: object, variable: Variable, value: int) -> torch.SymInt:
+    def _symbol(self, key: object, variable: VaryingSize, value: int) -> torch.SymInt:
         if key not in self._made:
             # Traced as 1, it would lead torch into short cuts that hold for no other value.
             size = self._made[key] = torch_compat.new_size(self.environment, f"size{len(self._made)}", max(value, 2))
@@ -221,6 +223,6 @@ class VaryingSizes:
             self.guards.empty = EmptySizes.of(graph)
         return self.guards.refused_zero(self.values) is None
 
-    def places_of_zeros(self) -> set[Place]:
+    def places_of_zeros(self) -> set[NamedDim]:
         pairs = zip(self.variables, self.values, strict=True)
         return {place for variable, value in pairs if not value for place in self._places[variable.symbol]}

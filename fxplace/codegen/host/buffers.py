@@ -10,8 +10,6 @@ import torch
 from torch import fx
 
 from fxplace.core import ir, torch_compat
-from fxplace.core.ops import traits
-from fxplace.core.ops.traits import Trait
 from fxplace.core.sizes import is_contiguous, shape_of
 
 aten = torch.ops.aten
@@ -54,19 +52,15 @@ def may_overwrite_first(node: fx.Node) -> bool:
         or first in node.args[1:]
     ):
         return False
-    while len(first.users) == 1 and _is_view(first):
+    while len(first.users) == 1 and ir.is_aten(first) and ir.is_view(first):
         first = ir.operand(first)
     return len(first.users) == 1 and _has_own_storage(first)
-
-
-def _is_view(node: fx.Node) -> bool:
-    return isinstance(node.target, torch_compat.OpOverload) and node.target.is_view
 
 
 def _has_own_storage(node: fx.Node) -> bool:
     """The `unsafe` ops return views without saying so, and a custom op may return a tensor that it keeps."""
     is_ours = getattr(node.target, "namespace", "") == "mkldnn"
-    return is_ours or (ir.is_aten(node) and not _is_view(node) and not traits.has(node.target, Trait.UNDECLARED_VIEW))
+    return is_ours or (ir.is_aten(node) and not ir.shares_storage(node))
 
 
 def _form(node: fx.Node) -> object:

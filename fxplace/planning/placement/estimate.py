@@ -43,7 +43,7 @@ class Estimate:
         self._stages = list(dict.fromkeys(self._devices))
         self._resident: dict[str, float] = defaultdict(float)
         self.owners = deal_owners(workload, strategy)
-        self._streaming = 0.0
+        self._fetching = 0.0
         """The link's time for the weights and gradients of one micro-batch, if each has its own."""
         self._once = self._price_weights(workload)
 
@@ -66,14 +66,14 @@ class Estimate:
             for device in others:
                 nbytes = trips * weight.nbytes
                 fetched[device] = (
-                    max(fetched[device], nbytes) if self._strategy.weights.are_streamed else fetched[device] + nbytes
+                    max(fetched[device], nbytes) if self._strategy.weights.are_fetched else fetched[device] + nbytes
                 )
             if others:  # Weights travel in bundles, so the latency is not paid for each.
                 bandwidth = self._costs.link(home, max(others)).bandwidth
-                trips += self._strategy.weights.are_streamed
+                trips += self._strategy.weights.are_fetched
                 busy[home] += trips * len(others).bit_length() * weight.nbytes / bandwidth
                 if self._strategy.weights is Weights.FROM_HOST_BY_MICROBATCH:
-                    self._streaming += trips * weight.nbytes / bandwidth
+                    self._fetching += trips * weight.nbytes / bandwidth
         for device, nbytes in fetched.items():
             self._resident[device] += nbytes
         return max(busy.values(), default=0.0)
@@ -110,7 +110,7 @@ class Estimate:
         total = max(finish, default=0.0) + max(loads.values(), default=0.0)
         if self._is_stream:  # Two batches share the time that one takes, as far as the busiest resource allows.
             total = max(total / 2, *(loads[resource] + own for resource, own in first_loads.items()), 0.0)
-        return (max(total, count * self._streaming) + self._once) * self.memory_penalty(count, may_evict)
+        return (max(total, count * self._fetching) + self._once) * self.memory_penalty(count, may_evict)
 
     def memory_penalty(self, count: int, may_evict: bool) -> float:
         """1 if it fits as it is."""

@@ -22,7 +22,7 @@ def deal_owners(workload: Workload, strategy: Strategy) -> dict[int, int]:
         return {}
     pins = {block.layer_phase: block.pin for block in reversed(workload.blocks) if block.pin}
     stages: dict[Devices, dict[int, int]] = defaultdict(lambda: defaultdict(int))
-    for weight in workload.weights.values() if strategy.weights.are_streamed else updated:
+    for weight in workload.weights.values() if strategy.weights.are_fetched else updated:
         devices = pins.get(weight.first_use) or strategy.assignment[strategy.home_side(weight.first_use)]
         if not pins or spans_ranks(devices):
             stages[devices][weight.first_use[0]] += weight.resident

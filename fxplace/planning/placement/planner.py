@@ -90,7 +90,7 @@ class Planner:
                 continue
             seen.append(assignment)
             is_data_parallel = len(self._accelerators) > 1 and set(assignment.values()) == {self._accelerators}
-            for strategy in (Strategy(assignment), *self._streaming(assignment)):
+            for strategy in (Strategy(assignment), *self._fetching(assignment)):
                 best = sorted(self._price(strategy), key=lambda priced: priced[0])[:2]
                 found += [
                     Proposal(seconds, f"{family} {strategy.weights}", each, is_data_parallel and penalty < DOES_NOT_FIT)
@@ -162,7 +162,7 @@ class Planner:
         for assignment, count in itertools.product(assignments, counts):
             yield self.with_owners(Strategy(assignment, count))
         replicas = self._accelerators[: max(counts)] if not self._is_pinned else ()
-        for strategy in self._streaming(dict.fromkeys(self._layer_phases, replicas) if replicas else assignments[0]):
+        for strategy in self._fetching(dict.fromkeys(self._layer_phases, replicas) if replicas else assignments[0]):
             width = math.lcm(self.shards, max(map(len, strategy.assignment.values()), default=1))
             for count in dict.fromkeys((self.microbatches or min(width, self.most_microbatches), max(counts))):
                 if count > 1 or strategy.weights is not Weights.FROM_HOST_BY_MICROBATCH:
@@ -172,7 +172,7 @@ class Planner:
         workload = self.split if self.split and strategy.microbatches > 1 else self.whole
         return replace(strategy, owners=deal_owners(workload, strategy))
 
-    def _streaming(self, assignment: Assignment) -> Iterator[Strategy]:
+    def _fetching(self, assignment: Assignment) -> Iterator[Strategy]:
         """The forms of a placement in which weights come and go. A pipeline's stages would have to take turns."""
         stages = {block.pin or assignment[block.layer_phase] for block in self.whole.blocks}
         if not stages or (len(stages) > 1 and not self._is_pinned):
@@ -275,7 +275,7 @@ class Planner:
         return not device_of(home).is_host or device_of(self._ranked[0]).is_host
 
     def _solve(self, stages: list[Devices], family: str, by_size: bool = False, exposed: float = 1) -> Assignment:
-        if len(stages) == 1 and not self._is_pinned:  # If it does not fit, its weights may yet be streamed.
+        if len(stages) == 1 and not self._is_pinned:  # If it does not fit, its weights may yet be fetched by layer.
             return dict.fromkeys(self._layer_phases, stages[0])
         graph = self._solver_graph(stages, is_parted=family == "parted", by_size=by_size)
         for *_, edge in graph.edges(data=True):

@@ -28,7 +28,7 @@ class Weights(enum.StrEnum):
         return self in (Weights.FROM_HOST, Weights.FROM_HOST_BY_MICROBATCH)
 
     @property
-    def are_streamed(self) -> bool:
+    def are_fetched(self) -> bool:
         return self is Weights.FETCHED or self.are_on_host
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from fxplace.config.devices import device_of, shares_memory
-from fxplace.planning.schedule.unroll import Buffer, Leg, TaskInstance
+from fxplace.planning.schedule.unroll import Buffer, TaskInstance
 
 Verb = Literal["run", "depart", "fetch", "send", "receive", "reduce", "broadcast", "land", "release", "wait"]
 COMMUNICATION = ("send", "receive", "reduce", "broadcast")
@@ -56,7 +56,7 @@ class Sequencer:
         self._by_rank: dict[int | None, list[Instruction]] = defaultdict(list)
         self._places: dict[Instruction, int] = {}
         """In the global order. One that was put ahead of another has the same place."""
-        self._arrivals: dict[tuple[Leg, Buffer], list[Instruction]] = {}
+        self._arrivals: dict[tuple[bool, Buffer], list[Instruction]] = {}
         """For a buffer that is on its way, the instructions that its device has yet to take."""
         self._last_instructions: dict[Instruction, None] = {}
         self._fences: dict[str, list[Instruction]] = defaultdict(list)
@@ -74,7 +74,7 @@ class Sequencer:
                 upcoming[instance.device] = instance
         for position, instance in enumerate(instances):
             self._instance_count += 1
-            self._await(_in_leg(instance, instance.reads))
+            self._await(_in_its_batch(instance, instance.reads))
             if instance.kind == "reduce":
                 self._add_reduce(instance)
             elif instance.kind == "broadcast":
@@ -83,7 +83,7 @@ class Sequencer:
                 self._add_copy(instance)
             else:
                 if position in following and self._prefetches and not device_of(instance.device).is_host:
-                    self._start_fetches(_in_leg(following[position], following[position].reads))
+                    self._start_fetches(_in_its_batch(following[position], following[position].reads))
                 self._emit(Instruction("run", instance.device, instance, list(instance.reads), list(instance.writes)))
         self._await(list(self._arrivals))
         for instruction in self._last_instructions:
@@ -118,14 +118,14 @@ class Sequencer:
             others = [each for each in self._fences[instance.source] if each.device != device]
             self._fences[instance.source] = [*others, instruction]
 
-    def _await(self, buffers: Sequence[tuple[Leg, Buffer]]) -> None:
+    def _await(self, buffers: Sequence[tuple[bool, Buffer]]) -> None:
         self._start_fetches(buffers)
         for buffer in buffers:
             pending = self._arrivals.pop(buffer, [])
             while pending:
                 self._emit(pending.pop(0))
 
-    def _start_fetches(self, buffers: Sequence[tuple[Leg, Buffer]]) -> None:
+    def _start_fetches(self, buffers: Sequence[tuple[bool, Buffer]]) -> None:
         for buffer in buffers:
             pending = self._arrivals.get(buffer)
             if pending and pending[0].verb == "fetch":
@@ -151,7 +151,7 @@ class Sequencer:
             if target.is_host:  # The source starts a copy to the host itself, to be rid of the memory at once.
                 pending[0].device = instance.source
                 self._emit(pending.pop(0))
-        self._arrivals.update(dict.fromkeys(_in_leg(instance, instance.writes), pending))
+        self._arrivals.update(dict.fromkeys(_in_its_batch(instance, instance.writes), pending))
 
     def _finish_later(self, finish: Instruction) -> None:
         """A sender holds its buffer until it has waited for the send, which a budgeted device does one task later."""
@@ -164,7 +164,7 @@ class Sequencer:
             ticket = Ticket(self._instance_count, f"reducing on {buffer.device}")
             self._post_early(Instruction("reduce", buffer.device, instance, [buffer], [ticket]))
             if buffer.device == instance.device:
-                self._arrivals[instance.leg, instance.writes[0]] = [
+                self._arrivals[instance.is_ahead, instance.writes[0]] = [
                     Instruction("land", instance.device, instance, [ticket], list(instance.writes))
                 ]
             else:
@@ -179,7 +179,7 @@ class Sequencer:
             self._post_early(Instruction("broadcast", device, instance, [], [moving]))
             buffers = [buffer._replace(device=device) for buffer in instance.reads]
             pending = [Instruction("land", device, instance, [moving], [*buffers])]
-            self._arrivals.update(dict.fromkeys(_in_leg(instance, buffers), pending))
+            self._arrivals.update(dict.fromkeys(_in_its_batch(instance, buffers), pending))
 
     def _post_early(self, exchange: Instruction) -> None:
         """Start a receive or a sum as early as its data and the order of exchanges allow, to overlap with tasks.
@@ -202,9 +202,9 @@ class Sequencer:
             own.insert(place, exchange)
 
 
-def _in_leg(instance: TaskInstance, buffers: Sequence[Buffer]) -> list[tuple[Leg, Buffer]]:
-    """Legs that run together belong to different batches, so neither waits for the other's buffers."""
-    return [(instance.leg, buffer) for buffer in buffers]
+def _in_its_batch(instance: TaskInstance, buffers: Sequence[Buffer]) -> list[tuple[bool, Buffer]]:
+    """Neither of two batches waits for the other's buffers."""
+    return [(instance.is_ahead, buffer) for buffer in buffers]
 
 
 def _take_turns(instructions: list[Instruction], serial: int) -> list[Instruction]:

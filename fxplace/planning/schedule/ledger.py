@@ -40,13 +40,13 @@ class Ledger:
         graph: TaskGraph,
         resident: Mapping[str, float],
         instructions: list[list[Instruction]],
-        spans: dict[int, Span],
+        spans: Sequence[Span],
     ) -> None:
         self.used: dict[str, float] = defaultdict(float, resident)
         self.peak: dict[str, float] = defaultdict(float, resident)
         self.curve: dict[str, list[tuple[float, float]]] = defaultdict(list)
         self._graph = graph
-        self._spans = spans
+        self._spans = {id(span.instance): span for span in spans}
         self._readers = Counter(key for segment in instructions for instruction in segment for key in instruction.reads)
         self._held: dict[Key, list[Key]] = {}
         """A ticket keeps alive the buffers that its copy reads."""

@@ -57,7 +57,7 @@ def schedule_in_turns(jobs: Sequence[Job], ranking: list[int], turns: list[Turn]
 
 
 def _layerwise(jobs: Sequence[Job]) -> Timeline:
-    """For streamed weights. A device takes all of its micro-batches through one window before it starts the next."""
+    """For fetched weights. A device takes all of its micro-batches through one window before it starts the next."""
     ranking = sorted(range(len(jobs)), key=lambda index: (jobs[index].window, jobs[index].microbatch or 0))
     by_device = defaultdict(list)
     for index in ranking:

@@ -4,6 +4,7 @@ The schedule of a lone batch is cut in time into three legs. One turn of the str
 the next one's entry, and then that one's middle beside the optimizer. So a turn has each job once.
 """
 
+import enum
 import itertools
 import math
 from collections import defaultdict
@@ -12,7 +13,6 @@ from typing import NamedTuple
 
 from fxplace.planning.schedule.job_graph import Job, JobGraph
 from fxplace.planning.schedule.scheduler import Timeline, Turn, default_cap, schedule_in_turns
-from fxplace.planning.schedule.unroll import Leg
 
 _CUTS = (0.5, 0.45, 0.55, 0.4, 0.6)
 """As shares of a lone batch's time. Near its middle the pipeline is full, and the two sides are equally long."""
@@ -20,7 +20,15 @@ _WORTH = 0.99
 """A later candidate must be quicker by this factor. The first holds the least in flight."""
 
 
-class Stretch(NamedTuple):
+class Leg(enum.IntEnum):
+    ENTRY = 0
+    """Beside the exit of the batch before."""
+    MIDDLE = 1
+    """Beside the update of the batch before."""
+    EXIT = 2
+
+
+class Part(NamedTuple):
     """Some of the jobs, scheduled together."""
 
     indices: list[int]
@@ -30,9 +38,9 @@ class Stretch(NamedTuple):
 
 class SteadyState(NamedTuple):
     legs: list[Leg]
-    overlap: Stretch
+    overlap: Part
     """The exit of one batch, and the entry of the next."""
-    middle: Stretch
+    middle: Part
     seconds: float
 
 
@@ -46,8 +54,8 @@ def steady_state(
     bound = max([update or 0.0, *loads.values()])
     best = None
     for legs, turns in _candidates(jobs, alone, policy, update, may_overlap):
-        overlap = _stretch(jobs, alone, legs, turns, (Leg.ENTRY, Leg.EXIT))
-        middle = _stretch(jobs, alone, legs, turns, (Leg.MIDDLE,))
+        overlap = _part(jobs, alone, legs, turns, (Leg.ENTRY, Leg.EXIT))
+        middle = _part(jobs, alone, legs, turns, (Leg.MIDDLE,))
         seconds = overlap.timeline.makespan + max(middle.timeline.makespan, update or 0.0)
         if best is None or seconds < _WORTH * best.seconds:
             best = SteadyState(legs, overlap, middle, seconds)
@@ -80,9 +88,9 @@ def _admissions(visits: list[list[int]], cap: int, legs: Sequence[Leg]) -> Itera
             yield from ((old, new) for old, new in pairs if (legs[old], legs[new]) == (Leg.EXIT, Leg.ENTRY))
 
 
-def _stretch(
+def _part(
     jobs: Sequence[Job], alone: Timeline, legs: Sequence[Leg], turns: list[Turn], chosen: tuple[Leg, ...]
-) -> Stretch:
+) -> Part:
     """Within a leg each device keeps its order. Between legs, the job with the longer way to go comes first."""
     indices = [index for index, leg in enumerate(legs) if leg in chosen]
     place = {index: position for position, index in enumerate(indices)}
@@ -101,4 +109,4 @@ def _stretch(
     timeline = schedule_in_turns(
         own, [place[index] for index in ranking], [(place[one], place[other]) for one, other in pairs if one in place]
     )
-    return Stretch(indices, own, timeline)
+    return Part(indices, own, timeline)

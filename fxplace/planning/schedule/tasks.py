@@ -64,7 +64,7 @@ class Task:
     is_setup: bool = False
     """Work on the inputs alone, such as counting labels, which runs ahead of the pipeline."""
     window: int = 0
-    """Where weights are streamed: the run of tasks, all of whose micro-batches use one fetch of their weights."""
+    """Where weights are fetched by layer: the run of tasks whose micro-batches all use one fetch."""
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Unrolls tasks into instances, one for each micro-batch and replica."""
 
-import enum
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,16 +17,6 @@ class Buffer(NamedTuple):
     device: str
 
 
-class Leg(enum.IntEnum):
-    """In a stream, when a task instance runs. A plain call has only an exit."""
-
-    ENTRY = 0
-    """Beside the exit of the batch before."""
-    MIDDLE = 1
-    """Beside the update of the batch before."""
-    EXIT = 2
-
-
 @dataclass
 class TaskInstance:
     kind: Literal["load", "compute", "copy", "relay", "add", "reduce", "broadcast"]
@@ -41,7 +30,8 @@ class TaskInstance:
     """Whether it starts its task's running sums on its device."""
     members: tuple[str, ...] = ()
     """A collective's devices, one in each process. The first is `device`, its root."""
-    leg: Leg = Leg.EXIT
+    is_ahead: bool = False
+    """Whether it works on the next batch, which a turn of `step.stream` has beside its own."""
 
     @property
     def moved(self) -> list[Buffer]:

@@ -8,12 +8,12 @@ import networkx as nx
 
 from fxplace.config.devices import device_of
 from fxplace.planning.schedule.instructions import COMMUNICATION, Instruction, Key
-from fxplace.planning.schedule.unroll import Buffer, Leg, TaskInstance
+from fxplace.planning.schedule.unroll import Buffer, TaskInstance
 
 Parties = Mapping[int, Sequence[Instruction]]
 """The instructions that start each exchange, by the `id` of its task instance."""
-Written = dict[tuple[Leg | None, Key], str]
-"""The device that made each value, by the leg that can read it. A signal is for any leg."""
+Written = dict[tuple[bool | None, Key], str]
+"""The device that made each value, by whether it is the next batch's. A signal is for either batch."""
 
 
 class ScheduleError(AssertionError):
@@ -26,13 +26,12 @@ def verify_schedule(loads: Sequence[Sequence[TaskInstance]], segments: Sequence[
     That is the worst case, and what the first use of a connection does. Workers drop a value after their last read
     of it, so one that is written once, before every read, is never used after it is freed.
     """
-    written: Written = {}
-    for instruction in itertools.chain.from_iterable(segments):
-        for later in range(instruction.instance.leg + 1, len(Leg)):  # In a stream, an earlier turn has made these.
-            written.update({(Leg(later), key): instruction.device for key in instruction.writes})
-    for segment_loads, instructions in zip(loads, segments, strict=True):
+    # What a turn makes for the next batch, the turn before has made for this one.
+    ahead = (each for each in itertools.chain.from_iterable(segments) if each.instance.is_ahead)
+    written: Written = {(False, key): each.device for each in ahead for key in each.writes}
+    for segment_loads, instructions in itertools.zip_longest(loads, segments, fillvalue=()):
         for instance in segment_loads:
-            written.update(dict.fromkeys(itertools.product(Leg, instance.writes), instance.device))
+            written.update(dict.fromkeys(itertools.product((False, True), instance.writes), instance.device))
         parties: dict[int, list[Instruction]] = defaultdict(list)
         for instruction in instructions:
             if instruction.verb in COMMUNICATION:
@@ -72,24 +71,24 @@ def _verify_parties(parties: Parties) -> None:
             raise ScheduleError(f"{_describe(first)} on {first.device} has no partner in another process")
 
 
-def _needs(instruction: Instruction) -> list[tuple[Leg | None, Key]]:
+def _needs(instruction: Instruction) -> list[tuple[bool | None, Key]]:
     return _tagged(instruction, instruction.reads, instruction.after)
 
 
-def _tagged(instruction: Instruction, values: Sequence[Key], signals: Sequence[Key]) -> list[tuple[Leg | None, Key]]:
-    return [*((instruction.instance.leg, key) for key in values), *((None, key) for key in signals)]
+def _tagged(instruction: Instruction, values: Sequence[Key], signals: Sequence[Key]) -> list[tuple[bool | None, Key]]:
+    return [*((instruction.instance.is_ahead, key) for key in values), *((None, key) for key in signals)]
 
 
 def _take(instruction: Instruction, written: Written) -> None:
-    for leg, key in _needs(instruction):
-        if device_of(written[leg, key]).rank != device_of(instruction.device).rank:
+    for batch, key in _needs(instruction):
+        if device_of(written[batch, key]).rank != device_of(instruction.device).rank:
             raise ScheduleError(f"{_describe(instruction)} on {instruction.device} reads {key} from another process")
         if instruction.verb == "run" and isinstance(key, Buffer) and key.device != instruction.device:
             raise ScheduleError(f"{_describe(instruction)} on {instruction.device} reads {key} from another device")
-    for leg, key in _tagged(instruction, instruction.writes, instruction.signals):
-        if (leg, key) in written:
+    for batch, key in _tagged(instruction, instruction.writes, instruction.signals):
+        if (batch, key) in written:
             raise ScheduleError(f"{_describe(instruction)} on {instruction.device} writes {key} a second time")
-        written[leg, key] = instruction.device
+        written[batch, key] = instruction.device
 
 
 def _verify_message_order(instructions: Sequence[Instruction], parties: Parties) -> None:

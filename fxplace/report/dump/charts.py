@@ -8,7 +8,6 @@ from html import escape
 from fxplace.config.units import format_bytes, format_seconds
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.schedule.ledger import Span
-from fxplace.planning.schedule.unroll import Leg
 from fxplace.report.dump.palette import device_colours
 from fxplace.report.summary import peak_against_budget
 from fxplace.report.usage import Lane, device_lanes, link_lanes, span_kind, span_name
@@ -93,7 +92,7 @@ def _spans(lane: Lane, plan: CompiledPlan, scale: float, height: int) -> Iterato
 
 
 def _is_next(span: Span) -> bool:
-    return span.instance is not None and span.instance.leg is not Leg.EXIT
+    return span.instance is not None and span.instance.is_ahead
 
 
 def _style(span: Span, plan: CompiledPlan) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from fxplace.errors import FxplaceError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.report.dump.dot import as_dot
-from fxplace.report.dump.listing import PASS_HEADING, as_pass_listing, as_python
+from fxplace.report.dump.listing import PASS_HEADING, as_pass_listing, python_listing
 from fxplace.report.dump.page import as_page
 from fxplace.report.dump.perfetto import as_trace
 from fxplace.report.dump.rule_fitting import as_placement_file
@@ -38,7 +38,7 @@ def _contents(plan: CompiledPlan) -> dict[str, str]:
     }
     return listings | {
         "summary.txt": as_text(plan) + "\n",
-        "placed.py": as_python(plan),
+        "placed.py": python_listing(plan),
         "graph.dot": as_dot(plan),
         "trace.json": as_trace(plan),
         "placement.toml": as_placement_file(plan),

@@ -43,7 +43,7 @@ def as_pass_listing(name: str, graph: fx.Graph, script: Script) -> str:
     return "\n".join([*lines, f"return {_literal(graph.output_node().args[0])}", ""])
 
 
-def as_python(plan: CompiledPlan) -> str:
+def python_listing(plan: CompiledPlan) -> str:
     graph = plan.graph_at_its_sizes()
     lines = [_PRELUDE, "def step("]
     for node in graph.find_nodes(op="placeholder"):

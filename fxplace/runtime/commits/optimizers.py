@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, optim
 
 from fxplace.core import torch_compat
-from fxplace.core.script import Bindings, Call, Invocation
+from fxplace.core.script import Bindings, HeldCall, Invocation
 from fxplace.core.stock_optimizers import leaves_kernel_open
 from fxplace.runtime.spread_updates import on_several_devices
 
 
-def make_call(call: Call, bindings: Bindings) -> None:
+def make_call(call: HeldCall, bindings: Bindings) -> None:
     invocation, parameters = bindings.invocations[call.number], [bindings.tensors[slot] for slot in call.slots]
     invocation.has_run = True
     with contextlib.ExitStack() as stack:

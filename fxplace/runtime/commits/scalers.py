@@ -6,11 +6,13 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from fxplace.core import torch_compat
-from fxplace.core.script import Bindings, Call
+from fxplace.core.script import Bindings, HeldCall
 from fxplace.runtime.commits import optimizers
 
 
-def make_scaler_call(call: Call, bindings: Bindings, share_overflow: Callable[[GradScaler, Optimizer], None]) -> None:
+def make_scaler_call(
+    call: HeldCall, bindings: Bindings, share_overflow: Callable[[GradScaler, Optimizer], None]
+) -> None:
     """`share_overflow` makes the ranks agree, if there are several."""
     scaler = call.scaler
     assert scaler is not None

@@ -12,8 +12,8 @@ from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.headroom import usable
 from fxplace.planning.schedule.connections import communicators_on
 from fxplace.runtime.call_state import CallState
-from fxplace.runtime.graphs.pools import Pools
-from fxplace.runtime.graphs.replay import Replay, Site, Untrusted, storages_of
+from fxplace.runtime.graphs.pools import GraphPools
+from fxplace.runtime.graphs.replay import Replay, ReplaySite, Untrusted, storages_of
 
 log = logging.getLogger("fxplace")
 MOST_SIZES = 8
@@ -24,12 +24,12 @@ _MOST_COUNTED = 4096
 class GraphSet:
     """All are captured in one call. A later capture could not know which of the pool's memory is in use."""
 
-    def __init__(self, plan: CompiledPlan, pools: Pools, fixed: set[int]) -> None:
+    def __init__(self, plan: CompiledPlan, pools: GraphPools, fixed: set[int]) -> None:
         self.is_complete = self.is_stale = False
         self._plan, self._pools, self._fixed = plan, pools, fixed
         self._replays: dict[int, Replay] = {}
 
-    def run(self, site: Site, inputs: list[Any], call: CallState) -> Sequence[Any]:
+    def run(self, site: ReplaySite, inputs: list[Any], call: CallState) -> Sequence[Any]:
         if not self.is_complete:
             return self._capture(site, inputs, call)
         if replay := self._replays.get(site.number):
@@ -38,7 +38,7 @@ class GraphSet:
             self.is_stale = True
         return site.operation(inputs, call)
 
-    def _capture(self, site: Site, inputs: list[Any], call: CallState) -> Sequence[Any]:
+    def _capture(self, site: ReplaySite, inputs: list[Any], call: CallState) -> Sequence[Any]:
         obstacles = self._plan.simulation.replays.obstacles
         if any(site.name in names for names in obstacles.values()):
             return site.operation(inputs, call)
@@ -57,7 +57,7 @@ class StepGraphs:
     """Those of all the plans of a step."""
 
     def __init__(self) -> None:
-        self._pools: Pools | None = None
+        self._pools: GraphPools | None = None
         self._sets: weakref.WeakKeyDictionary[Any, dict[Hashable, GraphSet]] = weakref.WeakKeyDictionary()
         self._waits: weakref.WeakKeyDictionary[Any, Counter[Hashable]] = weakref.WeakKeyDictionary()
 
@@ -79,7 +79,7 @@ class StepGraphs:
         # Where weights keep moving, or calls keep ending early, ever fewer of the calls pay for a capture.
         if calls[key] < 2 or calls[key].bit_count() > 1 or len(sets) >= MOST_SIZES or not self._has_room(plan):
             return None
-        self._pools, script = self._pools or Pools(), plan.script
+        self._pools, script = self._pools or GraphPools(), plan.script
         homes = (bindings.tensors[slot] for slot in plan.homes if slot not in script.rebound.values())
         sets[key] = GraphSet(plan, self._pools, storages_of(homes))
         return sets[key]

@@ -16,7 +16,7 @@ import torch
 from fxplace.core import torch_compat
 
 
-class Pools:
+class GraphPools:
     def __init__(self) -> None:
         self.reserved: Counter[torch.device] = Counter()
         """Bytes."""

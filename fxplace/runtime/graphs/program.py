@@ -19,7 +19,7 @@ from fxplace.planning.schedule.instructions import Instruction
 from fxplace.planning.schedule.replays import Side, is_cuda, sides_of
 from fxplace.runtime.call_state import CallState
 from fxplace.runtime.executor import Executor
-from fxplace.runtime.graphs.replay import Site
+from fxplace.runtime.graphs.replay import ReplaySite
 from fxplace.runtime.program import BoundInstruction, Program
 
 
@@ -69,7 +69,7 @@ class ReplayingProgram(Program):
             return [executor.value(key, worker) for key, _ in writes]
 
         frees = [key for key in reads if key in freed]
-        return BoundInstruction(worker, "all tasks", True, operation, reads, reads, frees, writes, leg=parts[0].leg)
+        return BoundInstruction(worker, "all tasks", True, operation, reads, reads, frees, writes)
 
     def _replayed(
         self, bound: BoundInstruction, instructions: Sequence[Instruction], plan: CompiledPlan
@@ -84,7 +84,7 @@ class ReplayingProgram(Program):
             if ir.is_random(node)
         ]
         names = (name for each in instances for name in (each.device, *[each.source for _ in each.hops()]))
-        site = Site(
+        site = ReplaySite(
             next(self._sites),
             bound.name.partition(" #")[0],
             bound.operation,
@@ -101,7 +101,7 @@ def _is_replayed(instruction: Instruction, plan: CompiledPlan) -> bool:
     return instance.kind == "compute" and instruction.verb == "run" and instance.task in plan.simulation.replays.tasks
 
 
-def _run(site: Site, inputs: list[Any], call: CallState) -> Sequence[Any]:
+def _run(site: ReplaySite, inputs: list[Any], call: CallState) -> Sequence[Any]:
     return call.graphs.run(site, inputs, call)  # type: ignore[no-any-return]
 
 

@@ -11,13 +11,13 @@ from fxplace.codegen.rng import seed_of
 from fxplace.core import torch_compat
 from fxplace.core.sizes import without_repeats
 from fxplace.runtime.call_state import CallState, Operation
-from fxplace.runtime.graphs.pools import Pools
+from fxplace.runtime.graphs.pools import GraphPools
 
 _LEAST_TOLERANCE = 1e-4
 """As a share of the largest value. Kernels with atomics add up in another order on each run."""
 
 
-class Site(NamedTuple):
+class ReplaySite(NamedTuple):
     """An instruction that may be replayed."""
 
     number: int
@@ -43,7 +43,7 @@ class Untrusted(Exception):
 class Replay:
     """It reads weights and other graphs' results where they lie. Any other input is first copied into its pool."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: ReplaySite) -> None:
         self._site, self._graph = site, torch.cuda.CUDAGraph()
         self._in_place: list[bool] = []
         self._addresses: list[int] = []
@@ -53,7 +53,7 @@ class Replay:
         self._outputs: Sequence[Any] = ()
         self._effects = CallState({}, 0, {})
 
-    def capture(self, inputs: list[Any], call: CallState, pools: Pools, fixed: set[int]) -> Sequence[Any]:
+    def capture(self, inputs: list[Any], call: CallState, pools: GraphPools, fixed: set[int]) -> Sequence[Any]:
         """Also runs it. `fixed` has the addresses of the storages that stay from call to call, and gains its own."""
         site, generator = self._site, torch_compat.default_generator(self._site.devices[0])
         start, plain = generator.get_state(), call.forked()
@@ -83,7 +83,7 @@ class Replay:
         return outputs
 
     def _record(
-        self, inputs: list[Any], call: CallState, pools: Pools, fixed: set[int]
+        self, inputs: list[Any], call: CallState, pools: GraphPools, fixed: set[int]
     ) -> tuple[Sequence[Any], CallState]:
         site, captured = self._site, call.forked()
         spare = [torch.Generator(site.devices[0]) for _ in range(site.draws)]

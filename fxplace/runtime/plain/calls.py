@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from fxplace.core import torch_compat
-from fxplace.runtime.plain.following import following, is_following, moved, tensors_in
+from fxplace.runtime.plain.following import following, held_tensors, is_following, moved
 
 _FOR_COPIES = "_fxplace_call"
 
 
-def install(modules: Iterable[nn.Module], device_types: Collection[str]) -> None:
+def serve_plain_calls(modules: Iterable[nn.Module], device_types: Collection[str]) -> None:
     for module in modules:
         attributes = vars(module)
         if not isinstance(earlier := attributes.get(torch_compat.MODULE_CALL), _Call):
@@ -56,7 +56,7 @@ class _Call:
         call = self.earlier or torch_compat.own_call(module)
         if is_following() or torch_compat.is_tracing():
             return call(*args, **kwargs)
-        state, inputs = state_of(module), tensors_in((args, kwargs))
+        state, inputs = state_of(module), held_tensors((args, kwargs))
         with following(state, inputs, self._device_types):
             result = call(*args, **kwargs)
         is_spread = inputs and any(each.device != inputs[0].device for each in (*state, *inputs))

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fxplace.core import containers, torch_compat
+from fxplace.core import containers
 from fxplace.runtime.downloads import call_and_wait
+from fxplace.runtime.operands import on_one_device, operands_of
 from fxplace.runtime.plain import autocast
 
 _TAKE_LENGTHS_ON_THE_HOST = ("packed_sequence", "padded_sequence", "ctc_loss", "tensor_split", "lstm", "gru", "rnn_")
@@ -57,32 +58,22 @@ class _FollowWeights(TorchFunctionMode):
         if weights and name != "__get__":
             # Batch norm writes to its statistics, which come first, without saying so.
             self._latest = (weights[0] if name.endswith("_norm") else max(weights, key=Tensor.numel)).device
-        if len(devices := {each.device for each in tensors}) > 1:
-            if written := written_by(name, args, kwargs):
-                device = written[0].device
-            else:
-                device = self._latest if self._latest in devices else max(tensors, key=Tensor.numel).device
+        if len({each.device for each in tensors}) > 1:
             keeps_lengths = any(word in name for word in _TAKE_LENGTHS_ON_THE_HOST)
 
-            def move(tensor: Tensor) -> Tensor:
-                return (
-                    tensor if keeps_lengths and tensor.is_cpu and not tensor.is_floating_point() else tensor.to(device)
-                )
+            def is_lengths(tensor: Tensor) -> bool:
+                return keeps_lengths and tensor.is_cpu and not tensor.is_floating_point()
 
-            args, kwargs = torch_compat.tree_map_only(Tensor, move, (args, kwargs))
+            args, kwargs = on_one_device((args, kwargs), written_by(name, args, kwargs), self._latest, is_lengths)
         return call_and_wait(function, args, kwargs)
-
-
-def operands_of(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    return [each for each in torch_compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
 
 
 def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     is_in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-    return tensors_in(kwargs.get("out", args[:1] if is_in_place else ()))
+    return held_tensors(kwargs.get("out", args[:1] if is_in_place else ()))
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def held_tensors(value: Any) -> list[Tensor]:
     return [tensor for _, tensor in containers.tensors_in(value, "")]
 
 

@@ -12,7 +12,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from fxplace.core import torch_compat
-from fxplace.runtime.plain.following import following, is_following, moved, operands_of, tensors_in, written_by
+from fxplace.runtime.operands import operands_of
+from fxplace.runtime.plain.following import following, held_tensors, is_following, moved, written_by
 
 _LEFT_ALONE = {"__set__", "_has_compatible_shallow_copy_type", "detach", "clone", "copy_", "to", "cpu", "cuda"}
 """What moves a tensor, or hands it out to be kept."""
@@ -96,7 +97,7 @@ class _Following(Tensor):
                 return result
             if data:
                 return moved(result, max(data, key=Tensor.numel).device)
-        derived = {id(each): each for each in tensors_in(result) if type(each) is Tensor}
+        derived = {id(each): each for each in held_tensors(result) if type(each) is Tensor}
         _change_classes(derived.values(), _FOLLOWING)
         _derived.update(derived)
         return result

@@ -5,7 +5,7 @@ weights. Its turn checks that. After a wrong guess it starts again, from the del
 """
 
 import contextlib
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable
 from typing import Any
 
 from fxplace.codegen.rng import new_seed
@@ -13,7 +13,6 @@ from fxplace.core import torch_compat
 from fxplace.core.checksums import Checksums
 from fxplace.core.script import Bindings, Commit
 from fxplace.errors import FxplaceError
-from fxplace.planning.schedule.unroll import Leg
 from fxplace.runtime.call_state import CallState
 from fxplace.runtime.executable import Executable
 from fxplace.runtime.executor import Executor
@@ -21,26 +20,23 @@ from fxplace.runtime.program import BoundInstruction
 from fxplace.runtime.stream.carry import Carry, Flight
 from fxplace.runtime.stream.versions import copies_of, redirecting
 
-_MIDDLE = -1
-"""Its place among the program's segments."""
 
-
-class _Legs(Executor):
+class _TwoBatches(Executor):
     """Hands each instruction to the executor of its batch, if the turn has that batch. It keeps the signals itself."""
 
-    def __init__(self, batches: Mapping[Leg, Executor], devices: Iterable[str]) -> None:
+    def __init__(self, devices: Iterable[str], leaving: Executor | None, entering: Executor | None) -> None:
         super().__init__(CallState({}, 0, {}), devices, None)
-        self._batches = batches
+        self._batches = leaving, entering
 
     def execute(self, bound: BoundInstruction) -> None:
-        if bound.leg is None:
+        if bound.is_ahead is None:
             super().execute(bound)
-        elif bound.leg in self._batches:
-            self._batches[bound.leg].execute(bound)
+        elif executor := self._batches[bound.is_ahead]:
+            executor.execute(bound)
 
     def abort(self) -> None:
         super().abort()
-        for executor in self._batches.values():
+        for executor in filter(None, self._batches):
             executor.abort()
 
 
@@ -50,10 +46,12 @@ class StreamExecutable(Executable):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         instructions = self._plan.simulation.instructions
-        self._has_entry = any(each.instance.leg is Leg.ENTRY for each in instructions[0])
-        self.overlaps = self._has_entry or bool(instructions[_MIDDLE])
+        self._aside = len(self._script.segments)
+        """The number of the program's segment that runs beside the commits."""
+        self._has_entry = any(each.instance.is_ahead for each in instructions[0])
+        self.overlaps = self._has_entry or bool(instructions[self._aside])
         """Whether the plan has any work for a batch to do ahead of its turn."""
-        self._commits_alone |= bool(self._program.segments[_MIDDLE]) and self._computes_on_host
+        self._commits_alone |= bool(self._program.segments[self._aside]) and self._computes_on_host
         self._reads = [read for load in self._program.loads[0] for read in load.reads]
 
     def start_turn(self, carry: Carry, bindings: Bindings) -> None:
@@ -145,24 +143,24 @@ class StreamExecutable(Executable):
         if carry.current.executor is None:
             self._enter_alone(executor, bindings)
         if not (carry.ahead and carry.ahead.executor):
-            self._run(0, _Legs({Leg.EXIT: executor}, self._program.devices))
+            self._run(0, _TwoBatches(self._program.devices, executor, None))
         elif not self._run_together(executor, carry.ahead.executor):
             carry.ahead = None
             executor.close()
             self._enter_alone(executor, bindings)
-            self._run(0, _Legs({Leg.EXIT: executor}, self._program.devices))
+            self._run(0, _TwoBatches(self._program.devices, executor, None))
         return self._collect(0, executor, bindings)
 
     def _enter_alone(self, executor: Executor, bindings: Bindings) -> None:
         self._load(0, executor, bindings)
         if self._has_entry:
-            self._run(0, _Legs({Leg.ENTRY: executor}, self._program.devices))
-        self._run(_MIDDLE, _Legs({Leg.MIDDLE: executor}, self._program.devices))
+            self._run(0, _TwoBatches(self._program.devices, None, executor))
+        self._run(self._aside, _TwoBatches(self._program.devices, None, executor))
 
     def _run_together(self, leaving: Executor, entering: Executor) -> bool:
         """False after an error, which may be the next batch's. Ranks cannot start again."""
         try:
-            self._run(0, _Legs({Leg.EXIT: leaving, Leg.ENTRY: entering}, self._program.devices))
+            self._run(0, _TwoBatches(self._program.devices, leaving, entering))
         except Exception:
             if self._plan.options.is_distributed:
                 raise
@@ -187,6 +185,6 @@ class StreamExecutable(Executable):
         carry.before_commit()
         if carry.ahead and carry.ahead.executor:
             carry.ahead.executor.replace_values(redirecting(carry.delayed))
-            if self._program.segments[_MIDDLE]:
-                middle = _Legs({Leg.MIDDLE: carry.ahead.executor}, self._program.devices)
-                carry.until_turn_ends.enter_context(self._running(_MIDDLE, middle, frees_caller=True))
+            if self._program.segments[self._aside]:
+                middle = _TwoBatches(self._program.devices, None, carry.ahead.executor)
+                carry.until_turn_ends.enter_context(self._running(self._aside, middle, frees_caller=True))

@@ -10,6 +10,7 @@ import fxplace
 from fxplace.planning.placement.planner import Planner, Proposal
 from fxplace.planning.placement.strategy import Strategy, Weights
 from tests.support import harness, strict, zoo
+from tests.support.forcing import strategies_with
 from tests.support.harness import A, B, against_eager, compiled_plan_of, mlp, random_batches, regression, training
 
 pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore:fxplace")]
@@ -71,7 +72,7 @@ def test_two_passes_through_the_model_keep_nothing_of_the_first_on_the_device(or
 def test_weights_stay_where_there_is_room():
     world = deep()
     step = harness.compiled(world.step, devices=[A, "cpu"], placement={"*": A, "*:update": "cpu"})
-    assert not step.plan(*random_batches((4, WIDTH), (4, WIDTH))[0])._compiled_plan.strategy.weights.are_streamed
+    assert not step.plan(*random_batches((4, WIDTH), (4, WIDTH))[0])._compiled_plan.strategy.weights.are_fetched
 
 
 class Tied(nn.Module):
@@ -93,7 +94,7 @@ def test_two_replicas_stream_tied_weights():
     placed = against_eager(
         build, random_batches((32, (8,)), count=2), placement={"*": [A, B], "*:update": "cpu"}, **settings
     )
-    assert compiled_plan_of(placed.step).strategy.weights.are_streamed
+    assert compiled_plan_of(placed.step).strategy.weights.are_fetched
     assert max(map(strict.peak, (A, B))) <= BUDGET * 2
 
 
@@ -184,3 +185,18 @@ def test_a_plan_for_absent_gpus_takes_the_hosts_memory_from_the_cost_model_too()
     settings = {"placement": {"*": "cuda:7", "*:update": "cpu"}, "cost_model": fxplace.CostModel.preset("rtx4090-pcie")}
     plan = fxplace.compile(world.step, devices=["cuda:7", "cpu"], **settings).plan(torch.zeros(1, 16384))
     assert plan.peak_memory["cuda:7"] < 23 * 2**30 < 4 * 48 * 2**30 <= plan.peak_memory["cpu"]
+
+
+def test_no_window_ends_while_a_microbatch_holds_what_it_has_recomputed():
+    with strategies_with(weights=Weights.FROM_HOST):
+        settings = {"devices": [A, "cpu"], "placement": ON_A, "microbatches": 4, "recompute": True}
+        step = against_eager(deep, random_batches((64, WIDTH), (64, WIDTH), count=1), **settings).step
+    graph = compiled_plan_of(step).tasks
+    windows = {
+        (graph.tasks[bundle.producer].window, task.window)
+        for task in graph.tasks
+        for bundle in map(graph.bundles.__getitem__, task.inputs)
+        if any(value.meta.get("is_recomputed") for value in bundle.values)
+    }
+    assert len(windows) > 2
+    assert all(made == read for made, read in windows)

@@ -17,13 +17,13 @@ _LONG_WAIT = 0.5
 """Nothing of a layer stays on the device while this share of all the weights passes through."""
 
 
-def stream_weights(graph: fx.Graph, context: Context) -> None:
+def fetch_weights(graph: fx.Graph, context: Context) -> None:
     """If the strategy says so, give each module's forward, and its backward, a `refetch` of the weights that it reads.
 
     Needs a device on every node. Each `refetch` then gets a transfer of its own. What is computed from weights alone,
     such as autocast's copy, is made again in backward.
     """
-    if not context.strategy.weights.are_streamed:
+    if not context.strategy.weights.are_fetched:
         return
     slots = context.script.slots
     weights = _weights(graph, context)
@@ -58,7 +58,7 @@ def stream_weights(graph: fx.Graph, context: Context) -> None:
 
 def late_gradient_sums(graph: fx.Graph, context: Context) -> set[fx.Node]:
     """Where a layer's gradient is added to that of an earlier pass through the model, as in a second `backward()`."""
-    if not context.strategy.weights.are_streamed:
+    if not context.strategy.weights.are_fetched:
         return set()
     clock = _weights_read(graph, context)
     return {

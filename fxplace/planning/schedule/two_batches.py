@@ -1,0 +1,57 @@
+"""Rewrites a call as one turn of `step.stream`, in which the early work is that of the next batch."""
+
+from fxplace.planning.costs import Costs
+from fxplace.planning.schedule.instructions import Instruction
+from fxplace.planning.schedule.ledger import Ledger
+from fxplace.planning.schedule.scheduler import Job, Timeline
+from fxplace.planning.schedule.simulator import Setting, Simulator
+from fxplace.planning.schedule.steady_state import Leg, Part, steady_state
+from fxplace.planning.schedule.tasks import TaskGraph
+from fxplace.planning.schedule.unroll import TaskInstance
+
+
+class TurnSimulator(Simulator):
+    """Its first segment holds both batches. It adds a last one, for the next batch's work beside the commits."""
+
+    def __init__(
+        self, graph: TaskGraph, setting: Setting, costs: Costs, overlaps_batches: bool, updates_aside: bool
+    ) -> None:
+        """`updates_aside` is whether the optimizer can run while the workers go on with the next batch."""
+        super().__init__(graph, setting, costs)
+        self._now *= 2  # Both batches are checked.
+        self._overlaps_batches = overlaps_batches
+        updates = ([costs.seconds(work, name) for name, work in each.work.items()] for each in setting.commits)
+        self._update = sum(max(each, default=0.0) for each in updates) if updates_aside else None
+
+    def _add_segment(self, instances: list[TaskInstance], jobs: list[Job], timeline: Timeline, python: float) -> None:
+        if self._instructions:
+            return super()._add_segment(instances, jobs, timeline, python)
+
+        def laid_out(part: Part) -> list[Instruction]:
+            return self._lay_out([instances[job] for job in part.indices], part.jobs, part.timeline)
+
+        legs, overlap, middle, _ = steady_state(
+            jobs, timeline, self._setting.policy, self._update, self._overlaps_batches
+        )
+        for instance, leg in zip(instances, legs, strict=True):
+            instance.is_ahead = leg is not Leg.EXIT
+        self._instructions.append(laid_out(overlap))
+        self._now += max(overlap.timeline.makespan, python - middle.timeline.makespan) + self._barrier
+        self._aside, self._aside_ends = laid_out(middle), self._now + middle.timeline.makespan
+        return None
+
+    def _finish(self) -> Ledger:
+        first, *others = self._instructions
+        self._instructions.append(self._aside)
+        self._now = max(self._now, self._aside_ends)
+        leaving = Ledger(self._graph, self._setting.resident, self._instructions, self._spans)
+        entering, first = leaving.for_another_batch(), [*first, *self._aside]
+        for instruction in first:  # What the turn before has left.
+            if instruction.instance.is_ahead:
+                leaving.take(instruction)
+        leaving.restart_clock()
+        for instructions, commit in zip([first, *others], self._setting.commits, strict=True):
+            for instruction in instructions:
+                (entering if instruction.instance.is_ahead else leaving).take(instruction)
+            leaving.commit(commit)
+        return leaving

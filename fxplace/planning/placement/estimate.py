@@ -32,15 +32,16 @@ class Estimate:
         self._devices = [devices_for(block, strategy.assignment) for block in self._blocks]
         self.replicas = max(map(len, self._devices), default=1)
         self._times = np.zeros((len(self._blocks), 2))
+        self._stages = list(dict.fromkeys(self._devices))
+        unlike = {stage: {costs.rates(name): name for name in stage}.values() for stage in self._stages}
         for position, (block, devices) in enumerate(zip(self._blocks, self._devices, strict=True)):
-            self._times[position] = max((block.work @ costs.unit_seconds(device) for device in set(devices)), key=sum)
+            self._times[position] = max((block.work @ costs.unit_seconds(name) for name in unlike[devices]), key=sum)
         self._kept = [1.0] * len(self._blocks)
         """For each block, the share of its saved results that its backward does not compute again."""
         for position, backward in parted_forwards(workload, strategy.assignment).items() if strategy.remade else ():
             self._kept[position] -= _SPARED * strategy.remade
             again = self._blocks[position].work @ costs.unit_seconds(self._devices[backward][0])
             self._times[backward] += strategy.remade * again
-        self._stages = list(dict.fromkeys(self._devices))
         self._resident: dict[str, float] = defaultdict(float)
         self.owners = deal_owners(workload, strategy)
         self._fetching = 0.0
@@ -78,7 +79,8 @@ class Estimate:
             self._resident[device] += nbytes
         return max(busy.values(), default=0.0)
 
-    def seconds(self, count: int, may_evict: bool) -> float:
+    def seconds(self, count: int) -> float:
+        """If memory were no limit."""
         share = -(-self._batch // count) / self._batch
         times = (self._times[:, 0] + share * self._times[:, 1]).tolist()
         finish: list[float] = []
@@ -110,16 +112,18 @@ class Estimate:
         total = max(finish, default=0.0) + max(loads.values(), default=0.0)
         if self._is_stream:  # Two batches share the time that one takes, as far as the busiest resource allows.
             total = max(total / 2, *(loads[resource] + own for resource, own in first_loads.items()), 0.0)
-        return (max(total, count * self._fetching) + self._once) * self.memory_penalty(count, may_evict)
+        return max(total, count * self._fetching) + self._once
 
     def memory_penalty(self, count: int, may_evict: bool) -> float:
         """1 if it fits as it is."""
         share = -(-self._batch // count) / self._batch
         held: dict[str, float] = defaultdict(float)
         counted = replace(self._strategy, microbatches=count)
+        in_flight = {
+            width: counted.held_microbatches(len(self._stages), width) for width in set(map(len, self._stages))
+        }
         for block, devices, kept in zip(self._blocks, self._devices, self._kept, strict=True):
-            in_flight = counted.held_microbatches(len(self._stages), len(devices))
-            held[devices[0]] += kept * block.saved * (share * in_flight if block.is_split else 1)
+            held[devices[0]] += kept * block.saved * (share * in_flight[len(devices)] if block.is_split else 1)
         penalty = 1.0
         for device, budget in self._budgets.items():
             room = budget - self._resident[device]

@@ -107,7 +107,7 @@ class Planner:
             assignment = self._following()
             alone = Estimate(self.whole, Strategy(dict.fromkeys(assignment, ("cpu",))), self.costs, {})
             strategy = Strategy(assignment, sole_worker=self._ranked[0])
-            found.append(Proposal(alone.seconds(1, False), "all cores", strategy))
+            found.append(Proposal(alone.seconds(1), "all cores", strategy))
         return sorted(found, key=lambda proposal: proposal.seconds)
 
     @property
@@ -206,7 +206,8 @@ class Planner:
         needs_split = is_replicated or self.shards > 1 or strategy.weights is Weights.FROM_HOST_BY_MICROBATCH
         if self.split is None or (self.microbatches is None and not needs_split):
             whole = Estimate(self.whole, strategy, self.costs, self.budgets)
-            yield whole.seconds(1, self.may_evict), whole.memory_penalty(1, self.may_evict), strategy
+            penalty = whole.memory_penalty(1, self.may_evict)
+            yield whole.seconds(1) * penalty, penalty, strategy
         if self.split is not None:
             estimate = Estimate(self.split, strategy, self.costs, self.budgets)
             least = math.lcm(estimate.replicas, self.shards)
@@ -215,7 +216,8 @@ class Planner:
             } - {1}
             for count in [self.microbatches] if self.microbatches else sorted(automatic):
                 counted = replace(strategy, microbatches=count, owners=estimate.owners)
-                yield estimate.seconds(count, self.may_evict), estimate.memory_penalty(count, self.may_evict), counted
+                penalty = estimate.memory_penalty(count, self.may_evict)
+                yield estimate.seconds(count) * penalty, penalty, counted
 
     def _is_barred(self, assignment: Assignment) -> bool:
         return self._is_free and any(

@@ -1,5 +1,6 @@
 """Proves a schedule free of deadlock, of use after free, and of crossed messages."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -46,8 +47,10 @@ def _replay(instructions: Sequence[Instruction], parties: Parties, written: Writ
     for instruction in reversed(instructions):
         queues[instruction.device].append(instruction)
 
+    needs = functools.cache(_needs)  # A worker that waits is asked again in every round.
+
     def is_ready(instruction: Instruction) -> bool:
-        return queues[instruction.device][-1] is instruction and all(map(written.__contains__, _needs(instruction)))
+        return queues[instruction.device][-1] is instruction and all(map(written.__contains__, needs(instruction)))
 
     while any(queues.values()):
         is_stuck = True

@@ -109,7 +109,7 @@ def described(plan):
     return f"{plan.microbatches} micro-batches, {plan._compiled_plan.strategy.policy}, {peak / 2**30:.1f} GiB"
 
 
-def match(row):
+def match(row, backend):
     """One accumulation step is planned, with an update of its own, and counted as often as the run has it."""
     costs, is_head = costs_for(row), row["measure"] == "head and loss alone"
     if costs is None or "fp8" in row["precision"].lower() or not (is_head or architecture_of(row)):
@@ -127,7 +127,7 @@ def match(row):
     start = time.process_time()
     try:
         with without_the_cache():
-            plan = fxplace.compile(step, cost_model=costs, **settings).plan(*arguments)
+            plan = fxplace.compile(step, cost_model=costs, backend=backend, **settings).plan(*arguments)
     except fxplace.MemoryBudgetError as error:
         return None, f"does not fit: {str(error).partition('. ')[0]}"
     host = max((size for name, size in plan.peak_memory.items() if "cpu" in name), default=0)
@@ -136,11 +136,11 @@ def match(row):
     return plan.step_time * batch / rows, f"{described(plan)}, {facts}"
 
 
-def predict(row, is_free=False):
+def predict(row, is_free=False, backend="aten"):
     """Seconds a step, and a few facts of the plan."""
     warnings.simplefilter("ignore")
     if row.get("measure"):
-        return match(row)
+        return match(row, backend)
     costs, has_shared_layers = costs_for(row), re.search(r"\b(TP|CP|EP) ?(?!1\b)\d", row["parallelism"])
     if costs is None or has_shared_layers or "fp8" in row["precision"].lower():
         return None, "cannot be expressed"
@@ -169,13 +169,14 @@ def main():
     parser.add_argument(
         "--free", action="store_true", help="keep the model, batch and GPUs, and let the planner choose"
     )
+    parser.add_argument("--backend", default="aten", help="for the rows with a `measure`")
     parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
     with arguments.table.open(encoding="utf-8-sig", newline="") as file:
         rows = [row for row in csv.DictReader(file) if not arguments.only or row["id"] in arguments.only]
     predicted, errors = {}, []
     with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
-        outcomes = pool.imap(functools.partial(predict, is_free=arguments.free), rows)
+        outcomes = pool.imap(functools.partial(predict, is_free=arguments.free, backend=arguments.backend), rows)
         for row, (seconds, plan) in zip(rows, outcomes, strict=True):
             predicted[row["id"]], measured = seconds, number(r"(.+)", row.get("derived_step_s") or "")
             errors += [seconds / measured - 1] if seconds and measured else []

@@ -57,7 +57,7 @@ class Compilation:
     def compile(self, request: Request, precedent: Precedent | None) -> tuple[Capture, Bindings, Runnable]:
         self.progress("capturing")
         captured, bindings = load_or_capture(request)
-        verify(captured.graph, after="load_or_capture", done=())
+        verify(captured.graph, after="capture", done=())
         if self.batch:
             self.batch.adopt(captured, bindings)
         refuse_shared_memory(captured, bindings)
@@ -145,7 +145,7 @@ def _finalize(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> Co
     context, options = trial.context, trial.context.options
 
     def replay_passes() -> list[tuple[str, fx.Graph]]:
-        snapshots = [("load_or_capture", captured.graph)]
+        snapshots = [("capture", captured.graph)]
         passes = [each for each in PASSES if each not in SPLITTING or each in splitting_for(context.strategy)]
         run_passes(captured.graph, passes, replace(context), snapshots)
         return snapshots

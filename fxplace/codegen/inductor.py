@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from fxplace.codegen.specialize import Specialization
 from fxplace.core import ir, torch_compat
+from fxplace.core.machine import gc_pause
 from fxplace.core.ops import traits
 from fxplace.core.ops.traits import Trait
 from fxplace.core.sizes import Dim, Values, dense_strides, evaluator, expression, shape_of, strides_of, without_repeats
@@ -154,6 +155,7 @@ def _restrided(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     return tensor.new_empty_strided(distinct.shape, strides).copy_(distinct).as_strided(tensor.shape, strides)
 
 
+@gc_pause.resumed()
 def _compile(module: fx.GraphModule, inputs: list[Any], settings: dict[str, Any], in_cpp: bool) -> Callable[..., Any]:
     if in_cpp:
         try:

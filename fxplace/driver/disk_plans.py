@@ -23,7 +23,7 @@ from fxplace.capture.tracing.trace import Capture
 from fxplace.capture.tracing.varying_sizes import VaryingSizes
 from fxplace.config.devices import is_present
 from fxplace.core import ir, plain_data, script, torch_compat
-from fxplace.core.machine import disk_cache, gc_pause
+from fxplace.core.machine import disk_cache
 from fxplace.core.ops.declared_rules import rules_of
 from fxplace.core.plain_data import NotPlain, Vocabulary
 from fxplace.core.script import Bindings
@@ -58,7 +58,7 @@ _SETTLED_BY_PLANNING = ("batch_size", "strategy", "homes")
 
 def load_or_capture(request: Request) -> tuple[Capture, Bindings]:
     """From disk, or else traced and put there."""
-    with torch_compat.ONE_TRACE_AT_A_TIME, gc_pause.paused():
+    with torch_compat.ONE_TRACE_AT_A_TIME:
         try:
             key = f"capture {disk_cache.own_source()} {fingerprint(request)}"
         except NotPlain as error:
@@ -118,11 +118,10 @@ class StoredTrials:
 
     def load(self, origin: object) -> Trial | None:
         """`origin` is what its strategy was taken from, if it was not searched for."""
-        with gc_pause.paused():
-            return disk_cache.read(f"{self._key} {origin}", self._parse) if self._key else None
+        return disk_cache.read(f"{self._key} {origin}", self._parse) if self._key else None
 
     def save(self, origin: object, trial: Trial | None) -> Trial | None:
-        with contextlib.suppress(NotPlain), gc_pause.paused():
+        with contextlib.suppress(NotPlain):
             if trial and self._key:
                 settled = {name: getattr(trial.context, name) for name in _SETTLED_BY_PLANNING}
                 table = plain_data.write((trial.graph, settled), self._vocabulary)

@@ -1,6 +1,7 @@
 """Finds the fastest strategy that fits: the planner proposes, the passes build, the simulator prices."""
 
 import functools
+import gc
 import heapq
 import itertools
 import math
@@ -11,7 +12,6 @@ from torch import fx
 
 from fxplace.config.devices import device_of
 from fxplace.core import ir
-from fxplace.core.machine import gc_pause
 from fxplace.driver.diagnostics import explain_shortfall
 from fxplace.driver.pass_list import PLACING, PREPARING, run_passes, splitting_for
 from fxplace.driver.trial import Trial, price
@@ -30,6 +30,8 @@ from fxplace.planning.placement.strategy import Overlap, Strategy, Weights
 
 _NODES_TO_TRY = 30_000
 """The search is bounded by work: it starts from about this many nodes' worth of proposals, and from at least three."""
+_MOST_UNCOLLECTED = 200_000
+"""Nodes. A graph is full of cycles, and the collector is paused during a call."""
 _TILE_COPIES = 8
 """A loop holds about this many times its matmul's tile: casts to single precision, activations and gradients."""
 _MOST_TILES = 256
@@ -59,6 +61,7 @@ class Search:
         self._most = context.batch // context.options.shards * context.options.shards
         self._count = microbatches and min(microbatches, self._most)
         self._may_sketch = True
+        self._uncollected = 0
         self.on_trial: Callable[[], None] = lambda: None
 
     def _context_for(self, strategy: Strategy) -> Context:
@@ -253,11 +256,14 @@ class Search:
     def _overfull(self, trial: Trial) -> list[str]:
         return trial.overfull(self._given_budgets)
 
-    @gc_pause.paused()  # It would search the millions of small objects of a large schedule over and over.
     def _try(self, strategy: Strategy, is_final: bool = False) -> Trial:
         """Only a graph that may run is verified, which takes a third of the time, and surely simulated whole."""
         self._progress(f"trying {strategy.microbatches} micro-batch(es), {strategy.policy}")
         self.on_trial()
+        self._uncollected += len(self.graph.nodes)
+        if self._uncollected > _MOST_UNCOLLECTED:
+            gc.collect()
+            self._uncollected = 0
         context = self._context_for(strategy)
         graph = run_passes(self._costed(strategy), PLACING, context, is_verified=is_final)
         return price(graph, context, self._footprints, self._given_budgets, self._may_sketch and not is_final)

@@ -2,10 +2,12 @@
 
 import copy
 import cProfile
+import gc
 import multiprocessing
 import signal
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -142,3 +144,21 @@ def test_a_copy_of_a_trainer_trains_its_own_model():
     twin.step(X)
     assert trainer.model[0].weight.grad is None
     assert twin.model[0].weight.grad is not None
+
+
+def test_a_warm_call_runs_no_collection_and_a_cycle_is_still_no_result():
+    weight, collections = torch.ones(2, requires_grad=True), []
+
+    def train(x, has_cycle):
+        hidden = x * weight
+        cycle = [hidden.exp()]
+        cycle += [cycle] * has_cycle
+        return hidden.sum().detach()
+
+    step = compiled(train, devices=["cpu"])
+    for has_cycle in (False, True, False):
+        assert step(torch.ones(2), has_cycle) == 2
+    assert len(step.plans) == 1 and gc.isenabled()
+    with mock.patch.object(gc, "collect", collections.append):
+        step(torch.ones(2), False)
+    assert not collections

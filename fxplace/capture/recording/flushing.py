@@ -57,7 +57,10 @@ def flush(recorder: "Recorder", is_last: bool = False) -> None:
 def drop_garbage(recorder: "Recorder") -> None:
     """What only a cycle holds is no result. Call while the collector is still paused, so that all of that is young."""
     recorder.gradients.forget_callbacks()
-    gc.collect(0)
+    tape = recorder.tape
+    if [each._ref for each in tape.alive()] != tape.path.results:
+        gc.collect(0)
+        tape.path.results = [each._ref for each in tape.alive()]
 
 
 def _run(recorder: "Recorder", tape: Tape, grads: dict[Ref, Tensor], is_last: bool) -> None:

@@ -106,8 +106,8 @@ class Recorder(TorchFunctionMode):
 
     @contextlib.contextmanager
     def outside(self) -> Iterator[None]:
-        """For a signal handler, which finds the state as of the last commit."""
-        with self.paused(), torch_compat.outside_trace():
+        """For a signal handler, which finds the state as of the last commit. It may run after `close`."""
+        with self.paused() if vars(self) else contextlib.nullcontext(), torch_compat.outside_trace():
             yield
 
     def mode_off(self) -> contextlib.AbstractContextManager[Any]:

@@ -52,13 +52,14 @@ def run_step(
         {**arguments.arguments, "self": getattr(function, "__self__", function)} | arguments.arguments
     )
     kind, had_grad = recorder.device.type, torch.is_grad_enabled()
-    try:
-        with signals.guarded(recorder.outside), signals.held():
+    with contextlib.ExitStack() as stack:
+        stack.callback(recorder.close)
+        stack.callback(knowledge.names.start_call, {})
+        with signals.guarded(recorder.outside), signals.held(), gc_pause.paused():
             try:
                 if runner.is_on_ranks:
                     recorder.updates.watch_all()
                 with (
-                    gc_pause.paused(),
                     _without_dynamo(),
                     torch_compat.autocast_as(kind, torch_compat.autocast_dtype(kind)),
                     recorder.listening(),
@@ -72,7 +73,5 @@ def run_step(
                 torch.set_grad_enabled(had_grad)
                 flushing.abandon(recorder)
                 raise
-    finally:
-        knowledge.names.start_call({})
-        recorder.close()
+            stack.close()  # The tape is then gone before the collector could search it.
     return result

@@ -20,7 +20,7 @@ Ref = int
 class Path:
     """A run of ops with one wiring, whatever their sizes and numbers. A step's paths form a tree."""
 
-    __slots__ = ("digest", "following", "parent", "reach", "site", "variable")
+    __slots__ = ("digest", "following", "parent", "reach", "results", "site", "variable")
 
     def __init__(self, parent: "Path | None", site: Site, text: str) -> None:
         """`text` describes the last op, in words that are the same in every process."""
@@ -31,6 +31,8 @@ class Path:
         """If the last op is an input."""
         self.reach: Any = None
         """If it is a backward, what that reaches."""
+        self.results: list[Ref] | None = None
+        """What was alive, and no garbage, when a tape last ended here."""
 
     def ancestry(self) -> Iterator["Path"]:
         path: Path | None = self

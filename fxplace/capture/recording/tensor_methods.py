@@ -202,6 +202,8 @@ def _from_data(recorder: "Recorder", function: Any, args: Any, kwargs: dict[str,
     if type(data) in (int, float, bool) or tensors_among(data):
         with recorder:
             made = _stacked(data, dtype)
+    elif type(data) is list and not data and not is_for_host:  # As each layer of a KV cache starts. It needs no copy.
+        made = recorder.record(torch.zeros, (0,), {"dtype": dtype})
     else:
         with recorder.paused():
             made = function(data, dtype=dtype, device="cpu")

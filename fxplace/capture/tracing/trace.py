@@ -27,7 +27,6 @@ from fxplace.capture.tracing.trace_errors import for_the_user
 from fxplace.capture.tracing.trace_log import TraceLog
 from fxplace.capture.tracing.varying_sizes import VaryingSizes
 from fxplace.core import ir, kernel_flags, torch_compat
-from fxplace.core.machine import gc_pause
 from fxplace.core.machine.trace_target import TraceTarget
 from fxplace.core.script import Bindings, Script, Slot
 from fxplace.errors import CaptureError
@@ -59,7 +58,7 @@ class Capture:
 
 def capture(request: Request) -> tuple[Capture, Bindings]:
     """Also returns the values of this call."""
-    with torch_compat.ONE_TRACE_AT_A_TIME, gc_pause.paused():
+    with torch_compat.ONE_TRACE_AT_A_TIME:
         outcome = _capture(request)
         gc.collect(0)  # The trace's cycles hold this call's tensors, which no later plan allows for.
         return outcome

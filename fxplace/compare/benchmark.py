@@ -1,5 +1,6 @@
 """Times a compiled step against its eager self."""
 
+import gc
 import statistics
 import time
 from collections import defaultdict
@@ -156,6 +157,7 @@ class Rounds:
             pass
         else:
             return True
+        gc.collect()  # The error's frames may be in a cycle, with eager's activations.
         self._sides.snapshot.restore()
         return False
 

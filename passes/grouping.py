@@ -79,7 +79,7 @@ class _Grouping:
             self._longest_delays[key.devices] += self._seconds[node] / _PIECES
         self._is_tight = bool(context.strategy.evicted or context.options.memory) or context.options.offload is True
         self._is_tight |= context.strategy.weights.are_fetched
-        self._fresh_starts = _stretch_starts(keys, context) if context.strategy.is_layerwise else set()
+        self._stretch_starts = _stretch_starts(keys, context) if context.strategy.is_layerwise else set()
         self._group_of: dict[fx.Node, _Group] = {}
         self._open: dict[_Key, _Group] = {}
 
@@ -114,7 +114,7 @@ class _Grouping:
             group = _quick_forward(key, self._open)
         if group and group.delay is not None and group.delay + self._seconds[node] > self._longest_delays[key.devices]:
             group.is_full = True
-        if group and node in self._fresh_starts:
+        if group and node in self._stretch_starts:
             group.is_full = True
         return group
 
@@ -142,7 +142,8 @@ def _stretch_starts(nodes: Iterable[fx.Node], context: Context) -> set[fx.Node]:
     starts, unread = set(), set[fx.Node]()
     for node in nodes:
         if node.meta.get("is_recomputed") and ir.runs_per_microbatch(node) and not _runs_once_a_device(node, context):
-            starts |= set() if unread else {node}
+            if not unread:
+                starts.add(node)
             unread.update(filter(_computes, ir.readers_of(node)))
         unread.discard(node)
     return starts

@@ -41,7 +41,7 @@ class DeviceProbes:
         makers: dict[str, tuple[Callable[[int], Probe], Sequence[int]]] = {
             "calls": (self._calls, [20, 200]),
             "ops": (self._ops, [1, 4]),
-            "bytes": (self._fetching, vectors),
+            "bytes": (self._memory_traffic, vectors),
             "matmul": (self._matmul, _MATRICES),
             "matmul_bytes": (self._thin_matmuls, _COUNTS if self._is_host else [1, 4, 16]),
             "half_matmul": (lambda size: self._matmul(size, half), _MATRICES),
@@ -80,7 +80,7 @@ class DeviceProbes:
         work, ops = self._as_a_task(_assorted_ops, self._filled(4, 8), self._filled(8, 8), self._filled(8))
         return Probe(lambda: [work() for _ in range(count)], {"ops": count * ops})
 
-    def _fetching(self, size: int) -> Probe:
+    def _memory_traffic(self, size: int) -> Probe:
         tensors = [self._filled(size) for _ in range(8)]
 
         def work() -> None:

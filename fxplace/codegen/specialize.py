@@ -284,11 +284,11 @@ class Specialization:
         if node.target is not aten.mm.default or len(node.users) != 1 or "flags" in node.meta:
             return False
         (user,) = node.users
-        if user.target not in (ir.accumulate, ir.sum_tiles) or user.meta["val"].dtype != node.meta["val"].dtype:
-            return ir.is_added_to_its_sum(node)
-        return not self.variant.is_first and (
-            user.target is ir.sum_tiles or self.variant.device.type in ("cpu", "cuda")
-        )
+        if ir.is_added_to_its_sum(node):  # A first tile in the sum's own precision becomes the sum.
+            return not self.variant.is_first or user.meta["val"].dtype != node.meta["val"].dtype
+        is_later_term = user.target is ir.accumulate and not self.variant.is_first
+        is_served = self.variant.device.type in ("cpu", "cuda")
+        return is_later_term and is_served and user.meta["val"].dtype == node.meta["val"].dtype
 
     def _accumulate(self, node: fx.Node) -> fx.Node:
         term, dtype = ir.operand(node), node.meta["val"].dtype

@@ -112,14 +112,16 @@ def price(
     count = _sketched_microbatches(tasks, strategy) if may_sketch else strategy.microbatches
     simulator = _turn_simulator(graph, context, tasks) if context.options.staleness else Simulator
 
-    def simulate(tasks: TaskGraph) -> Simulation:
-        is_whole = len(tasks.shares) <= count
-        return simulator(tasks, setting, context.costs).run() if is_whole else sketch(tasks, count, simulate)
+    def simulated(setting: Setting) -> Simulation:
+        def simulate(tasks: TaskGraph) -> Simulation:
+            return simulator(tasks, setting, context.costs).run()
 
-    trial = Trial(context, graph, tasks, simulate(tasks), count < strategy.microbatches)
+        return sketch(tasks, count, simulate) if count < strategy.microbatches else simulate(tasks)
+
+    trial = Trial(context, graph, tasks, simulated(setting), count < strategy.microbatches)
     if setting.replays.tasks and trial.overfull(budgets):
-        setting = replace(setting, replays=choose_replays(graph, tasks, context, NO_ROOM))
-        return replace(trial, simulation=simulate(tasks))
+        without_graphs = replace(setting, replays=choose_replays(graph, tasks, context, NO_ROOM))
+        return replace(trial, simulation=simulated(without_graphs))
     return trial
 
 

@@ -39,6 +39,8 @@ def read_workload(document: object) -> Workload:
     top = _record(document, "the file")
     accelerators = [Machine(_amount(top, "maxSizePerFPGA", "the file"))] * _count(top, "maxFPGAs")
     cpus = [Machine(link_cost=0.0)] * _count({"maxCPUs": 1, **top}, "maxCPUs")
+    if not (accelerators or cpus):
+        raise ValueError("the file has no machine")
 
     graph: nx.DiGraph[Any] = nx.DiGraph()
     for where, node in _records(top, "nodes"):
@@ -117,6 +119,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, metavar="SPLIT", help="where to write the split")
     parser.add_argument("--effort", type=float, default=1.0, help="scales the search (default: 1)")
     arguments = parser.parse_args()
+    if not 0 <= arguments.effort < math.inf:
+        parser.error(f"--effort must be finite and at least 0, not {arguments.effort}")
     try:
         workload = read_workload(json.loads(arguments.file.read_bytes()))
         started = time.perf_counter()

@@ -27,7 +27,7 @@ from published_models import architecture_of, head_step, language_model_step
 
 import fxplace
 from fxplace.driver.search import Search
-from fxplace.planning.headroom import budget_for
+from fxplace.planning.memory.headroom import budget_for
 from fxplace.planning.placement.strategy import Strategy, Weights
 from fxplace.planning.presets import GPUS_A_SERVER, PRESETS
 

@@ -15,6 +15,7 @@ from fxplace.passes.support.context import Context
 from fxplace.passes.support.rerouting import is_backward, recompute, reroute, share_draws
 from fxplace.passes.support.workload import is_planned
 from fxplace.planning.costs import no_work
+from fxplace.planning.memory.formulas import activation_peak
 
 _NEVER_RECOMPUTED = (ir.cut, ir.join, ir.total, ir.accumulate, ir.store)
 
@@ -169,7 +170,7 @@ def _stretches(nodes: list[fx.Node], in_flight: int, weight_bytes: Callable[[fx.
         for start, end in itertools.pairwise(cuts):
             highest = max(highest, kept + saved[end] - saved[start] + weights[end] - weights[start])
             kept += sum(ir.nbytes(nodes[index]) for index in range(start, end) if last_read[index] >= end)
-        return (in_flight - 1) * kept + highest
+        return activation_peak(kept, highest, in_flight)
 
     most = math.isqrt(len(nodes)) + 1
     # Fetched weights call for shorter stretches than activations do.

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,11 +29,12 @@ from fxplace.driver.streamable import require_streamable
 from fxplace.driver.trial import Trial
 from fxplace.errors import MemoryBudgetError
 from fxplace.passes.pins import required_homes
+from fxplace.passes.support.allocations import resident_bytes
 from fxplace.passes.support.batch_layout import batch_layout
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.verifier import verify
 from fxplace.planning.compiled_plan import CompiledPlan
-from fxplace.planning.footprint import Footprint, footprints
+from fxplace.planning.memory.footprint import Footprint, footprints
 from fxplace.planning.placement.strategy import Strategy
 from fxplace.planning.schedule.verify import verify_schedule
 from fxplace.runtime.session import Session
@@ -81,9 +81,11 @@ class Compilation:
             )
             best = self._best(captured, context, bindings, budgets, precedent)
         verify_schedule(best.simulation.loads, best.simulation.instructions)
-        plan = _finalize(captured, best, budgets)
+        plan = _finalize(captured, best)
         warn_if_defeated(plan)
-        return Runnable(plan, best.context, _state_bytes(best, footprints(script, bindings, options, plan.sizes)))
+        return Runnable(
+            plan, best.context, _fixed_bytes(best.context, footprints(script, bindings, options, plan.sizes))
+        )
 
     def _best(
         self, captured: Capture, context: Context, bindings: Bindings, budgets: Budgets, precedent: Precedent | None
@@ -133,15 +135,14 @@ class Compilation:
         return found[0] if found else built(strategy, lambda: search().with_known(strategy)) or search().best()
 
 
-def _state_bytes(trial: Trial, sizes: Mapping[int, Footprint]) -> dict[str, float]:
-    totals: Counter[str] = Counter()
-    for slot, home in trial.context.homes.items():
-        if all(type(size) is int for size in trial.context.script.slots[slot].shape):
-            totals[home] += sizes[slot].resident
-    return dict(totals)
+def _fixed_bytes(context: Context, sizes: Mapping[int, Footprint]) -> dict[str, float]:
+    """Of the state that no size changes."""
+    slots = context.script.slots
+    fixed = {slot: sizes[slot] for slot in context.homes if all(type(size) is int for size in slots[slot].shape)}
+    return resident_bytes(context, fixed)
 
 
-def _finalize(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> CompiledPlan:
+def _finalize(captured: Capture, trial: Trial) -> CompiledPlan:
     context, options = trial.context, trial.context.options
 
     def replay_passes() -> list[tuple[str, fx.Graph]]:
@@ -164,7 +165,7 @@ def _finalize(captured: Capture, trial: Trial, budgets: Mapping[str, int]) -> Co
         homes=context.homes,
         tasks=trial.tasks,
         simulation=trial.simulation,
-        budgets=budgets,
+        budgets=trial.budgets,
         joins=find_joins(trial.graph, context),
         split_share=split_share(trial.graph, context),
         is_training=captured.is_training,

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Mapping
 
 import torch
 from torch import fx
@@ -14,7 +13,7 @@ from fxplace.core.ops.traits import Trait
 from fxplace.driver.trial import Trial
 from fxplace.passes.support.context import Context
 from fxplace.planning.compiled_plan import CompiledPlan, Join
-from fxplace.planning.headroom import budget_for
+from fxplace.planning.memory.headroom import budget_for
 
 _POORLY_SPLIT = 0.5
 _MOST_SUSPECTS = 3
@@ -77,12 +76,12 @@ def warn_if_defeated(plan: CompiledPlan) -> None:
     warnings.warn(f"fxplace: {message}", stacklevel=2)
 
 
-def explain_shortfall(leanest: Trial, budgets: Mapping[str, int]) -> str:
-    graph, context, simulation = leanest.graph, leanest.context, leanest.simulation
+def explain_shortfall(leanest: Trial) -> str:
+    graph, context, simulation, budgets = leanest.graph, leanest.context, leanest.simulation, leanest.budgets
     peaks = {name: budget_for(name, peak, leanest.communicators[name]) for name, peak in simulation.peak_memory.items()}
     overfull = [name for name, peak in peaks.items() if peak >= budgets.get(name, math.inf)]
     device = max(overfull, key=lambda name: peaks[name] / budgets[name])
-    slots, resident = context.script.slots, simulation.setting.resident.get(device, 0.0)
+    slots, resident = context.script.slots, leanest.resident(device)
     sizes = {
         slots[slot].name: slots[slot].nbytes(context.sizes) for slot, home in context.homes.items() if home == device
     }

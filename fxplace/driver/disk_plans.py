@@ -30,7 +30,7 @@ from fxplace.core.script import Bindings
 from fxplace.driver import pass_list, strategy_cache
 from fxplace.driver.trial import Trial, price
 from fxplace.passes.support.context import Context
-from fxplace.planning.footprint import Footprint
+from fxplace.planning.memory.footprint import Footprint
 from fxplace.planning.placement.strategy import Overlap, Strategy, Weights
 from fxplace.planning.schedule.tasks import Size
 
@@ -133,4 +133,4 @@ class StoredTrials:
             return None
         graph, settled = plain_data.read(entry["table"], self._vocabulary, self._context.fake_mode)
         trial = price(graph, dataclasses.replace(self._context, **settled), self._footprints, self._budgets)
-        return None if trial.overfull(self._budgets) else trial
+        return None if trial.overfull else trial

@@ -12,9 +12,8 @@ from fxplace.passes.costing import cost_nodes
 from fxplace.passes.support.context import Context
 from fxplace.plan import Plan
 from fxplace.planning.compiled_plan import CompiledPlan
-from fxplace.planning.footprint import Footprint
-from fxplace.planning.headroom import usable
-from fxplace.planning.schedule.connections import communicators_on
+from fxplace.planning.memory.footprint import Footprint
+from fxplace.planning.memory.formulas import grown_peak
 from fxplace.planning.schedule.verify import verify_schedule
 from fxplace.runtime.executable import Executable
 from fxplace.runtime.program import Functions
@@ -48,21 +47,16 @@ class Runnable:
         )
 
     def holds(self, sizes: Values) -> bool:
-        """Whether it surely fits the budgets at `sizes`, and has the right count of micro-batches.
-
-        No tensor grows by more than the one that grows most, which bounds the peak without a simulation.
-        """
+        """Whether it surely fits the budgets at `sizes`, and has the right count of micro-batches."""
         plan = self.plan
         if self._microbatches_for(sizes) != plan.strategy.microbatches:
             return False
         pairs = zip(self._amounts(sizes), self._amounts(plan.sizes), strict=True)
         growth = max((new / old if old else math.inf for new, old in pairs if new > old), default=1.0)
-        communicators = communicators_on(plan.nccl_groups)
         return growth == 1 or all(
-            peak + (peak - self.fixed_bytes.get(name, 0)) * (growth - 1)
-            <= usable(name, plan.budgets[name], communicators[name])
+            grown_peak(peak, self.fixed_bytes.get(name, 0), growth) <= plan.room[name]
             for name, peak in plan.simulation.peak_memory.items()
-            if name in plan.budgets
+            if name in plan.room
         )
 
     def resized(self, sizes: Values, footprints: Mapping[int, Footprint]) -> "Runnable | None":
@@ -72,7 +66,7 @@ class Runnable:
         graph = ir.copy_graph(self.plan.graph)
         cost_nodes(graph, context)
         trial = price(graph, context, footprints, self.plan.budgets)
-        if trial.overfull(self.plan.budgets):
+        if trial.overfull:
             return None
         verify_schedule(trial.simulation.loads, trial.simulation.instructions)
         changes = {"strategy": strategy, "sizes": sizes, "tasks": trial.tasks, "simulation": trial.simulation}

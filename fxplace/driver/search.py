@@ -23,8 +23,8 @@ from fxplace.passes.support.context import Context
 from fxplace.passes.support.tile_labels import widening_matmuls
 from fxplace.passes.support.workload import is_planned, layer_phase_of, summarise
 from fxplace.planning.costs import MARGIN
-from fxplace.planning.footprint import Footprint
-from fxplace.planning.headroom import usable
+from fxplace.planning.memory.footprint import Footprint
+from fxplace.planning.memory.headroom import room_in
 from fxplace.planning.placement.planner import Planner, Proposal
 from fxplace.planning.placement.strategy import Overlap, Strategy, Weights
 
@@ -54,8 +54,8 @@ class Search:
         self.graph = run_passes(graph, PREPARING, context)
         self._context = context = replace(context, batch_size=batch_layout(self.graph, context).size)
         self._footprints = footprints
-        self._given_budgets = budgets
-        self._budgets = {name: usable(name, budget) for name, budget in budgets.items()}
+        self._budgets = budgets
+        self._room = room_in(budgets, communicators={})
         self._progress = progress
         self._graphs: dict[tuple[int, int], fx.Graph] = {}
         self._most = context.batch // context.options.shards * context.options.shards
@@ -88,7 +88,7 @@ class Search:
             summarise(self._costed(Strategy(microbatches=2)), context, self._footprints) if may_split else None,
             options.devices,
             context.costs,
-            self._budgets,
+            self._room,
             count if may_split else 1,
             may_evict=options.offload is not False or options.recompute is not False,
             shards=options.shards,
@@ -98,7 +98,7 @@ class Search:
     def _may_run_short(self) -> bool:
         everything = sum(map(ir.nbytes, (node for node in ir.values(self._whole) if not ir.is_view(node))))
         state = sum(footprint.resident for footprint in self._footprints.values())
-        return everything + state > min(self._budgets.values(), default=math.inf)
+        return everything + state > min(self._room.values(), default=math.inf)
 
     def with_known(self, strategy: Strategy) -> Trial | None:
         """A strategy that an earlier search chose, if it suits this graph and fits as it is."""
@@ -114,7 +114,7 @@ class Search:
             trial = self._try(strategy, is_final=True)
         except MissingKernelError:
             return None
-        return None if self._overfull(trial) else trial
+        return None if trial.overfull else trial
 
     def best(self) -> Trial:
         """Start from each promising proposal, and make single changes for as long as the simulator finds a gain."""
@@ -128,16 +128,16 @@ class Search:
                 if (trial := pending.pop()).context.strategy in visited:
                     continue
                 visited.append(trial.context.strategy)
-                if self._overfull(trial):
+                if trial.overfull:
                     pending += self._nearer_to_fitting(trial) if trial.cost < MARGIN * bar else []
                     continue
                 if trial.cost < bar:
                     best, bar = trial, trial.cost
                 changed = map(self._try, self._quicker(trial, bar))
-                gains = [each for each in changed if each.cost < trial.cost and not self._overfull(each)]
+                gains = [each for each in changed if each.cost < trial.cost and not each.overfull]
                 pending += heapq.nsmallest(1, gains, key=lambda each: each.cost)
         final = self._try((best or self._leanest()).context.strategy, is_final=True)
-        if self._overfull(final) and self._may_sketch:  # The micro-batches that were left out have added to a peak.
+        if final.overfull and self._may_sketch:  # The micro-batches that were left out have added to a peak.
             self._may_sketch = False
             return self.best()
         return final
@@ -164,11 +164,11 @@ class Search:
 
     def _nearer_to_fitting(self, trial: Trial) -> list[Trial]:
         """The change that comes nearest without fitting, and the quickest that fits. The first may yet overtake it."""
-        excess, changed = self._excess(trial), list[Trial]()
+        changed: list[Trial] = []
         for way in self._leaner(trial):
-            changed += itertools.islice((each for each in map(self._try, way) if self._excess(each) < excess), 1)
-        nearer = heapq.nsmallest(1, filter(self._overfull, changed), key=self._excess)
-        return nearer + heapq.nsmallest(1, itertools.filterfalse(self._overfull, changed), key=lambda each: each.cost)
+            changed += itertools.islice((each for each in map(self._try, way) if each.excess < trial.excess), 1)
+        nearer = heapq.nsmallest(1, (each for each in changed if each.overfull), key=lambda each: each.excess)
+        return nearer + heapq.nsmallest(1, (each for each in changed if not each.overfull), key=lambda each: each.cost)
 
     def _quicker(self, trial: Trial, bar: float) -> Iterator[Strategy]:
         """Other ways to run the same placement, between which only the simulator can choose."""
@@ -192,8 +192,8 @@ class Search:
 
     def _leaner(self, trial: Trial) -> Iterator[list[Strategy]]:
         """Each way to hold less: about as far as it would have to go alone, and further in case that gains nothing."""
-        strategy, budgets = trial.context.strategy, self._given_budgets
-        shares = {name: trial.share_that_fits(name, budgets) for name in self._overfull(trial)}
+        strategy = trial.context.strategy
+        shares = {name: trial.share_that_fits(name) for name in trial.overfull}
         if min(shares.values()) <= 0:
             return
         ladders = [
@@ -207,7 +207,7 @@ class Search:
         rungs = [replace(strategy, evicted={**strategy.evicted, **dict(each)}) for each in zip(*ladders, strict=False)]
         yield rungs[:1] + rungs[1:][-2:]
         factor = 2 ** math.ceil(-math.log2(min(shares.values())))
-        free = min(trial.room(name, budgets) - trial.resident(name) for name in shares)
+        free = min(trial.room[name] - trial.resident(name) for name in shares)
         widest = strategy.tile_bytes or self._widest(strategy)
         if (tile_bytes := math.ceil(max(min(widest / factor, free / _TILE_COPIES), free / _TILE_COPIES**2))) < widest:
             yield [replace(strategy, tile_bytes=tile_bytes)]
@@ -241,20 +241,12 @@ class Search:
     def _leanest(self) -> Trial:
         closest: Trial | None = None
         for trial in map(self._try, self._lean_strategies()):
-            if not self._overfull(trial):
+            if not trial.overfull:
                 return trial
-            if closest is None or self._excess(trial) < self._excess(closest):
+            if closest is None or trial.excess < closest.excess:
                 closest = trial
         assert closest is not None
-        raise MemoryBudgetError(explain_shortfall(closest, self._given_budgets))
-
-    def _excess(self, trial: Trial) -> float:
-        """1 if it fits."""
-        peaks = trial.simulation.peak_memory
-        return max((peaks[name] / trial.room(name, self._given_budgets) for name in self._overfull(trial)), default=1.0)
-
-    def _overfull(self, trial: Trial) -> list[str]:
-        return trial.overfull(self._given_budgets)
+        raise MemoryBudgetError(explain_shortfall(closest))
 
     def _try(self, strategy: Strategy, is_final: bool = False) -> Trial:
         """Only a graph that may run is verified, which takes a third of the time, and surely simulated whole."""
@@ -266,4 +258,4 @@ class Search:
             self._uncollected = 0
         context = self._context_for(strategy)
         graph = run_passes(self._costed(strategy), PLACING, context, is_verified=is_final)
-        return price(graph, context, self._footprints, self._given_budgets, self._may_sketch and not is_final)
+        return price(graph, context, self._footprints, self._budgets, self._may_sketch and not is_final)

@@ -24,7 +24,7 @@ from fxplace.driver.joined_batch import JoinedBatch
 from fxplace.driver.plan_cache import Entry, PlanCache
 from fxplace.driver.runnable import Runnable
 from fxplace.errors import MissingKernelError
-from fxplace.planning.footprint import footprints
+from fxplace.planning.memory.footprint import footprints
 from fxplace.report.progress import showing_progress
 from fxplace.runtime.session import Session
 from fxplace.runtime.state import can_settle

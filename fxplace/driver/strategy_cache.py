@@ -14,7 +14,7 @@ from fxplace.core.digest import digest
 from fxplace.core.machine import disk_cache
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.workload import is_planned, layer_phase_of
-from fxplace.planning.footprint import Footprint
+from fxplace.planning.memory.footprint import Footprint
 from fxplace.planning.placement.strategy import Strategy
 
 _MORE_ROOM = 1.25

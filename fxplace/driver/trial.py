@@ -12,14 +12,14 @@ from fxplace.config.devices import device_of
 from fxplace.config.rules import BACKWARD
 from fxplace.core import ir
 from fxplace.driver.replay_choice import choose_replays
+from fxplace.passes.support.allocations import commit_costs, resident_bytes
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.task_graph import build_tasks
-from fxplace.planning.costs import MARGIN, no_work
-from fxplace.planning.footprint import Footprint
-from fxplace.planning.headroom import usable
+from fxplace.planning.costs import MARGIN
+from fxplace.planning.memory.footprint import Footprint
+from fxplace.planning.memory.headroom import room_in
 from fxplace.planning.placement.strategy import Strategy
 from fxplace.planning.schedule.connections import communicators_on, nccl_groups
-from fxplace.planning.schedule.ledger import CommitCost
 from fxplace.planning.schedule.replays import NO_ROOM
 from fxplace.planning.schedule.simulator import Setting, Simulation, Simulator, sketch
 from fxplace.planning.schedule.tasks import TaskGraph
@@ -34,6 +34,7 @@ class Trial:
     graph: fx.Graph
     tasks: TaskGraph
     simulation: Simulation
+    budgets: Mapping[str, int]
     is_sketch: bool = False
     """Whether only the first micro-batches were simulated. It can be compared, but not run."""
 
@@ -71,21 +72,26 @@ class Trial:
     def communicators(self) -> Counter[str]:
         return communicators_on(nccl_groups(self.tasks, self.simulation))
 
-    def room(self, device: str, budgets: Mapping[str, int]) -> int:
-        """The bytes of tensors that fit beside this plan's communicators."""
-        return usable(device, budgets[device], self.communicators[device])
+    @functools.cached_property
+    def room(self) -> dict[str, int]:
+        return room_in(self.budgets, self.communicators)
+
+    @functools.cached_property
+    def overfull(self) -> list[str]:
+        return [name for name, peak in self.simulation.peak_memory.items() if peak > self.room.get(name, math.inf)]
+
+    @property
+    def excess(self) -> float:
+        """The highest peak over its device's room, or 1 if the plan fits."""
+        return max((self.simulation.peak_memory[name] / self.room[name] for name in self.overfull), default=1.0)
 
     def resident(self, device: str) -> float:
         return self.simulation.setting.resident.get(device, 0.0)
 
-    def share_that_fits(self, device: str, budgets: Mapping[str, int]) -> float:
+    def share_that_fits(self, device: str) -> float:
         """Of what comes and goes on a device that is overfull. Not above 0 if what stays there is too much already."""
         resident = self.resident(device)
-        return (self.room(device, budgets) - resident) / max(self.simulation.peak_memory[device] - resident, 1)
-
-    def overfull(self, budgets: Mapping[str, int]) -> list[str]:
-        peaks = self.simulation.peak_memory
-        return [name for name in peaks if name in budgets and peaks[name] > self.room(name, budgets)]
+        return (self.room[device] - resident) / max(self.simulation.peak_memory[device] - resident, 1)
 
 
 def price(
@@ -99,8 +105,8 @@ def price(
     tasks, strategy, devices = build_tasks(graph, context), context.strategy, context.options.devices
     setting = Setting(
         strategy.policy,
-        _commits(graph, context, footprints),
-        _resident(context, footprints),
+        commit_costs(graph, context, footprints),
+        resident_bytes(context, footprints),
         budgeted=list(filter(context.is_budgeted, devices)),
         priced_as={strategy.sole_worker: device_of(strategy.sole_worker).host} if strategy.sole_worker else {},
         prefetches=strategy.prefetches,
@@ -118,8 +124,8 @@ def price(
 
         return sketch(tasks, count, simulate) if count < strategy.microbatches else simulate(tasks)
 
-    trial = Trial(context, graph, tasks, simulated(setting), count < strategy.microbatches)
-    if setting.replays.tasks and trial.overfull(budgets):
+    trial = Trial(context, graph, tasks, simulated(setting), budgets, count < strategy.microbatches)
+    if setting.replays.tasks and trial.overfull:
         without_graphs = replace(setting, replays=choose_replays(graph, tasks, context, NO_ROOM))
         return replace(trial, simulation=simulated(without_graphs))
     return trial
@@ -130,7 +136,7 @@ def _sketched_microbatches(tasks: TaskGraph, strategy: Strategy) -> int:
     stages = {task.devices for task in tasks.tasks if task.is_split and task.kind == "compute"}
     if len(tasks.tasks) * strategy.microbatches < _MANY_INSTANCES or strategy.policy not in ("1f1b", "zero-bubble"):
         return strategy.microbatches
-    return 2 * max(len(stages), strategy.in_flight or 0) * math.lcm(*map(len, stages))
+    return 2 * max(len(stages), strategy.held_microbatches(len(stages))) * math.lcm(*map(len, stages))
 
 
 def _turn_simulator(graph: fx.Graph, context: Context, tasks: TaskGraph) -> Callable[..., Simulator]:
@@ -148,27 +154,3 @@ def _turn_simulator(graph: fx.Graph, context: Context, tasks: TaskGraph) -> Call
     is_aside = bool(homes) and homes.isdisjoint(trainers)
     overlaps = len(context.options.devices) > 1 and has_room
     return functools.partial(TurnSimulator, overlaps_batches=overlaps, updates_aside=is_aside and is_free)
-
-
-def _resident(context: Context, footprints: Mapping[int, Footprint]) -> dict[str, float]:
-    resident: dict[str, float] = defaultdict(float)
-    for index, slot in enumerate(context.script.slots):
-        homes = [context.homes[index]] if index in context.homes else []
-        for device in homes if slot.has_home else context.everywhere(slot):
-            resident[device] += footprints[index].resident / (1 if slot.batch_dim is None else context.options.shards)
-    return dict(resident)
-
-
-def _commits(graph: fx.Graph, context: Context, footprints: Mapping[int, Footprint]) -> list[CommitCost]:
-    commits = [CommitCost(is_commit=segment.commit is not None) for segment in context.script.segments]
-    updated: dict[tuple[int, str], list[Footprint]] = defaultdict(list)
-    for node in graph.find_nodes(op="call_function", target=ir.update):
-        updated[node.meta["segment"], node.meta["device"]].append(footprints[node.meta["slot"]])
-    for (segment, device), own in updated.items():
-        # The optimizer runs on the caller's thread, which has all of the host's cores.
-        runner = device_of(device).host if device_of(device).is_host else device
-        work = commits[segment].work
-        work[runner] = sum((each.update for each in own), work.get(runner, no_work()))
-        scratch = sum(each.scratch_together for each in own) + max(each.scratch_alone for each in own)
-        commits[segment].scratch[device] = scratch - sum(each.grad for each in own)
-    return commits

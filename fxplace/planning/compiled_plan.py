@@ -14,8 +14,9 @@ from fxplace.core import ir
 from fxplace.core.script import Script
 from fxplace.core.sizes import Dim, Values, value_of, varies
 from fxplace.planning.costs import Costs
+from fxplace.planning.memory.headroom import room_in
 from fxplace.planning.placement.strategy import Strategy
-from fxplace.planning.schedule.connections import nccl_groups
+from fxplace.planning.schedule.connections import communicators_on, nccl_groups
 from fxplace.planning.schedule.simulator import Simulation
 from fxplace.planning.schedule.tasks import TaskGraph
 
@@ -105,6 +106,10 @@ class CompiledPlan:
     @functools.cached_property
     def nccl_groups(self) -> set[Devices]:
         return nccl_groups(self.tasks, self.simulation)
+
+    @functools.cached_property
+    def room(self) -> dict[str, int]:
+        return room_in(self.budgets, communicators_on(self.nccl_groups))
 
     @functools.cached_property
     def busy_devices(self) -> list[str]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from fxplace.planning.compiled_plan import CompiledPlan
-from fxplace.planning.schedule.ledger import Span
+from fxplace.planning.memory.ledger import Span
 
 
 @dataclass

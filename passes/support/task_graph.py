@@ -1,6 +1,5 @@
 """Reads the grouped graph as tasks and bundles."""
 
-import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable
@@ -11,11 +10,10 @@ from torch import fx
 
 from fxplace.core import ir
 from fxplace.passes.grouping import is_reduction
+from fxplace.passes.support.allocations import follow_memory, is_stored
 from fxplace.passes.support.context import Context
 from fxplace.planning.schedule.pacing import pace_weights
-from fxplace.planning.schedule.tasks import Bundle, MemoryStep, Size, Task, TaskGraph
-
-_GATHERING = (ir.join_tiles, ir.sum_tiles)
+from fxplace.planning.schedule.tasks import Bundle, Size, Task, TaskGraph
 
 
 def build_tasks(graph: fx.Graph, context: Context) -> TaskGraph:
@@ -43,7 +41,7 @@ def build_tasks(graph: fx.Graph, context: Context) -> TaskGraph:
     bundle_of = {value: number for number, bundle in enumerate(bundles) for value in bundle.values}
     for task in tasks:
         if task.kind in ("compute", "reduce"):
-            _follow_memory(task, bundle_of, context.share)
+            follow_memory(task, bundle_of, context.share)
     _spread_setup(tasks, bundles)
     rows = ir.micro_rows(context.batch, context.strategy.microbatches)
     if context.strategy.weights.are_fetched:
@@ -154,18 +152,13 @@ def _task(nodes: list[fx.Node], body: list[fx.Node], context: Context) -> Task:
     return task
 
 
-def _is_stored(value: fx.Node) -> bool:
-    """A total in single precision is its running sum, under another name."""
-    return any(reader.target is ir.store for reader in ir.readers_of(value))
-
-
 def _bundle(
     tasks: list[Task], readers: dict[fx.Node, list[int]], task_of: dict[fx.Node, int], order: dict[fx.Node, int]
 ) -> list[Bundle]:
     grouped: dict[tuple[int, tuple[int, ...], Any, bool], list[fx.Node]] = defaultdict(list)
     for value in sorted(readers, key=order.__getitem__):
         kind = "running" if value.target is ir.accumulate else "each" if ir.runs_per_microbatch(value) else "whole"
-        grouped[task_of[value], tuple(readers[value]), kind, _is_stored(value)].append(value)
+        grouped[task_of[value], tuple(readers[value]), kind, is_stored(value)].append(value)
     bundles: list[Bundle] = []
     for (producer, reading, kind, is_kept), values in grouped.items():
         size = Size(*(sum(amounts) for amounts in zip(*(value.meta["size"] for value in values), strict=True)))
@@ -174,53 +167,6 @@ def _bundle(
             tasks[reader].inputs.append(len(bundles))
         bundles.append(Bundle(producer, values, size, kind, is_kept))
     return bundles
-
-
-def _follow_memory(task: Task, bundle_of: dict[fx.Node, int], share: float) -> None:
-    """Record what the task allocates and releases, in the order in which its code does."""
-    own = set(task.nodes)
-    last_read = {ir.base_of(source): node for node in task.nodes for source in node.all_input_nodes}
-    # Every turn of a loop has its inputs and its results.
-    loops = {key: list(nodes) for key, nodes in itertools.groupby(task.nodes, ir.loop_or_self) if type(key) is ir.Loop}
-    for value, reader in last_read.items():
-        if "loop" in reader.meta and value.meta.get("loop") != reader.meta["loop"]:
-            last_read[value] = loops[reader.meta["loop"]][-1]
-    started = {nodes[0]: [each for each in nodes if each.target in _GATHERING] for nodes in loops.values()}
-    dying: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-    for value in [*(node for node in task.nodes if node not in last_read), *last_read]:
-        dying[last_read.get(value, value)].append(value)
-
-    def released(size: Size) -> Size:
-        return Size(-size.fixed, -size.split)
-
-    for node in task.nodes:
-        is_renaming = node.target in (operator.getitem, ir.total)
-        task.memory += [MemoryStep(result.meta["size"]) for result in started.get(node, ())]
-        if _allocates(node) and not is_renaming and node.target not in _GATHERING:
-            task.memory.append(MemoryStep(node.meta["size"]))
-        starts = [MemoryStep(node.meta["size"], starts_sum=True)] if node.target is ir.accumulate else []
-        adopts = bool(starts) and ir.adopts_first_term(node, own)
-        task.memory += [] if adopts else starts
-        if ir.keeps_unreduced(node):
-            terms = ir.operand(node).meta["size"]
-            task.memory += [MemoryStep(terms), MemoryStep(released(terms))]
-        for value in dying[node]:
-            if _is_stored(value):
-                task.kept += value.meta["size"].at(share) if value in own and value not in bundle_of else 0
-            elif value not in own:
-                is_joined = not task.is_split and ir.differs_per_microbatch(value)
-                task.memory.append(
-                    MemoryStep(released(Size(ir.nbytes(value)) if is_joined else value.meta["size"]), bundle_of[value])
-                )
-            elif value not in bundle_of and _allocates(value):
-                task.memory.append(MemoryStep(released(value.meta["size"])))
-        if is_renaming and _allocates(node):  # It takes over from its input, which has just been released.
-            task.memory.append(MemoryStep(node.meta["size"]))
-        task.memory += starts if adopts else []
-
-
-def _allocates(node: fx.Node) -> bool:
-    return not ir.is_view(node) and node.target not in (ir.store, ir.accumulate)
 
 
 def _spread_setup(tasks: list[Task], bundles: list[Bundle]) -> None:

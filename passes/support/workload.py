@@ -8,7 +8,7 @@ from torch import fx
 from fxplace.config.devices import device_of, is_present
 from fxplace.core import ir, torch_compat
 from fxplace.passes.support.context import Context
-from fxplace.planning.footprint import Footprint
+from fxplace.planning.memory.footprint import Footprint
 from fxplace.planning.placement.workload import Block, LayerPhase, Weight, Workload
 
 _FOLLOWERS = (operator.getitem, ir.accumulate, ir.total, ir.store, ir.update, ir.cut)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import fxplace
-from fxplace.planning.headroom import budget_for
+from fxplace.planning.memory.headroom import budget_for
 from fxplace.runtime.stream.executable import StreamExecutable
 from tests.support import strict
 from tests.support.calls import record_calls

@@ -11,7 +11,7 @@ from fxplace import CostModel
 from fxplace.calibration import probes
 from fxplace.calibration.rates import solve_rates
 from fxplace.core import ir
-from fxplace.planning.headroom import budget_for, usable
+from fxplace.planning.memory.headroom import budget_for, usable
 from tests.support.harness import COSTS, compiled, mlp, regression, training
 
 LAUNCH = 6e-6

@@ -225,22 +225,6 @@ def test_infeasible_says_why(contiguous):
         balance(graph, [Machine()] * 2, contiguous=contiguous)
 
 
-@pytest.mark.parametrize(
-    ("graph", "machines", "message"),
-    [
-        (chain([1]), [], "at least one machine"),
-        (chain([1]), [Machine()] * 3, "a time for each of the 3 machines"),
-        (chain([1]), [Machine(link_cost=-1)] * 2, "link cost"),
-        (chain([math.nan]), [Machine()] * 2, "Node 0 needs times"),
-        (chain([1], size=-1), [Machine()] * 2, "finite size"),
-        (chain([1, 1], cost=-1), [Machine()] * 2, "edge from 0 costs -1"),
-    ],
-)
-def test_refuses_meaningless_input(graph, machines, message):
-    with pytest.raises(ValueError, match=message):
-        balance(graph, machines)
-
-
 WORKLOAD = {
     "maxFPGAs": 1,
     "maxSizePerFPGA": 10,
@@ -275,6 +259,7 @@ def test_benchmark_writes_the_split(tmp_path, monkeypatch, capsys):
         ({**WORKLOAD, "nodes": WORKLOAD["nodes"] * 2}, "repeats the id 7"),
         ({**WORKLOAD, "edges": [{"sourceId": 7, "destId": 8, "cost": 1}]}, "refers to 8"),
         ({**WORKLOAD, "edges": [{"sourceId": 7, "destId": 7, "cost": 1}]}, "cycle"),
+        ({**WORKLOAD, "maxCPUs": 0, "maxFPGAs": 0}, "no machine"),
         ({**WORKLOAD, "maxCPUs": 0}, "Found no assignment"),
     ],
 )

@@ -48,8 +48,6 @@ def balance(
     appear among the nodes. Otherwise a search improves on that split, for an amount of work that grows with `effort`
     and with the graph. The same arguments always give the same result.
     """
-    if not 0 <= effort < math.inf:
-        raise ValueError(f"effort must be finite and at least 0, not {effort}.")
     vertex_of = _number_groups(graph)
     problem = _hypergraph(graph, machines, vertex_of)
     if not vertex_of:
@@ -69,11 +67,6 @@ def balance(
 
 def loads(graph: nx.DiGraph[Any], machines: Sequence[Machine], assignment: Mapping[Any, int]) -> list[float]:
     """Each machine's load under `assignment`, whether or not that keeps to the groups and capacities."""
-    for node in graph:
-        if assignment.get(node) not in range(len(machines)):
-            raise ValueError(
-                f"Node {node!r} needs a machine from 0 to {len(machines) - 1}, but has {assignment.get(node)}."
-            )
     problem = _hypergraph(graph, machines, {node: index for index, node in enumerate(graph)})
     return [float(load) for load in problem.loads(np.array([assignment[node] for node in graph], dtype=np.intp))]
 
@@ -103,22 +96,9 @@ def _number_groups(graph: nx.DiGraph[Any]) -> dict[Hashable, int]:
 
 
 def _hypergraph(graph: nx.DiGraph[Any], machines: Sequence[Machine], vertex_of: Mapping[Hashable, int]) -> Hypergraph:
-    if not machines:
-        raise ValueError("There must be at least one machine.")
-    for machine in machines:
-        if not (machine.capacity >= 0 and 0 <= machine.link_cost < math.inf):
-            raise ValueError(f"{machine} needs a capacity and a finite link cost of at least 0.")
     nodes = list(graph.nodes(data=True))
-    for node, attributes in nodes:
-        if len(attributes.get("time", ())) != len(machines):
-            raise ValueError(f"Node {node!r} needs a time for each of the {len(machines)} machines.")
     node_times = np.array([attributes["time"] for _, attributes in nodes], dtype=np.float64).reshape(-1, len(machines))
     node_sizes = np.array([attributes.get("size", 0) for _, attributes in nodes], dtype=np.float64)
-    valid = (node_times >= 0).all(axis=1) & (node_sizes >= 0) & np.isfinite(node_sizes)
-    if not valid.all():
-        node, attributes = nodes[valid.argmin()]
-        raise ValueError(f"Node {node!r} needs times and a finite size of at least 0, but has {attributes}.")
-
     vertices = np.array([vertex_of[node] for node in graph], dtype=np.intp)
     count = int(vertices.max(initial=-1)) + 1
     return Hypergraph(
@@ -139,8 +119,6 @@ def _values(graph: nx.DiGraph[Any], vertex_of: Mapping[Hashable, int]) -> Iterat
         readers = [(vertex_of[target], edge.get("cost", 0.0)) for target, edge in edges.items()]
         paid = 0.0
         for step in sorted({cost for _, cost in readers}):
-            if not 0 <= step < math.inf:
-                raise ValueError(f"An edge from {source!r} costs {step}, but costs must be finite and at least 0.")
             yield [vertex_of[source], *(reader for reader, cost in readers if cost >= step)], step - paid
             paid = step
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fxplace.planning.placement.workload import Assignment, LayerPhase
+from fxplace.planning.schedule.scheduler import most_in_flight
 
 
 class Weights(enum.StrEnum):
@@ -89,9 +90,9 @@ class Strategy:
         return "layerwise" if self.is_layerwise else self.schedule
 
     def held_microbatches(self, stages: int, replicas: int = 1) -> int:
-        """How many a device holds between their forward and their backward, by the schedule's cap."""
+        """How many the first stage of a plain pipeline holds."""
         own = -(-self.microbatches // replicas)
-        return own if self.policy in ("gpipe", "layerwise") else min(own, self.in_flight or stages)
+        return min(own, self.in_flight or most_in_flight(self.policy, own, stages, stages))
 
     def to_json(self) -> dict[str, Any]:
         pairs = {"assignment": list(self.assignment.items()), "owners": list(self.owners.items())}

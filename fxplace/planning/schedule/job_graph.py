@@ -59,11 +59,7 @@ class JobGraph:
         # Edges within one micro-batch. The others order accumulations or feed joins, and say nothing of depth.
         self._sources: list[list[int]] = [[] for _ in jobs]
         for index, job in enumerate(jobs):
-            if not (job.duration >= 0 and job.delay >= 0):
-                raise ValueError(f"job {index} has duration {job.duration} and delay {job.delay}; both must be >= 0.")
             for need in job.needs:
-                if not 0 <= need < index:
-                    raise ValueError(f"job {index} needs job {need}, which is not an earlier job. Sort the jobs first.")
                 self.consumers[need].append(index)
                 if job.microbatch is not None and jobs[need].microbatch == job.microbatch:
                     self._sources[index].append(need)

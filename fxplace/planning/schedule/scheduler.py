@@ -13,10 +13,6 @@ from itertools import pairwise
 
 from fxplace.planning.schedule.job_graph import Job, JobGraph, Role, Stage
 
-__all__ = ["POLICIES", "Job", "Role", "Timeline", "Turn", "default_cap", "schedule", "schedule_in_turns"]
-
-POLICIES = ("gpipe", "1f1b", "zero-bubble")
-
 Turn = tuple[int, int]
 
 
@@ -38,10 +34,6 @@ def schedule(jobs: Sequence[Job], policy: str, in_flight: int | None = None) -> 
     """
     if policy == "layerwise":
         return _layerwise(jobs)
-    if policy not in POLICIES:
-        raise ValueError(f"unknown schedule {policy!r}. Choose one of {', '.join(POLICIES)}.")
-    if in_flight is not None and in_flight < 1:
-        raise ValueError(f"in_flight is {in_flight}, but a device must hold at least 1 micro-batch.")
     graph = JobGraph(jobs)
     stages = graph.stages()
     ranking = _rank(graph, policy)
@@ -66,10 +58,13 @@ def _layerwise(jobs: Sequence[Job]) -> Timeline:
     return schedule_in_turns(jobs, ranking, [turn for own in by_device.values() for turn in pairwise(own)])
 
 
+def most_in_flight(policy: str, microbatches: int, depth: int, pipeline_depth: int) -> int:
+    """How many of its `microbatches` a stage may hold between their forward and their backward. See `Stage`."""
+    return {"1f1b": depth, "zero-bubble": pipeline_depth}.get(policy, microbatches)
+
+
 def default_cap(stage: Stage, policy: str) -> int:
-    if policy == "gpipe":
-        return len(stage.visits)
-    return stage.depth if policy == "1f1b" else stage.pipeline_depth
+    return most_in_flight(policy, len(stage.visits), stage.depth, stage.pipeline_depth)
 
 
 def _candidate_turns(graph: JobGraph, stages: list[Stage], caps: list[int], policy: str) -> list[list[Turn]]:

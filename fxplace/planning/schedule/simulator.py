@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from fxplace.planning.costs import Costs
+from fxplace.planning.memory.ledger import CommitCost, Ledger, Span
 from fxplace.planning.schedule.instructions import Instruction, Sequencer
-from fxplace.planning.schedule.ledger import CommitCost, Ledger, Span
 from fxplace.planning.schedule.pricing import CALLS_A_MESSAGE, jobs_for, launch_seconds
 from fxplace.planning.schedule.replays import Replays, are_whole
 from fxplace.planning.schedule.scheduler import Job, Timeline, schedule

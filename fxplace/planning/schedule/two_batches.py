@@ -1,8 +1,8 @@
 """Rewrites a call as one turn of `step.stream`, in which the early work is that of the next batch."""
 
 from fxplace.planning.costs import Costs
+from fxplace.planning.memory.ledger import Ledger
 from fxplace.planning.schedule.instructions import Instruction
-from fxplace.planning.schedule.ledger import Ledger
 from fxplace.planning.schedule.scheduler import Job, Timeline
 from fxplace.planning.schedule.simulator import Setting, Simulator
 from fxplace.planning.schedule.steady_state import Leg, Part, steady_state

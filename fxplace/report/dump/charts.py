@@ -7,7 +7,7 @@ from html import escape
 
 from fxplace.config.units import format_bytes, format_seconds
 from fxplace.planning.compiled_plan import CompiledPlan
-from fxplace.planning.schedule.ledger import Span
+from fxplace.planning.memory.ledger import Span
 from fxplace.report.dump.palette import device_colours
 from fxplace.report.summary import peak_against_budget
 from fxplace.report.usage import Lane, device_lanes, link_lanes, span_kind, span_name

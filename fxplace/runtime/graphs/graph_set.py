@@ -9,8 +9,6 @@ from typing import Any
 from fxplace.config.devices import device_of
 from fxplace.core.script import Bindings
 from fxplace.planning.compiled_plan import CompiledPlan
-from fxplace.planning.headroom import usable
-from fxplace.planning.schedule.connections import communicators_on
 from fxplace.runtime.call_state import CallState
 from fxplace.runtime.graphs.pools import GraphPools
 from fxplace.runtime.graphs.replay import Replay, ReplaySite, Untrusted, storages_of
@@ -86,11 +84,9 @@ class StepGraphs:
 
     def _has_room(self, plan: CompiledPlan) -> bool:
         """The plan has counted the pool of one set. Other sizes may find none of its blocks of use."""
-        communicators = communicators_on(plan.nccl_groups)
         if not any(self._sets.values()):
             self._pools = None
         return self._pools is None or all(
-            plan.simulation.peak_memory[name] + self._pools.reserved[device_of(name).torch]
-            <= usable(name, plan.budgets[name], communicators[name])
-            for name in plan.simulation.replays.pools.keys() & plan.budgets.keys()
+            plan.simulation.peak_memory[name] + self._pools.reserved[device_of(name).torch] <= plan.room[name]
+            for name in plan.simulation.replays.pools.keys() & plan.room.keys()
         )

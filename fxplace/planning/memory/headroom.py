@@ -6,6 +6,7 @@ communicators, which lie outside the allocator.
 """
 
 import math
+from collections.abc import Mapping
 
 from fxplace.config.devices import device_of
 
@@ -23,6 +24,11 @@ def usable(device: str, budget: int, communicators: int = 0) -> int:
     # These are the same for any model, and must not rule out a small one.
     budget -= min(communicators * _COMMUNICATOR, budget // 2)
     return max(1, int((budget - min(_WORKSPACES, budget // _WORKSPACE_PARTS)) / (1 + _FRAGMENTATION)))
+
+
+def room_in(budgets: Mapping[str, int], communicators: Mapping[str, int]) -> dict[str, int]:
+    """For each device, the bytes of tensors that fit beside a plan's communicators."""
+    return {name: usable(name, budget, communicators.get(name, 0)) for name, budget in budgets.items()}
 
 
 def budget_for(device: str, nbytes: int, communicators: int = 0) -> int:

@@ -84,8 +84,8 @@ def describe(trial):
         return "none fits"
     strategy, phases = trial.context.strategy, parted_phases(trial.context.strategy)
     aside = " and ".join(f"{phases.count(phase)} layers' {phase}" for phase in dict.fromkeys(phases))
-    remade = f", {strategy.remade:.0%} remade" if strategy.remade else ""
-    return f"{aside} aside{remade}" if aside else "together"
+    recomputed = f", {strategy.recomputed_across:.0%} recomputed" if strategy.recomputed_across else ""
+    return f"{aside} aside{recomputed}" if aside else "together"
 
 
 def compare(graph, context, footprints, presets, link, memory):

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fxplace.planning.schedule.scheduler import Job, Role, schedule
+from fxplace.planning.schedule.job_graph import Job, Role
+from fxplace.planning.schedule.scheduler import schedule
 
 
 class Case(NamedTuple):

@@ -14,8 +14,8 @@ from fxplace.config import pinning
 from fxplace.config.devices import DeviceLike, canonical, device_of, require_present
 from fxplace.config.options import Options, parse_options
 from fxplace.cost_model import CostModel
+from fxplace.driver.delayed_calls import DelayedCalls
 from fxplace.driver.dispatch import Dispatcher
-from fxplace.driver.stream import Stream
 from fxplace.errors import FxplaceError, PlacementError
 from fxplace.plan import Plan
 from fxplace.planning.costs import Costs
@@ -52,7 +52,7 @@ class Step(Generic[P, R]):
         return twin
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if pinning.listener.get() is not None:  # Inside another step's capture, this one is ordinary code.
+        if pinning.pin_listener.get() is not None:  # Inside another step's capture, this one is ordinary code.
             return self._eager(*args, **kwargs)  # type: ignore[no-any-return]
         return self._dispatcher.run(self._bind(args, kwargs))  # type: ignore[no-any-return]
 
@@ -72,12 +72,12 @@ class Step(Generic[P, R]):
         checked = map(_as_arguments, batches)
         if not staleness:
             return (self(*arguments) for arguments in checked)  # type: ignore[call-arg]
-        return Stream(self._dispatcher, (self._bind(arguments, {}) for arguments in checked)).results()
+        return DelayedCalls(self._dispatcher, (self._bind(arguments, {}) for arguments in checked)).results()
 
     @property
     def plans(self) -> list[Plan]:
         """The plans in use, oldest first. Those for `staleness=1` come last."""
-        return self._dispatcher.cache.in_use() + self._dispatcher.stream_cache.in_use()
+        return self._dispatcher.cache.in_use() + self._dispatcher.delayed_cache.in_use()
 
     def gather(self, device: DeviceLike = "cpu", rank: int | None = None) -> None:
         """Bring parameters, buffers, gradients and optimizer state to `device`, on `rank` or on every rank.

@@ -2,23 +2,17 @@
 
 import itertools
 import operator
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import fx
 
-from fxplace.config.devices import Devices, device_of, shares_memory
+from fxplace.config.devices import Devices, device_of
 from fxplace.config.rules import BACKWARD
 from fxplace.core import ir
 from fxplace.passes.support.context import Context
+from fxplace.passes.support.pieces import PIECES, pieces_for
 from fxplace.planning.placement.strategy import Overlap
-
-_PIECES = 8
-"""A device's traffic is spread over about this many tasks, so that copies overlap with compute."""
-_FETCHED_PIECES = 48
-"""Fetched weights come in about this many pieces, of which a device holds two or three."""
 
 
 def _shortest_piece(devices: Devices) -> float:
@@ -69,17 +63,13 @@ class _Grouping:
         self.groups: list[_Group] = []
         self._keys = keys
         self._context = context
-        self._traffic = {node: _traffic(node, context) for node in keys}
-        self._quanta = _quanta(self._traffic, context.strategy.weights.are_fetched)
+        self._pieces = pieces_for(list(keys), context)
         self._seconds = {
             node: context.costs.seconds(node.meta["work"], key.devices[0], context.share) for node, key in keys.items()
         }
         self._longest_delays = {key.devices: _shortest_piece(key.devices) for key in set(keys.values())}
         for node, key in keys.items():
-            self._longest_delays[key.devices] += self._seconds[node] / _PIECES
-        self._is_tight = bool(context.strategy.evicted or context.options.memory) or context.options.offload is True
-        self._is_tight |= context.strategy.weights.are_fetched
-        self._stretch_starts = _stretch_starts(keys, context) if context.strategy.is_layerwise else set()
+            self._longest_delays[key.devices] += self._seconds[node] / PIECES
         self._group_of: dict[fx.Node, _Group] = {}
         self._open: dict[_Key, _Group] = {}
 
@@ -114,43 +104,25 @@ class _Grouping:
             group = _quick_forward(key, self._open)
         if group and group.delay is not None and group.delay + self._seconds[node] > self._longest_delays[key.devices]:
             group.is_full = True
-        if group and node in self._stretch_starts:
+        if group and node in self._pieces.starts:
             group.is_full = True
         return group
 
     def _may_run_on(self, node: fx.Node) -> bool:
         key = self._keys[node]
-        is_lone_host_run = _runs_once_a_device(node, self._context) and device_of(key.devices[0]).is_host
-        return is_lone_host_run and not (self._is_tight or key.is_setup)
+        is_lone_host_run = self._context.runs_once_a_device(node) and device_of(key.devices[0]).is_host
+        return is_lone_host_run and not (self._pieces.saves_memory or key.is_setup)
 
     def _put(self, node: fx.Node, group: _Group) -> None:
         devices, seconds = self._keys[node].devices, self._seconds[node]
         self._group_of[node] = group
         group.nodes.append(node)
-        group.traffic += self._traffic[node]
+        group.traffic += self._pieces.traffic[node]
         group.seconds += seconds
         group.delay = group.delay + seconds if group.delay is not None else 0.0 if _is_awaited(node) else None
-        if group.traffic > self._quanta[devices]:
-            repays = self._context.strategy.overlap is not Overlap.WHOLE_TASKS and group.seconds > _shortest_piece(
-                devices
-            )
-            group.is_full |= self._is_tight or repays
-
-
-def _stretch_starts(nodes: Iterable[fx.Node], context: Context) -> set[fx.Node]:
-    """Where recomputing begins while nothing recomputed is alive. A window can end there, if a task does."""
-    starts, unread = set(), set[fx.Node]()
-    for node in nodes:
-        if node.meta.get("is_recomputed") and ir.runs_per_microbatch(node) and not _runs_once_a_device(node, context):
-            if not unread:
-                starts.add(node)
-            unread.update(filter(_computes, ir.readers_of(node)))
-        unread.discard(node)
-    return starts
-
-
-def _runs_once_a_device(node: fx.Node, context: Context) -> bool:
-    return ir.runs_per_microbatch(node) and context.strategy.microbatches <= len(ir.devices_of(node))
+        if group.traffic > self._pieces.limits[devices]:
+            may_cut = self._context.strategy.overlap is not Overlap.WHOLE_TASKS
+            group.is_full |= self._pieces.saves_memory or (may_cut and group.seconds > _shortest_piece(devices))
 
 
 def _quick_forward(backward: _Key, open_groups: dict[_Key, _Group]) -> _Group | None:
@@ -158,7 +130,7 @@ def _quick_forward(backward: _Key, open_groups: dict[_Key, _Group]) -> _Group | 
     group = open_groups.get(backward._replace(role="forward"))
     if group is None or backward.role != "input_grad":
         return None
-    return group if group.delay is None and group.seconds < _PIECES * _shortest_piece(backward.devices) else None
+    return group if group.delay is None and group.seconds < PIECES * _shortest_piece(backward.devices) else None
 
 
 def _computes(node: fx.Node) -> bool:
@@ -167,12 +139,7 @@ def _computes(node: fx.Node) -> bool:
 
 def _moves(node: fx.Node) -> bool:
     """Whether it takes a value to other devices, in a task of its own."""
-    return node.target in (ir.transfer, ir.offload, ir.refetch) or is_reduction(node)
-
-
-def is_reduction(node: fx.Node) -> bool:
-    """Whether it adds up the running sums of several devices."""
-    return node.target is ir.total and len(set(ir.devices_of(ir.operand(node)))) > 1
+    return node.target in (ir.transfer, ir.offload, ir.refetch) or ir.is_reduction(node)
 
 
 def _origin(value: fx.Node) -> fx.Node:
@@ -228,44 +195,6 @@ def _is_awaited(node: fx.Node) -> bool:
         for copy in copies
         for user in ir.readers_of(copy)
     )
-
-
-def _traffic(node: fx.Node, context: Context) -> float:
-    """The bytes that must arrive before a node can run, and that leave after it."""
-    # Weights arrive once, so they are not worth cutting a task for that runs many times.
-    awaits_weights = _runs_once_a_device(node, context) or context.strategy.weights.are_fetched
-    leaving = [reader for reader in ir.readers_of(node) if reader.target is ir.transfer or is_reduction(reader)]
-    if node.target is ir.accumulate and context.strategy.weights.are_fetched:  # It leaves once it is complete.
-        leaving = [node]
-    arriving = [
-        base
-        for base in map(ir.base_of, node.all_input_nodes)
-        if base.target is ir.transfer
-        and (ir.runs_per_microbatch(base) == ir.runs_per_microbatch(node) or awaits_weights)
-        and not all(shares_memory(ir.devices_of(ir.operand(base))[0], target) for target in ir.devices_of(base))
-        and ir.readers_of(base)[0] is node
-    ]
-    return sum(ir.local_bytes(copy, context.share) for copy in (*leaving[:1], *arriving))
-
-
-def _quanta(traffic: dict[fx.Node, float], fetches_weights: bool) -> dict[Devices, float]:
-    """A plain pipeline stage, with one tensor in and one out, stays in one piece."""
-    amounts: dict[Devices, list[float]] = defaultdict(list)
-    for node, nbytes in traffic.items():
-        amounts[ir.devices_of(node)].append(nbytes)
-    if fetches_weights:
-        return {devices: sum(sizes) / 3 / _FETCHED_PIECES for devices, sizes in amounts.items()}
-    return {devices: max(sum(sizes) / 2 / _PIECES, 2.5 * _typical(sizes)) for devices, sizes in amounts.items()}
-
-
-def _typical(sizes: list[float]) -> float:
-    """The size that half of the bytes reach."""
-    remaining = sum(sizes) / 2
-    for size in sorted(sizes, reverse=True):
-        remaining -= size
-        if remaining <= 0:
-            return size
-    return 0.0
 
 
 def _number(groups: list[_Group]) -> None:

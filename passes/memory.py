@@ -30,7 +30,10 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
     """
     options = context.options
     share_draws(graph, ir.devices_of)
-    if not (context.strategy.evicted or context.strategy.remade) and True not in (options.offload, options.recompute):
+    if not (context.strategy.evicted or context.strategy.recomputed_across) and True not in (
+        options.offload,
+        options.recompute,
+    ):
         return
     heavy = ir.depending_on_weights(graph, context.script.slots)
     on_data = ir.depending_on_data(graph, context.script.slots)
@@ -66,10 +69,10 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
                 options.recompute == "auto" and options.offload is not True and is_cheaper
             ):
                 recomputed |= _interior(stretch)
-        if context.strategy.remade and (parted := _layers_with_backward_off(devices, graph)):
+        if context.strategy.recomputed_across and (parted := _layers_with_backward_off(devices, graph)):
             runs = _between(joins, [node for node in nodes if node.meta["layer"] in parted])
             across = [stretch for run in runs for stretch in _stretches(run, max(held, 2), weight_bytes)]
-            recomputed.update(*_cheapest_to_remake(across, context))
+            recomputed.update(*_cheapest_to_recompute(across, context))
         if may_offload:
             evicting[devices] = (
                 1.0 if options.offload is True else share - 1 if recomputed.intersection(nodes) else share
@@ -119,14 +122,14 @@ def _layers_with_backward_off(devices: Devices, graph: fx.Graph) -> set[int]:
     return {node.meta["layer"] for node in backward if not set(ir.devices_of(node)) <= set(devices)}
 
 
-def _cheapest_to_remake(stretches: list[list[fx.Node]], context: Context) -> list[set[fx.Node]]:
+def _cheapest_to_recompute(stretches: list[list[fx.Node]], context: Context) -> list[set[fx.Node]]:
     """The interiors that spare the link the most bytes for each second of computing, up to the strategy's share."""
     offers = []
     for interior in (_interior(stretch, keeps_draws=True) for stretch in stretches):
         seconds = math.fsum(context.costs.seconds(node.meta["work"], ir.devices_of(node)[0]) for node in interior)
         offers.append((interior, _saved_bytes(list(interior)), seconds))
     offers.sort(key=lambda offer: offer[2] / max(offer[1], 1))
-    wanted = context.strategy.remade * sum(nbytes for _, nbytes, _ in offers)
+    wanted = context.strategy.recomputed_across * sum(nbytes for _, nbytes, _ in offers)
     before = itertools.accumulate((nbytes for _, nbytes, _ in offers), initial=0)
     return [interior for (interior, _, _), done in zip(offers, before, strict=False) if done < wanted]
 

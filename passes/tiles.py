@@ -26,7 +26,7 @@ def prepare_tiles(graph: fx.Graph, context: Context) -> None:
     Where backward needs nothing from beyond the stretch, as under most losses, both will run in one loop, and the
     forward gets `is_fused`. Any other stretch's backward makes the wide activations again.
     """
-    remade: set[fx.Node] = set()
+    recomputed: set[fx.Node] = set()
     late: set[fx.Node] = set()
     for stretch in find_stretches(graph, context):
         kernels = {node for node in stretch.ways if not ir.is_inlined(node)}
@@ -38,10 +38,10 @@ def prepare_tiles(graph: fx.Graph, context: Context) -> None:
                 node.meta["is_fused"] = True
         elif context.options.recompute is not False:
             early = set[fx.Node]().union(*_loops_that_save(wide, _loops(stretch, may_fuse=False)))
-            remade |= wide & early | {ir.operand(node) for node in wide & early if node.target is operator.getitem}
+            recomputed |= wide & early | {ir.operand(node) for node in wide & early if node.target is operator.getitem}
             late.update(filter(is_backward, kernels - early))
-    if remade:
-        recompute(graph, remade, late.__contains__)
+    if recomputed:
+        recompute(graph, recomputed, late.__contains__)
         ir.remove_unused(graph)
 
 

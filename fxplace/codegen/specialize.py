@@ -225,7 +225,7 @@ class Specialization:
             )
         if op is ir.cut_tile:
             window = self._window(node, node.meta["tile"])
-            return self.call(node, tile_loop.cut_tile, args[0], *window, memory_order(node.meta["val"]))
+            return self.call(node, tile_loop.tile_of, args[0], *window, memory_order(node.meta["val"]))
         if op is ir.join_tiles:
             return self._join_tiles(node, args[0])
         if isinstance(tile := node.meta.get("tile"), ir.Tile) and ir.slices_along(node, tile.dim):

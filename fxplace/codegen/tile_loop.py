@@ -52,7 +52,7 @@ def _blocks(tensor: Tensor, dim: int, outer: int) -> Tensor:
     return tensor.unflatten(dim, (outer, tensor.shape[dim] // outer))  # type: ignore[no-any-return]
 
 
-def cut_tile(whole: Tensor, dim: int, outer: int, start: int, size: int, order: list[int]) -> Tensor:
+def tile_of(whole: Tensor, dim: int, outer: int, start: int, size: int, order: list[int]) -> Tensor:
     """What was expanded stays so."""
     shape = [*whole.shape[:dim], outer * size, *whole.shape[dim + 1 :]]
     part = without_repeats(whole, whole.stride())

@@ -4,7 +4,9 @@ import contextvars
 from collections.abc import Callable
 from typing import Any
 
-listener: contextvars.ContextVar[Callable[..., None] | None] = contextvars.ContextVar("fxplace_effects", default=None)
+effect_listener: contextvars.ContextVar[Callable[..., None] | None] = contextvars.ContextVar(
+    "fxplace_effects", default=None
+)
 """Set while a step runs."""
 
 
@@ -13,7 +15,7 @@ def effect(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
 
     Its result is dropped. `step.plan` leaves it out.
     """
-    if (record := listener.get()) is None:
+    if (record := effect_listener.get()) is None:
         fn(*args, **kwargs)
     else:
         record(fn, *args, **kwargs)

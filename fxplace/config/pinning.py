@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from fxplace.config.devices import DeviceLike
 
 PinListener = Callable[[object], contextlib.AbstractContextManager[None]]
-listener: contextvars.ContextVar[PinListener | None] = contextvars.ContextVar("fxplace_pin_listener", default=None)
+pin_listener: contextvars.ContextVar[PinListener | None] = contextvars.ContextVar("fxplace_pin_listener", default=None)
 """Set while a step runs."""
 
 
@@ -17,6 +17,6 @@ def on(device: DeviceLike | Sequence[DeviceLike]) -> Iterator[None]:
 
     The innermost `on` wins. Outside a compiled step it does nothing.
     """
-    pinned = listener.get()
+    pinned = pin_listener.get()
     with contextlib.nullcontext() if pinned is None else pinned(device):
         yield

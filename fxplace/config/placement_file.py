@@ -10,7 +10,7 @@ from fxplace.config.files import read_document
 from fxplace.config.rules import Rule, parse_rule
 from fxplace.errors import PlacementError, suggestion
 
-VERSION = 1
+PLACEMENT_FILE_VERSION = 1
 _EXAMPLE = '{select = "layers.0", device = "cuda:0"}'
 
 
@@ -19,8 +19,10 @@ def read_rules(path: str | os.PathLike[str], devices: Sequence[str]) -> list[Rul
     place = str(path)
     try:
         _check_table(document, required=["placement"], optional=["version"])
-        if document.get("version", VERSION) != VERSION:
-            raise PlacementError(f"has version {document['version']!r}, and this fxplace reads {VERSION}. Upgrade it.")
+        if document.get("version", PLACEMENT_FILE_VERSION) != PLACEMENT_FILE_VERSION:
+            raise PlacementError(
+                f"has version {document['version']!r}, and this fxplace reads {PLACEMENT_FILE_VERSION}. Upgrade it."
+            )
         if not isinstance(document["placement"], list):
             raise PlacementError(f'"placement" must be a list of entries like {_EXAMPLE}.')
         rules = []
@@ -35,7 +37,11 @@ def read_rules(path: str | os.PathLike[str], devices: Sequence[str]) -> list[Rul
 
 def format_rules(rules: Iterable[tuple[str, Devices]]) -> str:
     """The TOML text that `read_rules` reads back."""
-    lines = ["# Later rules win. Pass this file's path as `placement=`.", f"version = {VERSION}", "placement = ["]
+    lines = [
+        "# Later rules win. Pass this file's path as `placement=`.",
+        f"version = {PLACEMENT_FILE_VERSION}",
+        "placement = [",
+    ]
     for selector, devices in rules:
         target = devices[0] if len(devices) == 1 else list(devices)
         # JSON's strings and arrays are TOML's too, but for the delete character.

@@ -254,6 +254,11 @@ def differs_per_microbatch(node: fx.Node) -> bool:
     return node.meta.get("layout") is not None and node.target is not accumulate
 
 
+def is_reduction(node: fx.Node) -> bool:
+    """Whether it adds up the running sums of several devices."""
+    return node.target is total and len(set(devices_of(operand(node)))) > 1
+
+
 def loop_or_self(node: fx.Node) -> object:
     """A key that groups a loop's nodes, and no others."""
     return node.meta.get("loop", node)

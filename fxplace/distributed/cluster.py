@@ -63,7 +63,7 @@ class RankCluster(Cluster):
         self._round: Round | None = None
         self._round_numbers = itertools.count()
         self._has_met = False
-        self._is_streaming = False
+        self._is_delayed = False
         self._may_have_updated = False
 
     @contextlib.contextmanager
@@ -127,8 +127,8 @@ class RankCluster(Cluster):
         assert self._round is not None
         records = shared_state.members_of(round := self._round)
         # In a stream, workers are running: memory must not move under them.
-        shared_state.show(round, may_share_lazily=not self._is_streaming)
-        self._peers.is_quiet = not self._is_streaming
+        shared_state.show(round, may_share_lazily=not self._is_delayed)
+        self._peers.is_quiet = not self._is_delayed
         with shared_state.in_a_call(False):
             run()
         merge = Merge(self._peers, [tensor for each in records if (tensor := each.tensor()) is not None])
@@ -203,7 +203,7 @@ class RankCluster(Cluster):
             self._unchecked = inputs.read(bindings, skipping=placement.homeless)
             self.barrier()  # Nothing moves for ranks that disagree.
         self._open_round(tensors, merge, flags)
-        self._is_streaming = bool(placement.plan.options.staleness)
+        self._is_delayed = bool(placement.plan.options.staleness)
         if flags & _IS_NEW:
             self._connect_devices(placement.plan)
             for slot in placement.homeless:

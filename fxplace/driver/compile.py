@@ -17,6 +17,7 @@ from fxplace.core.homes import inherited_homes
 from fxplace.core.live_optimizers import optimizers_over
 from fxplace.core.script import Bindings
 from fxplace.driver import strategy_cache
+from fxplace.driver.delayed_plans import require_delayable
 from fxplace.driver.diagnostics import find_joins, split_share, warn_if_defeated
 from fxplace.driver.disk_plans import StoredTrials, load_or_capture
 from fxplace.driver.joined_batch import JoinedBatch
@@ -25,7 +26,6 @@ from fxplace.driver.replay_choice import keeps_eager_draws
 from fxplace.driver.runnable import Runnable
 from fxplace.driver.search import Search
 from fxplace.driver.strategy_cache import Precedent
-from fxplace.driver.streamable import require_streamable
 from fxplace.driver.trial import Trial
 from fxplace.errors import MemoryBudgetError
 from fxplace.passes.pins import required_homes
@@ -62,7 +62,7 @@ class Compilation:
             self.batch.adopt(captured, bindings)
         refuse_shared_memory(captured, bindings)
         if self.options.staleness:
-            require_streamable(captured, bindings)
+            require_delayable(captured, bindings)
         if captured.is_training and not captured.script.calls:
             captured.script.outside_optimizers.update(optimizers_over(bindings.tensors))
         self.session.cluster.agree_on_call(captured.script, bindings, captured.graph)

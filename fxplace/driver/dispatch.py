@@ -41,10 +41,10 @@ class Dispatcher:
         self.function = function
         self.options = options
         self.cache = PlanCache(options)
-        self.stream_cache = PlanCache(options)
+        self.delayed_cache = PlanCache(options)
         """The plans for a staleness of 1, which have other schedules and need more memory."""
         self.session = Session(options, costs)
-        self._caches = self.cache, self.stream_cache
+        self._caches = self.cache, self.delayed_cache
         self._knowledge: dict[torch.device, Knowledge] = {}
         self._draws = FirstRanksDraws()
         self._group = group
@@ -138,13 +138,13 @@ class Dispatcher:
         """A dispatcher that shares the workers and the state's homes with this one, and captures anew."""
         fresh = copy.copy(self)
         fresh.cache, fresh._knowledge = PlanCache(self.options), {}
-        fresh._caches = fresh.cache, fresh.stream_cache
+        fresh._caches = fresh.cache, fresh.delayed_cache
         return fresh
 
     def with_staleness(self) -> Self:
         """One for `step.stream`, which shares all but its plans with this one."""
         delayed = copy.copy(self)
-        delayed.cache, delayed.options = self.stream_cache, dataclasses.replace(self.options, staleness=1)
+        delayed.cache, delayed.options = self.delayed_cache, dataclasses.replace(self.options, staleness=1)
         return delayed
 
     def planning(self) -> contextlib.AbstractContextManager[None]:

@@ -16,7 +16,7 @@ def choose_replays(graph: fx.Graph, tasks: TaskGraph, context: Context, obstacle
     options = context.options
     if not options.cuda_graphs:
         return Replays()
-    obstacle = obstacle or ("a stream has two batches in flight" if options.staleness else None)
+    obstacle = obstacle or ("a delayed update has two batches in flight" if options.staleness else None)
     own = {
         at: task for at, task in enumerate(tasks.tasks) if task.kind == "compute" and any(map(is_cuda, task.devices))
     }

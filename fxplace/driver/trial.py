@@ -3,14 +3,13 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from torch import fx
 
 from fxplace.config.devices import device_of
-from fxplace.config.rules import BACKWARD
-from fxplace.core import ir
+from fxplace.driver.delayed_plans import turn_simulator
 from fxplace.driver.replay_choice import choose_replays
 from fxplace.passes.support.allocations import commit_costs, resident_bytes
 from fxplace.passes.support.context import Context
@@ -23,7 +22,6 @@ from fxplace.planning.schedule.connections import communicators_on, nccl_groups
 from fxplace.planning.schedule.replays import NO_ROOM
 from fxplace.planning.schedule.simulator import Setting, Simulation, Simulator, sketch
 from fxplace.planning.schedule.tasks import TaskGraph
-from fxplace.planning.schedule.two_batches import TurnSimulator
 
 _MANY_INSTANCES = 30_000
 
@@ -49,7 +47,7 @@ class Trial:
             device for task in self.tasks.tasks if task.kind == "compute" and task.work.any() for device in task.devices
         }
         strategy = self.context.strategy
-        risks = math.log2(len(used) or 1) + bool(strategy.in_flight) + bool(strategy.remade)
+        risks = math.log2(len(used) or 1) + bool(strategy.in_flight) + bool(strategy.recomputed_across)
         return float(self.simulation.step_time * MARGIN ** math.sqrt(risks))
 
     @property
@@ -116,7 +114,7 @@ def price(
         replays=choose_replays(graph, tasks, context),
     )
     count = _sketched_microbatches(tasks, strategy) if may_sketch else strategy.microbatches
-    simulator = _turn_simulator(graph, context, tasks) if context.options.staleness else Simulator
+    simulator = turn_simulator(graph, context, tasks) if context.options.staleness else Simulator
 
     def simulated(setting: Setting) -> Simulation:
         def simulate(tasks: TaskGraph) -> Simulation:
@@ -137,20 +135,3 @@ def _sketched_microbatches(tasks: TaskGraph, strategy: Strategy) -> int:
     if len(tasks.tasks) * strategy.microbatches < _MANY_INSTANCES or strategy.policy not in ("1f1b", "zero-bubble"):
         return strategy.microbatches
     return 2 * max(len(stages), strategy.held_microbatches(len(stages))) * math.lcm(*map(len, stages))
-
-
-def _turn_simulator(graph: fx.Graph, context: Context, tasks: TaskGraph) -> Callable[..., Simulator]:
-    script, strategy = context.script, context.strategy
-    homes = {node.meta["device"] for node in graph.find_nodes(op="call_function", target=ir.update)}
-    backward = (node for node in ir.values(graph) if "task" in node.meta and node.meta["phase"] in BACKWARD)
-    trainers = {name for node in backward if ir.is_aten(node) for name in ir.devices_of(node)}
-    written = {slot for commit in script.commits for slot in commit.data}
-    reads = [node.meta["read"] for node in graph.find_nodes(op="placeholder")]
-    # The commits must need no worker, and change nothing but weights that the workers read.
-    is_free = not script.answers and all(task.kind == "load" or not task.segment for task in tasks.tasks)
-    is_free &= not any(read.kind == "grad" or (read.kind == "tensor" and read.index in written) for read in reads)
-    # A plan that is short of memory has no room for the activations, or the fetched weights, of two batches.
-    has_room = strategy.prefetches and not strategy.weights.are_fetched
-    is_aside = bool(homes) and homes.isdisjoint(trainers)
-    overlaps = len(context.options.devices) > 1 and has_room
-    return functools.partial(TurnSimulator, overlaps_batches=overlaps, updates_aside=is_aside and is_free)

@@ -16,7 +16,7 @@ from fxplace.config.devices import Device, DeviceLike, device_of, shares_memory
 from fxplace.config.files import read_document, replace_text
 from fxplace.errors import FxplaceError, suggestion
 
-VERSION = 2
+COST_MODEL_VERSION = 2
 MARGIN = 1.1
 """Predictions are off by about a tenth. This is the search's one allowance for that."""
 NO_LIMIT = 1e18
@@ -196,7 +196,7 @@ class Costs:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "version": VERSION,
+            "version": COST_MODEL_VERSION,
             "name": self.name,
             "domain": self.domain,
             **({} if self.has_bfloat16 else {"bfloat16": False}),
@@ -206,10 +206,10 @@ class Costs:
 
     @classmethod
     def from_json(cls, document: Any, origin: str) -> Self:
-        if not isinstance(document, dict) or document.get("version") not in (1, VERSION):
+        if not isinstance(document, dict) or document.get("version") not in (1, COST_MODEL_VERSION):
             found = document.get("version") if isinstance(document, dict) else None
             raise FxplaceError(
-                f"{origin}: is not a cost model of version 1 to {VERSION} (its version is {found!r}). "
+                f"{origin}: is not a cost model of version 1 to {COST_MODEL_VERSION} (its version is {found!r}). "
                 "Upgrade fxplace, or measure again."
             )
         if document["version"] == 1:

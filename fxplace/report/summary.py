@@ -61,7 +61,7 @@ def notes(plan: CompiledPlan) -> list[str]:
         found.append(f"These sizes vary between calls, and the figures are for: {named}.")
     if plan.options.staleness:
         found.append(
-            "This is the steady state of a stream, with two versions of each weight and two batches in flight."
+            "This is the steady state of `step.stream`, with two versions of each weight and two batches in flight."
         )
     if plan.is_approximate:
         found.append("This plan is approximate: it was traced on the host, for devices that this machine lacks.")
@@ -69,7 +69,7 @@ def notes(plan: CompiledPlan) -> list[str]:
         found.append(f"{worker} has all the cores: one host worker is predicted to beat several that divide them.")
     recomputed = sum(1 for node in plan.graph.nodes if node.meta.get("is_recomputed") and not ir.is_inlined(node))
     if recomputed:
-        reason = "To send less between devices" if plan.strategy.remade else "To save memory"
+        reason = "To send less between devices" if plan.strategy.recomputed_across else "To save memory"
         found.append(f"{reason}, backward recomputes {counted(recomputed, 'op')}.")
     if loops := {node.meta["loop"]: node.meta["module"] for node in reversed(plan.graph.nodes) if "loop" in node.meta}:
         finest = max(loops, key=lambda loop: loop.tiles)

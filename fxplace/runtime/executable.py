@@ -42,6 +42,8 @@ class SharedDraws(Protocol):
 
 
 class Executable:
+    _program_type = Program
+
     def __init__(self, plan: CompiledPlan, modules: list[nn.Module], session: Session, functions: Functions) -> None:
         self._plan = plan
         self._script = script = plan.script
@@ -57,7 +59,7 @@ class Executable:
         self._threads = {
             name: cores if plan.strategy.has_all_cores else host_threads(name, local, cores) for name in local
         }
-        self._program = Program(plan, session, self._threads, functions)
+        self._program = self._program_type(plan, session, self._threads, functions)
         self._extents = functools.lru_cache(maxsize=64)(functools.partial(extents_for, plan))
         has_graphs = not set(local).isdisjoint(plan.simulation.replays.pools)
         self._replaying = ReplayingProgram(plan, session, self._threads, functions) if has_graphs else None

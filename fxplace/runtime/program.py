@@ -2,8 +2,8 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -48,8 +48,6 @@ class BoundInstruction:
     writes: list[tuple[int, Sequence[str]]] = field(default_factory=list)
     """Each result, and the workers that read it."""
     signals: list[tuple[int, Sequence[str]]] = field(default_factory=list)
-    is_ahead: bool | None = False
-    """Whether it works on the next batch. None if it only orders the workers."""
 
 
 @dataclass
@@ -74,13 +72,9 @@ class Program:
         """By number."""
         self._session = session
         segments = self._instructions(plan)
-        if plan.options.staleness:
-            segments = [
-                [part for each in instructions for part in _with_signals_apart(each)] for instructions in segments
-            ]
         self._readers: dict[Key, dict[str, Instruction]] = defaultdict(dict)
         """For each key, the last instruction of each worker that reads it."""
-        for instruction in sorted(itertools.chain.from_iterable(segments), key=lambda each: not each.instance.is_ahead):
+        for instruction in self._in_order_of_use(segments):
             for key in (*instruction.reads, *instruction.after):
                 self._readers[key][instruction.device] = instruction
         for loads, instructions in itertools.zip_longest(plan.simulation.loads, segments, fillvalue=list[Any]()):
@@ -105,6 +99,9 @@ class Program:
     def _instructions(self, plan: CompiledPlan) -> list[list[Instruction]]:
         return [[each for each in own if self._session.owns(each.device)] for own in plan.simulation.instructions]
 
+    def _in_order_of_use(self, segments: list[list[Instruction]]) -> Iterable[Instruction]:
+        return itertools.chain.from_iterable(segments)
+
     def _bind_segment(self, instructions: list[Instruction], plan: CompiledPlan) -> list[BoundInstruction]:
         return [self._bind(instruction, plan) for instruction in instructions]
 
@@ -128,7 +125,6 @@ class Program:
             frees=[self._number(key) for key in needed if self._readers[key][instruction.device] is instruction],
             writes=[(self._number(key), list(self._readers[key])) for key in instruction.writes],
             signals=[(self._number(key), list(self._readers[key])) for key in instruction.signals],
-            is_ahead=None if instruction.verb == "wait" else instance.is_ahead,
         )
 
 
@@ -137,16 +133,6 @@ def _by_device(instructions: list[BoundInstruction]) -> dict[str, list[BoundInst
     for instruction in instructions:
         by_device[instruction.device].append(instruction)
     return dict(by_device)
-
-
-def _with_signals_apart(instruction: Instruction) -> Iterator[Instruction]:
-    """Signals pass between the batches of a stream, and must do so even in a turn that lacks one of them."""
-    if instruction.after:
-        yield Instruction("wait", instruction.device, instruction.instance, after=instruction.after)
-    if instruction.verb != "wait":
-        yield replace(instruction, after=[], signals=[])
-    if instruction.signals:
-        yield Instruction("wait", instruction.device, instruction.instance, signals=instruction.signals)
 
 
 class _Operations:

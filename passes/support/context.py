@@ -75,6 +75,10 @@ class Context:
         """Whether it must hold no more than the simulator counts. A host with no budget trades memory for speed."""
         return not device_of(device).is_host or device in self.options.memory or self.strategy.weights.are_fetched
 
+    def runs_once_a_device(self, node: fx.Node) -> bool:
+        """Whether it is split, and no device gets more than one micro-batch of it."""
+        return ir.runs_per_microbatch(node) and self.strategy.microbatches <= len(ir.devices_of(node))
+
     def slot_of(self, node: fx.Node) -> Slot | None:
         index = ir.slot_index(node)
         return None if index is None else self.script.slots[index]

@@ -217,7 +217,7 @@ def quantized_matmul(rows: str) -> SplitRule:
     return rule
 
 
-def linear_cross_entropy(node: fx.Node) -> Iterator[Option]:
+def chunked_head(node: fx.Node) -> Iterator[Option]:
     """torch's chunked head. Its forward makes the gradients too, and those that are not wanted are empty."""
     arguments = ir.arguments(node)
     if arguments["reduction"] == "sum":
@@ -271,7 +271,7 @@ def rnn_layer(node: fx.Node) -> Iterator[Option]:
     yield Option(_by_name(node, grads=1, input=1, state=1, tape=OPAQUE), [*with_rows, *rest])
 
 
-def ctc(node: fx.Node) -> Iterator[Option]:
+def ctc_by_sample(node: fx.Node) -> Iterator[Option]:
     if len(_shape(ir.arguments(node)["targets"])) == 2:  # Else the samples' targets lie end to end.
         yield Option([1, 0, 0, 0], [0, 1])
 
@@ -384,7 +384,7 @@ RULES = _table(
     ("_int_mm _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu", quantized_matmul("self")),
     ("_scaled_mm", quantized_matmul("self scale_a")),
     ("bitsandbytes::gemm_4bit bitsandbytes::int8_linear_matmul", quantized_matmul("A")),
-    ("torch_nn::_linear_cross_entropy_batch_chunked", linear_cross_entropy),
+    ("torch_nn::_linear_cross_entropy_batch_chunked", chunked_head),
     ("embedding embedding_dense_backward", embedding),
     (_with_backward("native_layer_norm _fused_rms_norm"), layer_norm),
     ("convolution", leading("input", 0)),
@@ -440,7 +440,7 @@ def rule_for(node: fx.Node) -> SplitRule | None:
         is_packed = ir.arguments(node)["batch_sizes"] is not None
         return None if is_packed or any(map(ir.is_data_dependent, node.all_input_nodes)) else rnn_layer
     if op is counted_ops.ctc:
-        return None if any(map(ir.is_data_dependent, node.all_input_nodes)) else ctc
+        return None if any(map(ir.is_data_dependent, node.all_input_nodes)) else ctc_by_sample
     is_declared = bool(declared_rules.rules_of(op))
     if (
         not (is_declared or ir.is_aten(node) or ("::" in ir.op_name(node) and ir.op_name(node) in RULES))

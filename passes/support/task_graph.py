@@ -9,7 +9,6 @@ import networkx as nx
 from torch import fx
 
 from fxplace.core import ir
-from fxplace.passes.grouping import is_reduction
 from fxplace.passes.support.allocations import follow_memory, is_stored
 from fxplace.passes.support.context import Context
 from fxplace.planning.schedule.pacing import pace_weights
@@ -65,7 +64,7 @@ def _members(graph: fx.Graph, order: dict[fx.Node, int], context: Context) -> di
         if "task" in node.meta:
             return int(node.meta["task"])
         source = producer(ir.base_of(ir.operand(node)))
-        return "reduce" if is_reduction(node) else "copy", source, ir.devices_of(node), ir.runs_per_microbatch(node)
+        return "reduce" if ir.is_reduction(node) else "copy", source, ir.devices_of(node), ir.runs_per_microbatch(node)
 
     for node in reversed(graph.nodes):
         if node.op == "output" or ir.is_inlined(node) or node.target is ir.update:
@@ -126,7 +125,7 @@ def _task(nodes: list[fx.Node], body: list[fx.Node], context: Context) -> Task:
     first = nodes[0]
     kind: Any = "load" if first.op == "placeholder" else "compute" if "task" in first.meta else "copy"
     task = Task(
-        "reduce" if is_reduction(first) else kind,
+        "reduce" if ir.is_reduction(first) else kind,
         min(node.meta["segment"] for node in nodes),
         ir.devices_of(first),
         ir.runs_per_microbatch(first),

@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 import fxplace
-from fxplace.runtime.stream.executable import StreamExecutable
+from fxplace.runtime.delayed.executable import TurnExecutable
 from tests.support import harness
 from tests.support.calls import record_calls
 from tests.support.delayed import delayed
@@ -35,7 +35,7 @@ def against_delayed(batches=BATCHES, own=lambda batch: batch, count=None, **sett
     """Returns how many batches did not enter beside the one before."""
     plain, placed = twins(clipped, **settings)
     with pytest.MonkeyPatch.context() as patch:
-        fresh_starts = record_calls(patch, StreamExecutable, "_enter_alone")
+        fresh_starts = record_calls(patch, TurnExecutable, "_enter_alone")
         streams = placed.step.stream(map(own, batches), staleness=1), delayed(plain, batches)
         for results in itertools.islice(zip(*streams, strict=True), count):
             assert_same(*map(on_host, results))

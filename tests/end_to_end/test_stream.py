@@ -14,7 +14,7 @@ from torch import nn
 
 import fxplace
 from fxplace.planning.memory.headroom import budget_for
-from fxplace.runtime.stream.executable import StreamExecutable
+from fxplace.runtime.delayed.executable import TurnExecutable
 from tests.support import strict
 from tests.support.calls import record_calls
 from tests.support.delayed import against_delayed, delayed, state_of
@@ -60,7 +60,7 @@ def scheduled():
 
 
 def stream_executable_of(step):
-    return step._dispatcher.stream_cache.entries[0].runnables[0].executable
+    return step._dispatcher.delayed_cache.entries[0].runnables[0].executable
 
 
 def works_ahead(step):
@@ -70,7 +70,7 @@ def works_ahead(step):
 @pytest.fixture
 def fresh_starts(monkeypatch):
     """One for each batch that did not enter beside the one before."""
-    return record_calls(monkeypatch, StreamExecutable, "_enter_alone")
+    return record_calls(monkeypatch, TurnExecutable, "_enter_alone")
 
 
 def test_with_no_staleness_it_is_a_loop():
@@ -307,7 +307,7 @@ class TestStopping:
 
     @pytest.mark.parametrize("where", ["_collect", "_refuse_resizing"])
     def test_ctrl_c_before_or_in_the_update(self, settings, where, monkeypatch):
-        placed, seen, original = small(), [], getattr(StreamExecutable, where)
+        placed, seen, original = small(), [], getattr(TurnExecutable, where)
 
         def interrupted(*args):
             if len(seen) == 2:
@@ -315,7 +315,7 @@ class TestStopping:
                 os.kill(os.getpid(), signal.SIGINT)
             return original(*args)
 
-        monkeypatch.setattr(StreamExecutable, where, interrupted)
+        monkeypatch.setattr(TurnExecutable, where, interrupted)
         with pytest.raises(KeyboardInterrupt):
             seen.extend(compiled(placed.step, **settings).stream(BATCHES, staleness=1))
         assert len(seen) == (2 if where == "_collect" else 3)

@@ -48,7 +48,7 @@ def activations_sent(step):
     return sum(each.nbytes for each in step.plans[-1].transfers if each.microbatch is not None and each.source == A)
 
 
-def is_remade(step):
+def is_recomputed(step):
     return any(node.meta.get("is_recomputed") for node in compiled_plan_of(step).graph.nodes)
 
 
@@ -59,7 +59,7 @@ def test_activations_are_sent_over_a_fast_link_and_computed_again_behind_a_slow_
         return against_eager(build, BATCHES, tolerance={"atol": 1e-4, "rtol": 1e-4}, **settings).step
 
     fast, slow, forbidden = run(1e9), run(1e5), run(1e5, recompute=False)
-    assert (is_remade(fast), is_remade(slow), is_remade(forbidden)) == (False, True, False)
+    assert (is_recomputed(fast), is_recomputed(slow), is_recomputed(forbidden)) == (False, True, False)
     assert activations_sent(slow) < 0.6 * activations_sent(fast)
     assert slow.plans[-1].step_time < 0.8 * forbidden.plans[-1].step_time
     assert "To send less between devices" in str(slow.plans[-1])
@@ -72,11 +72,11 @@ def test_what_is_computed_again_keeps_its_dropout_mask():
         world = with_dropout()
         step = fxplace.compile(world.step, devices=[A, B, C], placement=PARTED, microbatches=8, **settings)
         step(*BATCHES[0])
-        return is_remade(step), [each.grad.cpu() for each in world.model.parameters()]
+        return is_recomputed(step), [each.grad.cpu() for each in world.model.parameters()]
 
-    (was_remade, remade), (_, sent) = gradients(cost_model=costs(1e5)), gradients(cost_model=costs(1e9))
-    assert was_remade
-    torch.testing.assert_close(remade, sent)
+    (was_recomputed, recomputed), (_, sent) = gradients(cost_model=costs(1e5)), gradients(cost_model=costs(1e9))
+    assert was_recomputed
+    torch.testing.assert_close(recomputed, sent)
 
 
 @pytest.mark.slow
@@ -96,4 +96,4 @@ def test_slow_devices_take_one_phase_for_fast_replicas(monkeypatch, empty_cache,
     assert used(phase) >= {A, C}
     assert used("input_grad") == {B, D}
     assert {str(each.device) for each in placed.model.parameters()} <= {B, D}
-    assert is_remade(placed.step) == (bandwidth < 1e9)
+    assert is_recomputed(placed.step) == (bandwidth < 1e9)

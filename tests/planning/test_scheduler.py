@@ -7,7 +7,8 @@ import pytest
 
 from benchmarks import bubbles
 from benchmarks.bubbles import Case, pipeline_jobs
-from fxplace.planning.schedule.scheduler import Job, schedule
+from fxplace.planning.schedule.job_graph import Job
+from fxplace.planning.schedule.scheduler import schedule
 
 F, B, W, COPY = "forward", "input_grad", "weight_grad", "copy"
 CAPPED = ("1f1b", "zero-bubble")

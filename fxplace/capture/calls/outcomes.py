@@ -220,7 +220,7 @@ def _result(tensor: Tensor, operands: list[Tensor]) -> Result:
     shares = next((index for index, each in enumerate(operands) if each.untyped_storage() is storage), None)
     if shares is None:
         return Result(TensorMeta.of(tensor))
-    return Result(TensorMeta.of(tensor), shares, torch_compat.is_view(tensor), tensor is operands[shares])
+    return Result(TensorMeta.of(tensor), shares, torch_compat.is_autograd_view(tensor), tensor is operands[shares])
 
 
 def _edges(tensors: list[Tensor], leaves: list[Tensor]) -> list[int]:

@@ -116,10 +116,10 @@ class Recorder(TorchFunctionMode):
 
     @staticmethod
     def _switch(recorder: Any, pinned: Any, call_effect: Any) -> tuple[Any, Any, Any]:
-        before = thread.recorder, pinning.listener.get(), effect.listener.get()
+        before = thread.recorder, pinning.pin_listener.get(), effect.effect_listener.get()
         thread.recorder = recorder
-        pinning.listener.set(pinned)
-        effect.listener.set(call_effect)
+        pinning.pin_listener.set(pinned)
+        effect.effect_listener.set(call_effect)
         return before
 
     @contextlib.contextmanager

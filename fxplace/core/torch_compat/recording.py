@@ -42,7 +42,7 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
 
 
-def is_view(tensor: Tensor) -> bool:
+def is_autograd_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 

@@ -37,7 +37,7 @@ TRACE_ONLY_ERRORS = (
 def is_tracing() -> bool:
     """Or recording."""
     return (
-        pinning.listener.get() is not None
+        pinning.pin_listener.get() is not None
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
     )
 

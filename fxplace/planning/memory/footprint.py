@@ -24,7 +24,7 @@ from fxplace.planning.costs import KINDS, Work, no_work
 from fxplace.planning.placement.workload import LayerPhase, Weight
 
 _BATCH_COPIES = 3
-"""The next batch, and a stream's own copy of each."""
+"""The next batch, and `step.stream`'s own copy of each."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Footprint:
     scratch_together: int = 0
     """The same, if it takes all at once."""
     copies: int = 0
-    """What a stream holds besides: a weight's second version, or the batches on their way."""
+    """What a delayed update holds besides: a weight's second version, or the batches on their way."""
 
     @property
     def resident(self) -> int:

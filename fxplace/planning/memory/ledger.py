@@ -1,10 +1,9 @@
 """Counts the bytes on each device along a schedule."""
 
-import copy
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from fxplace.config.devices import shares_memory
 from fxplace.planning.costs import Work
@@ -55,15 +54,13 @@ class Ledger:
         self._rises: dict[tuple[int, float, frozenset[int], bool], float] = {}
         self._now: dict[str, float] = defaultdict(float)
 
-    def for_another_batch(self) -> "Ledger":
-        """One that adds to the same totals. Call before either has taken an instruction."""
-        other = copy.copy(self)
-        other._readers, other._held, other._sizes, other._kept = self._readers.copy(), {}, {}, defaultdict(float)
-        return other
-
-    def restart_clock(self) -> None:
-        self._now.clear()
-        self.curve.clear()
+    def follow(self, segments: Sequence[Sequence[Instruction]], commits: Sequence[CommitCost]) -> Self:
+        for instructions, commit in zip(segments, commits, strict=True):
+            for instruction in instructions:
+                self.take(instruction)
+            if commit.is_commit:
+                self._commit(commit)
+        return self
 
     def take(self, instruction: Instruction) -> None:
         instance = instruction.instance
@@ -88,9 +85,7 @@ class Ledger:
             self._allocate(instance.writes)
         self._release(instruction.reads)
 
-    def commit(self, commit: CommitCost) -> None:
-        if not commit.is_commit:
-            return
+    def _commit(self, commit: CommitCost) -> None:
         for device, scratch in commit.scratch.items():
             self._note(device, self.used[device] + scratch, self._now[device])
         for device, nbytes in self._kept.items():

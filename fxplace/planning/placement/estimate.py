@@ -26,7 +26,7 @@ class Estimate:
         self._strategy = strategy
         self._blocks = workload.blocks
         self._batch = workload.batch
-        self._is_stream = workload.is_stream
+        self._is_delayed = workload.is_delayed
         self._costs = costs
         self._budgets = budgets
         self._devices = [devices_for(block, strategy.assignment) for block in self._blocks]
@@ -38,10 +38,12 @@ class Estimate:
             self._times[position] = max((block.work @ costs.unit_seconds(name) for name in unlike[devices]), key=sum)
         self._kept = [1.0] * len(self._blocks)
         """For each block, the share of its saved results that its backward does not compute again."""
-        for position, backward in parted_forwards(workload, strategy.assignment).items() if strategy.remade else ():
-            self._kept[position] -= _SPARED * strategy.remade
+        for position, backward in (
+            parted_forwards(workload, strategy.assignment).items() if strategy.recomputed_across else ()
+        ):
+            self._kept[position] -= _SPARED * strategy.recomputed_across
             again = self._blocks[position].work @ costs.unit_seconds(self._devices[backward][0])
-            self._times[backward] += strategy.remade * again
+            self._times[backward] += strategy.recomputed_across * again
         self._resident: dict[str, float] = defaultdict(float)
         self.owners = deal_owners(workload, strategy)
         self._fetching = 0.0
@@ -110,7 +112,7 @@ class Estimate:
             if block.is_split:
                 loads[devices] += seconds * (-(-count // len(devices)) - 1)
         total = max(finish, default=0.0) + max(loads.values(), default=0.0)
-        if self._is_stream:  # Two batches share the time that one takes, as far as the busiest resource allows.
+        if self._is_delayed:  # Two batches share the time that one takes, as far as the busiest resource allows.
             total = max(total / 2, *(loads[resource] + own for resource, own in first_loads.items()), 0.0)
         return max(total, count * self._fetching) + self._once
 

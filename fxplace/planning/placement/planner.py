@@ -26,7 +26,7 @@ _SEARCH_EFFORT = 0.25
 _MOST_STAGES_WITH_SIDES = 8
 _EXPOSED_COPIES = 0.1
 """The share of a copy that the solver counts where compute is to hide it: enough to prefer the narrower cut."""
-_REMADE_SHARES = (0.25, 0.5, 0.75, 1.0)
+_RECOMPUTED_SHARES = (0.25, 0.5, 0.75, 1.0)
 
 
 class Proposal(NamedTuple):
@@ -122,9 +122,11 @@ class Planner:
         if not self.may_recompute or not parted_forwards(self.split or self.whole, strategy.assignment):
             return []
         sent = min(seconds for seconds, _, _ in self._price(strategy))
-        priced = (each for share in _REMADE_SHARES for each in self._price(replace(strategy, remade=share)))
+        priced = (
+            each for share in _RECOMPUTED_SHARES for each in self._price(replace(strategy, recomputed_across=share))
+        )
         seconds, _, best = min(priced, key=lambda each: each[0])
-        return [Proposal(seconds, f"{family} remade", best)] if seconds < sent else []
+        return [Proposal(seconds, f"{family} recomputed", best)] if seconds < sent else []
 
     def _with_sides(self) -> Iterator[tuple[str, Strategy]]:
         """The slowest or smallest devices work for the others. Among equal ones, a quarter or a third do."""

@@ -61,7 +61,7 @@ class Strategy:
     """If not 0, the micro-batches divide the tokens, and attention runs in this many groups of heads."""
     tile_bytes: int | None = None
     """A matmul that widens its rows to more than this runs a tile of tokens at a time, with the ops around it."""
-    remade: float = 0.0
+    recomputed_across: float = 0.0
     """Where backward runs on other devices than forward, the share of the saved bytes that it computes again."""
     sole_worker: str | None = None
     """The one host worker that it uses, which then need not share the cores."""

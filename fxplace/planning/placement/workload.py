@@ -47,4 +47,4 @@ class Workload:
     blocks: list[Block]
     weights: dict[int, Weight]
     batch: int
-    is_stream: bool = False
+    is_delayed: bool = False

@@ -22,21 +22,21 @@ def pace_weights(
     # A window stays open until the last reader of what its first task has fetched. Later fetches do not prolong it:
     # recomputed stretches overlap in a chain, which would make one window of the whole backward.
     window, open_until, last_of = 1, -1, {}
-    remade_until = -1
+    recomputed_until = -1
     for index, task in enumerate(tasks):
         if is_supply[index]:
             continue
         fetches = [bundle for bundle in task.inputs if _is_fetch(bundles[bundle].producer, tasks, is_supply)]
-        if task.kind == "compute" and fetches and task.role != "update" and index > max(open_until, remade_until):
+        if task.kind == "compute" and fetches and task.role != "update" and index > max(open_until, recomputed_until):
             window += 1
             later = (reader for bundle in fetches for reader in readers[bundles[bundle].producer])
             open_until = max(each for each in later if not is_supply[each])
         task.window = window
         # Nor does it end within a stretch, or every micro-batch would hold what it has just recomputed.
         if len(task.devices) < microbatches:
-            remade = (bundle for bundle in task.outputs if _has_recomputed_activations(bundles[bundle]))
-            later = (reader for bundle in remade for reader in readers[index] if bundle in tasks[reader].inputs)
-            remade_until = max([remade_until, *later])
+            recomputed = (bundle for bundle in task.outputs if _has_recomputed_activations(bundles[bundle]))
+            later = (reader for bundle in recomputed for reader in readers[index] if bundle in tasks[reader].inputs)
+            recomputed_until = max([recomputed_until, *later])
         if task.kind == "compute" and task.role != "update" and not task.is_setup and task.work.any():
             last_of[window] = index
     for index, task in reversed(list(enumerate(tasks))):

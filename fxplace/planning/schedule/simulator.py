@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from fxplace.planning.costs import Costs
 from fxplace.planning.memory.ledger import CommitCost, Ledger, Span
 from fxplace.planning.schedule.instructions import Instruction, Sequencer
+from fxplace.planning.schedule.job_graph import Job
 from fxplace.planning.schedule.pricing import CALLS_A_MESSAGE, jobs_for, launch_seconds
 from fxplace.planning.schedule.replays import Replays, are_whole
-from fxplace.planning.schedule.scheduler import Job, Timeline, schedule
+from fxplace.planning.schedule.scheduler import Timeline, schedule
 from fxplace.planning.schedule.tasks import TaskGraph
 from fxplace.planning.schedule.unroll import TaskInstance, Unrolling
 
@@ -103,11 +104,7 @@ class Simulator:
 
     def _finish(self) -> Ledger:
         ledger = Ledger(self._graph, self._setting.resident, self._instructions, self._spans)
-        for instructions, commit in zip(self._instructions, self._setting.commits, strict=True):
-            for instruction in instructions:
-                ledger.take(instruction)
-            ledger.commit(commit)
-        return ledger
+        return ledger.follow(self._instructions, self._setting.commits)
 
 
 def sketch(graph: TaskGraph, count: int, simulate: Callable[[TaskGraph], Simulation]) -> Simulation:

@@ -1,6 +1,6 @@
-"""Schedules a stream, in which each batch enters while the one before it leaves.
+"""Schedules a delayed update, in which each batch enters while the one before it leaves.
 
-The schedule of a lone batch is cut in time into three legs. One turn of the stream runs a batch's exit together with
+The schedule of a lone batch is cut in time into three legs. One turn runs a batch's exit together with
 the next one's entry, and then that one's middle beside the optimizer. So a turn has each job once.
 """
 
@@ -28,7 +28,7 @@ class Leg(enum.IntEnum):
     EXIT = 2
 
 
-class Part(NamedTuple):
+class Section(NamedTuple):
     """Some of the jobs, scheduled together."""
 
     indices: list[int]
@@ -38,9 +38,9 @@ class Part(NamedTuple):
 
 class SteadyState(NamedTuple):
     legs: list[Leg]
-    overlap: Part
+    overlap: Section
     """The exit of one batch, and the entry of the next."""
-    middle: Part
+    middle: Section
     seconds: float
 
 
@@ -54,8 +54,8 @@ def steady_state(
     bound = max([update or 0.0, *loads.values()])
     best = None
     for legs, turns in _candidates(jobs, alone, policy, update, may_overlap):
-        overlap = _part(jobs, alone, legs, turns, (Leg.ENTRY, Leg.EXIT))
-        middle = _part(jobs, alone, legs, turns, (Leg.MIDDLE,))
+        overlap = _section(jobs, alone, legs, turns, (Leg.ENTRY, Leg.EXIT))
+        middle = _section(jobs, alone, legs, turns, (Leg.MIDDLE,))
         seconds = overlap.timeline.makespan + max(middle.timeline.makespan, update or 0.0)
         if best is None or seconds < _WORTH * best.seconds:
             best = SteadyState(legs, overlap, middle, seconds)
@@ -88,9 +88,9 @@ def _admissions(visits: list[list[int]], cap: int, legs: Sequence[Leg]) -> Itera
             yield from ((old, new) for old, new in pairs if (legs[old], legs[new]) == (Leg.EXIT, Leg.ENTRY))
 
 
-def _part(
+def _section(
     jobs: Sequence[Job], alone: Timeline, legs: Sequence[Leg], turns: list[Turn], chosen: tuple[Leg, ...]
-) -> Part:
+) -> Section:
     """Within a leg each device keeps its order. Between legs, the job with the longer way to go comes first."""
     indices = [index for index, leg in enumerate(legs) if leg in chosen]
     place = {index: position for position, index in enumerate(indices)}
@@ -109,4 +109,4 @@ def _part(
     timeline = schedule_in_turns(
         own, [place[index] for index in ranking], [(place[one], place[other]) for one, other in pairs if one in place]
     )
-    return Part(indices, own, timeline)
+    return Section(indices, own, timeline)

@@ -1,11 +1,15 @@
 """Rewrites a call as one turn of `step.stream`, in which the early work is that of the next batch."""
 
+import itertools
+from collections.abc import Mapping, Sequence
+
 from fxplace.planning.costs import Costs
-from fxplace.planning.memory.ledger import Ledger
+from fxplace.planning.memory.ledger import Ledger, Span
 from fxplace.planning.schedule.instructions import Instruction
-from fxplace.planning.schedule.scheduler import Job, Timeline
+from fxplace.planning.schedule.job_graph import Job
+from fxplace.planning.schedule.scheduler import Timeline
 from fxplace.planning.schedule.simulator import Setting, Simulator
-from fxplace.planning.schedule.steady_state import Leg, Part, steady_state
+from fxplace.planning.schedule.steady_state import Leg, Section, steady_state
 from fxplace.planning.schedule.tasks import TaskGraph
 from fxplace.planning.schedule.unroll import TaskInstance
 
@@ -27,8 +31,8 @@ class TurnSimulator(Simulator):
         if self._instructions:
             return super()._add_segment(instances, jobs, timeline, python)
 
-        def laid_out(part: Part) -> list[Instruction]:
-            return self._lay_out([instances[job] for job in part.indices], part.jobs, part.timeline)
+        def laid_out(section: Section) -> list[Instruction]:
+            return self._lay_out([instances[job] for job in section.indices], section.jobs, section.timeline)
 
         legs, overlap, middle, _ = steady_state(
             jobs, timeline, self._setting.policy, self._update, self._overlaps_batches
@@ -44,14 +48,31 @@ class TurnSimulator(Simulator):
         first, *others = self._instructions
         self._instructions.append(self._aside)
         self._now = max(self._now, self._aside_ends)
-        leaving = Ledger(self._graph, self._setting.resident, self._instructions, self._spans)
-        entering, first = leaving.for_another_batch(), [*first, *self._aside]
-        for instruction in first:  # What the turn before has left.
-            if instruction.instance.is_ahead:
-                leaving.take(instruction)
-        leaving.restart_clock()
-        for instructions, commit in zip([first, *others], self._setting.commits, strict=True):
-            for instruction in instructions:
-                (entering if instruction.instance.is_ahead else leaving).take(instruction)
-            leaving.commit(commit)
-        return leaving
+        ledger = _TwoBatchLedger(self._graph, self._setting.resident, self._instructions, self._spans)
+        return ledger.follow([[*first, *self._aside], *others], self._setting.commits)
+
+
+class _TwoBatchLedger(Ledger):
+    """Keeps the next batch's buffers apart from this one's, in the same totals."""
+
+    def __init__(
+        self,
+        graph: TaskGraph,
+        resident: Mapping[str, float],
+        instructions: list[list[Instruction]],
+        spans: Sequence[Span],
+    ) -> None:
+        super().__init__(graph, resident, instructions, spans)
+        for instruction in itertools.chain.from_iterable(instructions):
+            if instruction.instance.is_ahead:  # The turn before has done as much for this batch.
+                super().take(instruction)
+        self._now.clear()
+        self.curve.clear()
+        self._next = ahead = Ledger(graph, resident, instructions, spans)
+        ahead.used, ahead.peak, ahead.curve, ahead._now = self.used, self.peak, self.curve, self._now
+
+    def take(self, instruction: Instruction) -> None:
+        if instruction.instance.is_ahead:
+            self._next.take(instruction)
+        else:
+            super().take(instruction)

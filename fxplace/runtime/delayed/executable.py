@@ -1,4 +1,4 @@
-"""Runs one turn of a stream: a batch leaves and is committed, while the next one enters.
+"""Runs one turn of a delayed update: a batch leaves and is committed, while the next one enters.
 
 The next batch enters on a guess: that the commit, and the user's own loop, will change nothing that it reads but the
 weights. Its turn checks that. After a wrong guess it starts again, from the delayed weights, so the result is the same.
@@ -14,11 +14,12 @@ from fxplace.core.checksums import Checksums
 from fxplace.core.script import Bindings, Commit
 from fxplace.errors import FxplaceError
 from fxplace.runtime.call_state import CallState
+from fxplace.runtime.delayed.carry import Carry, Flight
+from fxplace.runtime.delayed.program import BatchInstruction, TurnProgram
+from fxplace.runtime.delayed.versions import copies_of, redirecting
 from fxplace.runtime.executable import Executable
 from fxplace.runtime.executor import Executor
 from fxplace.runtime.program import BoundInstruction
-from fxplace.runtime.stream.carry import Carry, Flight
-from fxplace.runtime.stream.versions import copies_of, redirecting
 
 
 class _TwoBatches(Executor):
@@ -29,7 +30,7 @@ class _TwoBatches(Executor):
         self._batches = leaving, entering
 
     def execute(self, bound: BoundInstruction) -> None:
-        if bound.is_ahead is None:
+        if not isinstance(bound, BatchInstruction):
             super().execute(bound)
         elif executor := self._batches[bound.is_ahead]:
             executor.execute(bound)
@@ -40,7 +41,8 @@ class _TwoBatches(Executor):
             executor.abort()
 
 
-class StreamExecutable(Executable):
+class TurnExecutable(Executable):
+    _program_type = TurnProgram
     _carry: Carry
 
     def __init__(self, *args: Any) -> None:
@@ -63,7 +65,9 @@ class StreamExecutable(Executable):
         arguments = [bindings.tensors[slot] for slot in self._script.argument_slots if slot not in weights]
         if carry.current:  # Another plan has begun this batch, and the next batch was fetched.
             if not all(each in carry.current.batch for each in arguments):
-                raise FxplaceError("the stream's iterator refills one container. Yield a new one for each batch.")
+                raise FxplaceError(
+                    "the iterator given to `step.stream` refills one container. Yield a new one for each batch."
+                )
             carry.current = Flight(self, bindings, seed, carry.current.batch)
         elif ahead and self._still_holds(carry, ahead, bindings) and ahead.executor:
             carry.current, bindings.stored = ahead, ahead.bindings.stored

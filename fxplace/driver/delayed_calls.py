@@ -14,12 +14,12 @@ from fxplace.core.script import Bindings
 from fxplace.driver.dispatch import Dispatcher, argument_tensors
 from fxplace.driver.plan_cache import Entry
 from fxplace.driver.runnable import Runnable
+from fxplace.runtime.delayed.carry import Carry
+from fxplace.runtime.delayed.executable import TurnExecutable
 from fxplace.runtime.interrupts import HeldInterrupts
-from fxplace.runtime.stream.carry import Carry
-from fxplace.runtime.stream.executable import StreamExecutable
 
 
-class Stream:
+class DelayedCalls:
     """It shares the step's workers and homes. Between two results no worker runs, and no message is under way."""
 
     def __init__(self, dispatcher: Dispatcher, batches: Iterator[inspect.BoundArguments]) -> None:
@@ -62,11 +62,11 @@ class Stream:
 
     def _start(self, entry: Entry, runnable: Runnable, bindings: Bindings, draws: Any) -> Generator[bool, None, None]:
         if runnable.executable is None:
-            runnable.executable = StreamExecutable(
+            runnable.executable = TurnExecutable(
                 runnable.plan, entry.captured.modules, self._session, runnable.functions
             )
         executable = runnable.executable
-        assert isinstance(executable, StreamExecutable)
+        assert isinstance(executable, TurnExecutable)
         executable.start_turn(self._carry, bindings)
         self._fetch()
         self._carry.is_last = isinstance(self._fetched[0], BaseException)

@@ -1,4 +1,4 @@
-"""What a stream carries from one batch to the next."""
+"""What a delayed update carries from one turn to the next."""
 
 import contextlib
 import warnings
@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from fxplace.core.script import Bindings
+from fxplace.runtime.delayed.versions import Copies
 from fxplace.runtime.executor import Executor
-from fxplace.runtime.stream.versions import Copies
 
 _MISSES_IN_A_ROW = 2
 """After this many, batches stop running ahead until one could have."""

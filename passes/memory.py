@@ -11,11 +11,12 @@ from torch import fx
 
 from fxplace.config.devices import Devices, device_of
 from fxplace.core import ir
+from fxplace.passes.costing import tensor_bytes
 from fxplace.passes.support.context import Context
 from fxplace.passes.support.rerouting import is_backward, recompute, reroute, share_draws
 from fxplace.passes.support.workload import is_planned
 from fxplace.planning.costs import no_work
-from fxplace.planning.memory.formulas import activation_peak
+from fxplace.planning.memory.formulas import activation_peak, borrowed_bytes
 
 _NEVER_RECOMPUTED = (ir.cut, ir.join, ir.total, ir.accumulate, ir.store)
 
@@ -50,8 +51,11 @@ def fit_memory(graph: fx.Graph, context: Context) -> None:
 
     def weight_bytes(node: fx.Node) -> float:
         """What a stretch holds for its fetched weights and their gradients, on the scale of the whole batch."""
-        read = (base for base in map(ir.base_of, node.all_input_nodes) if base not in on_data and node in on_data)
-        return 3 * sum(map(ir.nbytes, read)) / context.share if context.strategy.weights.are_fetched else 0.0
+        if not context.strategy.weights.are_fetched or node not in on_data:
+            return 0.0
+        read = (base for base in map(ir.base_of, node.all_input_nodes) if base not in on_data)
+        sizes = ((tensor_bytes(each, context.sizes), each.itemsize) for base in read for each in ir.tensors_of(base))
+        return sum(borrowed_bytes(*each, context.strategy.microbatches) for each in sizes) / context.share
 
     evicting: dict[Devices, float] = {}
     for devices, nodes in forward.items():

@@ -366,7 +366,7 @@ def test_a_budget_with_no_room_for_the_second_version_is_refused():
 
 def test_the_report_draws_the_steady_state(tmp_path):
     plan = against_delayed(small, BATCHES[:2], placement=QUARTERS, microbatches=4).step.plans[-1]
-    assert "steady state of a stream" in str(plan)
+    assert "steady state of `step.stream`" in str(plan)
     page = next(plan.dump(tmp_path).glob("*.html")).read_text()
     assert "of the next batch" in page
     assert 'text-anchor="end">sim:0' in page.replace(A, "sim:0")

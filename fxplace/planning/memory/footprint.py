@@ -30,6 +30,7 @@ _BATCH_COPIES = 3
 @dataclass(frozen=True)
 class Footprint:
     nbytes: int
+    itemsize: int
     grad: int = 0
     """The gradient that is still there when the next call starts."""
     state: int = 0
@@ -60,7 +61,9 @@ class Footprint:
     def as_weight(self, first_use: LayerPhase, home: str | None) -> Weight:
         new_grad = self.nbytes if self.is_trained else 0
         resident = self.resident + new_grad
-        return Weight(self.nbytes, resident, first_use, home, self.is_trained, self.update, self.is_updated_alone)
+        return Weight(
+            self.nbytes, self.itemsize, resident, first_use, home, self.is_trained, self.update, self.is_updated_alone
+        )
 
 
 def footprints(script: Script, bindings: Bindings, options: Options, sizes: Values) -> dict[int, Footprint]:
@@ -89,7 +92,8 @@ def footprints(script: Script, bindings: Bindings, options: Options, sizes: Valu
     found = {}
     for index, slot in enumerate(script.slots):
         size = slot.nbytes(sizes)
-        found[index] = Footprint(size, size * (has_grad[index] or keeps_grad[index]), is_trained=index in trained)
+        grad = size * (has_grad[index] or keeps_grad[index])
+        found[index] = Footprint(size, slot.itemsize, grad, is_trained=index in trained)
         # The graph does not show a sparse gradient.
         is_sparse = (
             id(bindings.tensors[index]) in groups and type(groups[id(bindings.tensors[index])][0]) is optim.SparseAdam
@@ -130,10 +134,9 @@ def _with_optimizer(
         + bool(group.get("nesterov"))
         + (0 if name == "SGD" else 1 if is_foreach and name.startswith("Adam") else 3)
     )
-    return Footprint(
-        plain.nbytes,
-        plain.grad,
-        state,
+    return replace(
+        plain,
+        state=state,
         is_trained=True,
         is_updated_alone=treats_parameters_apart(optimizer),
         update_passes=3 + 2 * copies if is_fused else 3 + 8 * copies,

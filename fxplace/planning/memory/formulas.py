@@ -6,6 +6,14 @@ def activation_peak(kept: float, working: float, in_flight: int) -> float:
     return (in_flight - 1) * kept + working
 
 
+def borrowed_bytes(nbytes: float, itemsize: int, gradients: int) -> float:
+    """What a weight takes on a device that is not its home, and that makes `gradients` terms of its gradient.
+
+    That is a copy, and the gradient. Several terms are summed in at least single precision.
+    """
+    return nbytes * (1 + (max(1, 4 / itemsize) if gradients > 1 else gradients))
+
+
 def grown_peak(peak: float, fixed: float, growth: float) -> float:
     """A bound on a simulated peak, of which `fixed` bytes stay, once no tensor has grown more than `growth` times."""
     return fixed + (peak - fixed) * growth

@@ -8,9 +8,10 @@ import numpy as np
 
 from fxplace.config.devices import Devices, device_of, shares_memory
 from fxplace.planning.costs import Costs
+from fxplace.planning.memory.formulas import activation_peak
 from fxplace.planning.placement.owners import deal_owners, owner_among
 from fxplace.planning.placement.strategy import Strategy, Weights
-from fxplace.planning.placement.workload import Assignment, Block, LayerPhase, Workload
+from fxplace.planning.placement.workload import Assignment, Block, LayerPhase, Weight, Workload
 
 _EVICTION_SLOWDOWN = 4 / 3
 DOES_NOT_FIT = 1e6
@@ -45,6 +46,9 @@ class Estimate:
             again = self._blocks[position].work @ costs.unit_seconds(self._devices[backward][0])
             self._times[backward] += strategy.recomputed_across * again
         self._resident: dict[str, float] = defaultdict(float)
+        self._borrowed: dict[str, list[Weight]] = defaultdict(list)
+        """The weights that each device reads, and is not home to."""
+        self._state: dict[int, dict[str, float]] = {}
         self.owners = deal_owners(workload, strategy)
         self._fetching = 0.0
         """The link's time for the weights and gradients of one micro-batch, if each has its own."""
@@ -58,7 +62,6 @@ class Estimate:
             for slot in block.weights:
                 readers[slot].update(devices)
         busy: dict[str, float] = defaultdict(float)
-        fetched: dict[str, int] = defaultdict(int)
         for slot, weight in workload.weights.items():
             home = owner.get(self._strategy.home_side(weight.first_use)) or owner[weight.first_use]
             home = weight.home or (device_of(home).host if self._strategy.weights.are_on_host else home)
@@ -67,18 +70,13 @@ class Estimate:
             trips = 1 + weight.is_trained
             others = readers[slot] - {home}
             for device in others:
-                nbytes = trips * weight.nbytes
-                fetched[device] = (
-                    max(fetched[device], nbytes) if self._strategy.weights.are_fetched else fetched[device] + nbytes
-                )
+                self._borrowed[device].append(weight)
             if others:  # Weights travel in bundles, so the latency is not paid for each.
                 bandwidth = self._costs.link(home, max(others)).bandwidth
                 trips += self._strategy.weights.are_fetched
                 busy[home] += trips * len(others).bit_length() * weight.nbytes / bandwidth
                 if self._strategy.weights is Weights.FROM_HOST_BY_MICROBATCH:
                     self._fetching += trips * weight.nbytes / bandwidth
-        for device, nbytes in fetched.items():
-            self._resident[device] += nbytes
         return max(busy.values(), default=0.0)
 
     def seconds(self, count: int) -> float:
@@ -118,22 +116,35 @@ class Estimate:
 
     def memory_penalty(self, count: int, may_evict: bool) -> float:
         """1 if it fits as it is."""
-        share = -(-self._batch // count) / self._batch
-        held: dict[str, float] = defaultdict(float)
-        counted = replace(self._strategy, microbatches=count)
-        in_flight = {
-            width: counted.held_microbatches(len(self._stages), width) for width in set(map(len, self._stages))
-        }
-        for block, devices, kept in zip(self._blocks, self._devices, self._kept, strict=True):
-            held[devices[0]] += kept * block.saved * (share * in_flight[len(devices)] if block.is_split else 1)
+        state, activations = self.state_bytes(count), self.activation_bytes(count)
         penalty = 1.0
         for device, budget in self._budgets.items():
-            room = budget - self._resident[device]
+            room = budget - state[device]
             if room <= 0:
-                return DOES_NOT_FIT * self._resident[device] / budget
-            if held[device] > room:
-                penalty = max(penalty, (_EVICTION_SLOWDOWN if may_evict else 4) * (held[device] / room) ** 0.25)
+                return DOES_NOT_FIT * state[device] / budget
+            if activations[device] > room:
+                penalty = max(penalty, (_EVICTION_SLOWDOWN if may_evict else 4) * (activations[device] / room) ** 0.25)
         return penalty
+
+    def state_bytes(self, count: int) -> dict[str, float]:
+        """For each device, what no recomputation or offload can take off it."""
+        gradients = 1 + (count > self.replicas)
+        if gradients not in self._state:
+            held = max if self._strategy.weights.are_fetched else sum
+            self._state[gradients] = state = self._resident.copy()
+            for device, weights in self._borrowed.items():
+                state[device] += held([weight.borrowed(gradients) for weight in weights])
+        return self._state[gradients]
+
+    def activation_bytes(self, count: int) -> dict[str, float]:
+        share, counted = -(-self._batch // count) / self._batch, replace(self._strategy, microbatches=count)
+        widths = set(map(len, self._stages))
+        in_flight = {width: counted.held_microbatches(len(self._stages), width) for width in widths}
+        held: dict[str, float] = defaultdict(float)
+        for block, devices, kept in zip(self._blocks, self._devices, self._kept, strict=True):
+            saved = kept * block.saved * (share if block.is_split else 1)
+            held[devices[0]] += activation_peak(saved, saved, in_flight[len(devices)] if block.is_split else 1)
+        return held
 
 
 def parted_forwards(workload: Workload, assignment: Assignment) -> dict[int, int]:

@@ -13,8 +13,6 @@ _ROOM_FOR_WEIGHTS = 0.6
 """The share of a side device's memory that they may take. Activations need the rest."""
 _LEAST_WORK = 0.1
 """For each byte of a layer's weights, as a share of the average. An embedding would take room and spare no time."""
-_COPIES = {"forward": 1, "weight_grad": 4}
-"""Of a weight's bytes: the weight itself, or its gradient and their sum in single precision."""
 
 
 def moved_aside(
@@ -32,7 +30,7 @@ def moved_aside(
             here[block.layer_phase[0]] += seconds
             there[block.layer_phase[0]] += max(costs.seconds(block.work, name) for name in side)
     for weight in workload.weights.values():
-        nbytes[weight.first_use[0]] += _COPIES[phase] * weight.nbytes
+        nbytes[weight.first_use[0]] += weight.borrowed(gradients=0 if phase == "forward" else workload.batch)
     # The forward moves as one piece, so that a micro-batch changes sides once.
     least = 0.0 if phase == "forward" else _LEAST_WORK * sum(here.values()) / (sum(nbytes.values()) or 1)
     layers = [layer for layer in sorted(there)[:-1] if here[layer] >= least * nbytes[layer]]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from fxplace.config.devices import Devices
 from fxplace.planning.costs import Work, no_work
+from fxplace.planning.memory.formulas import borrowed_bytes
 
 LayerPhase = tuple[int, str]
 """What the planner places: one phase of one layer. A layer is a module with weights and the weightless ops after it."""
@@ -31,6 +32,7 @@ class Block:
 @dataclass
 class Weight:
     nbytes: int
+    itemsize: int
     resident: int
     """With its gradient and optimizer state."""
     first_use: LayerPhase
@@ -40,6 +42,9 @@ class Weight:
     update: Work
     is_updated_alone: bool
     """Whether an optimizer updates it with no regard to other weights."""
+
+    def borrowed(self, gradients: int) -> float:
+        return borrowed_bytes(self.nbytes, self.itemsize, gradients * self.is_trained)
 
 
 @dataclass

@@ -7,6 +7,7 @@ from torch import fx
 
 from fxplace.config.devices import device_of, is_present
 from fxplace.core import ir, torch_compat
+from fxplace.passes.support.allocations import resident_bytes
 from fxplace.passes.support.context import Context
 from fxplace.planning.memory.footprint import Footprint
 from fxplace.planning.placement.workload import Block, LayerPhase, Weight, Workload
@@ -40,6 +41,7 @@ def summarise(graph: fx.Graph, context: Context, footprints: Mapping[int, Footpr
     weights: dict[int, Weight] = {}
     counted: set[tuple[fx.Node, int | None]] = set()
     kinds = {device_of(name).type: name for name in context.options.devices}
+    inputs = {slot: each for slot, each in footprints.items() if not context.script.slots[slot].has_home}
     for node in ir.values(graph):
         sources = [ir.base_of(source) for source in node.all_input_nodes]
         if not is_planned(node):
@@ -56,8 +58,12 @@ def summarise(graph: fx.Graph, context: Context, footprints: Mapping[int, Footpr
         missing = {kind for kind, name in kinds.items() if len(kinds) > 1 and lacks_kernel(node, name)}
         block.barred.update(name for name in context.options.devices if missing and device_of(name).type in missing)
         for source in sources:
-            slot = ir.slot_index(source)
-            if slot is not None and slot in footprints and source.op == "placeholder":
+            slot = ir.slot_index(source) if source.op == "placeholder" else None
+            if slot is not None and slot in inputs:
+                block.saved += ir.nbytes(source) * ((source, None) not in counted)
+                counted.add((source, None))
+                block.inputs[slot] = ir.nbytes(source)
+            elif slot is not None:
                 block.weights.add(slot)
                 home = context.required_homes.get(slot)
                 weights.setdefault(slot, footprints[slot].as_weight(block.layer_phase, home.device if home else None))
@@ -67,4 +73,4 @@ def summarise(graph: fx.Graph, context: Context, footprints: Mapping[int, Footpr
                 if is_saved and (source, None) not in counted:
                     blocks[block_of[source]].saved += ir.nbytes(source)
                 counted |= {(source, position), (source, None if is_saved else position)}
-    return Workload(blocks, weights, context.batch, bool(context.options.staleness))
+    return Workload(blocks, weights, resident_bytes(context, inputs), context.batch, bool(context.options.staleness))

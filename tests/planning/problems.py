@@ -125,6 +125,8 @@ PROBLEMS = {
     "sharded weights": Problem(
         dense([8192] * 13, 4096), ranks(4), H100, {"memory": "8GiB", "placement": {"*": ranks(4)}}
     ),
+    "a batch larger than the GPUs": Problem(dense([2048] * 5, 2**19), gpus(4), H100, {"memory": "3GiB"}),
+    "a large batch on ranks": Problem(dense([4096] * 4, 2**18), ranks(4), RTX, {"memory": "6GiB"}),
     "two towers": Problem(around(Towers, 4096, 512), gpus(2), A100),
     "a join": Problem(around(with_batch_norm, 2048, 2**14), gpus(2), A100),
     "decoder": Problem(SMALL_DECODER, gpus(2), H100),

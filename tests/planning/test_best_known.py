@@ -8,7 +8,7 @@ BEST_KNOWN = {
     "tiny step": 0.0004781,
     "high latency": 0.0004996,
     "replicas": 0.01128,
-    "replicas on ranks": 0.03173,
+    "replicas on ranks": 0.02980,
     "replicas on two servers": 0.008177,
     "three devices": 0.04148,
     "wide layers, fast link": 0.07735,
@@ -38,6 +38,8 @@ BEST_KNOWN = {
     "host workers": 0.01743,
     "host ranks": 0.05767,
     "sharded weights": 0.126,
+    "a batch larger than the GPUs": 0.3057,
+    "a large batch on ranks": 0.3179,
 }
 """Simulated seconds a step."""
 

@@ -45,7 +45,7 @@ class Estimate:
             self._kept[position] -= _SPARED * strategy.recomputed_across
             again = self._blocks[position].work @ costs.unit_seconds(self._devices[backward][0])
             self._times[backward] += strategy.recomputed_across * again
-        self._resident: dict[str, float] = defaultdict(float)
+        self._resident: dict[str, float] = defaultdict(float, workload.inputs)
         self._borrowed: dict[str, list[Weight]] = defaultdict(list)
         """The weights that each device reads, and is not home to."""
         self._state: dict[int, dict[str, float]] = {}

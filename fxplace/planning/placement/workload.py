@@ -23,8 +23,10 @@ class Block:
     needs: dict[int, float] = field(default_factory=dict)
     """Earlier block -> the bytes read from it, for the whole batch."""
     weights: set[int] = field(default_factory=set)
+    inputs: dict[int, float] = field(default_factory=dict)
+    """By slot, the bytes of the other tensors that it reads, such as the batch."""
     saved: float = 0.0
-    """The bytes of its results that backward reads."""
+    """The bytes of its results that backward reads, and of the inputs that it is the first to read."""
     barred: set[str] = field(default_factory=set)
     """The devices that lack one of its kernels."""
 
@@ -51,5 +53,7 @@ class Weight:
 class Workload:
     blocks: list[Block]
     weights: dict[int, Weight]
+    inputs: Mapping[str, float]
+    """By device, the bytes of the tensors that stay where the user has put them."""
     batch: int
     is_delayed: bool = False

@@ -10,7 +10,7 @@ from fxplace.core import ir, torch_compat
 from fxplace.passes.support.allocations import resident_bytes
 from fxplace.passes.support.context import Context
 from fxplace.planning.memory.footprint import Footprint
-from fxplace.planning.placement.workload import Block, LayerPhase, Weight, Workload
+from fxplace.planning.placement.workload import Block, Input, LayerPhase, Weight, Workload
 
 _FOLLOWERS = (operator.getitem, ir.accumulate, ir.total, ir.store, ir.update, ir.cut)
 
@@ -62,7 +62,7 @@ def summarise(graph: fx.Graph, context: Context, footprints: Mapping[int, Footpr
             if slot is not None and slot in inputs:
                 block.saved += ir.nbytes(source) * ((source, None) not in counted)
                 counted.add((source, None))
-                block.inputs[slot] = ir.nbytes(source)
+                block.inputs[slot] = Input(ir.nbytes(source), context.everywhere(context.script.slots[slot]))
             elif slot is not None:
                 block.weights.add(slot)
                 home = context.required_homes.get(slot)

@@ -1,7 +1,7 @@
 """A quick estimate of a placement's step time, to choose the few that are worth simulating."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from fxplace.planning.memory.formulas import activation_peak
 from fxplace.planning.placement.owners import deal_owners, owner_among
 from fxplace.planning.placement.strategy import Strategy, Weights
 from fxplace.planning.placement.workload import Assignment, Block, LayerPhase, Weight, Workload
+from fxplace.planning.schedule.unroll import nearest
 
 _EVICTION_SLOWDOWN = 4 / 3
 DOES_NOT_FIT = 1e6
@@ -45,7 +46,8 @@ class Estimate:
             self._kept[position] -= _SPARED * strategy.recomputed_across
             again = self._blocks[position].work @ costs.unit_seconds(self._devices[backward][0])
             self._times[backward] += strategy.recomputed_across * again
-        self._resident: dict[str, float] = defaultdict(float, workload.inputs)
+        self._uploads = _uploads(self._blocks, self._devices)
+        self._resident: dict[str, float] = defaultdict(float, workload.input_bytes)
         self._borrowed: dict[str, list[Weight]] = defaultdict(list)
         """The weights that each device reads, and is not home to."""
         self._state: dict[int, dict[str, float]] = {}
@@ -88,21 +90,24 @@ class Estimate:
         first: dict[object, float] = defaultdict(float)
         first_loads: dict[object, float] = defaultdict(float)
         sent: set[tuple[int, float, Devices]] = set()
-        for block, devices, seconds in zip(self._blocks, self._devices, times, strict=True):
-            ready, is_forward = 0.0, block.layer_phase[1] == "forward"
+
+        def copy(source: Devices, devices: Devices, nbytes: float, is_new: bool = True) -> float:
+            seconds, links = self._costs.copy_seconds(source[0], devices[0], nbytes), min(len(source), len(devices))
+            if is_new:
+                loads[source, devices] += seconds * (count - 1) / links
+                first_loads[source, devices] += seconds / links
+            return seconds
+
+        for block, devices, seconds, uploads in zip(self._blocks, self._devices, times, self._uploads, strict=True):
+            part, is_forward = share if block.is_split else 1, block.layer_phase[1] == "forward"
+            ready = sum(copy(source, devices, part * nbytes) for source, nbytes in uploads)
             for need, nbytes in block.needs.items():
                 arrival, source = finish[need], self._devices[need]
                 if source != devices:
-                    nbytes *= (share if block.is_split else 1) * (1 if is_forward else self._kept[need])
-                    copy, links = (
-                        self._costs.copy_seconds(source[0], devices[0], nbytes),
-                        min(map(len, (source, devices))),
-                    )
-                    if (need, nbytes, devices) not in sent:  # A stage's two gradients read one copy.
-                        sent.add((need, nbytes, devices))
-                        loads[source, devices] += copy * (count - 1) / links
-                        first_loads[source, devices] += copy / links
-                    arrival += copy
+                    nbytes *= part * (1 if is_forward else self._kept[need])
+                    # A stage's two gradients read one copy.
+                    arrival += copy(source, devices, nbytes, is_new=(need, nbytes, devices) not in sent)
+                    sent.add((need, nbytes, devices))
                 ready = max(ready, arrival)
             first[devices] = max(ready, first[devices]) + seconds
             first_loads[devices] += seconds
@@ -145,6 +150,16 @@ class Estimate:
             saved = kept * block.saved * (share if block.is_split else 1)
             held[devices[0]] += activation_peak(saved, saved, in_flight[len(devices)] if block.is_split else 1)
         return held
+
+
+def _uploads(blocks: Sequence[Block], devices: Sequence[Devices]) -> list[list[tuple[Devices, int]]]:
+    """For each block, the inputs that it is the first to need on its devices: where from, and their bytes."""
+    found, seen = [], set[tuple[int, Devices]]()
+    for block, readers in zip(blocks, devices, strict=True):
+        new = [each for slot, each in block.inputs.items() if (slot, readers) not in seen]
+        found.append([(tuple(nearest(each.devices, name) for name in readers), each.nbytes) for each in new])
+        seen.update((slot, readers) for slot in block.inputs)
+    return found
 
 
 def parted_forwards(workload: Workload, assignment: Assignment) -> dict[int, int]:

@@ -342,7 +342,7 @@ class Planner:
                 graph.add_edge(need, position, cost=0 if by_size else (nbytes / bandwidth + latency) / len(stages[0]))
         first_readers: dict[int, int] = {}
         for position, block in enumerate(workload.blocks) if not by_size else ():
-            for slot, nbytes in block.inputs.items():  # A second stage that reads an input needs a second copy.
+            for slot, (nbytes, _) in block.inputs.items():  # A second stage that reads an input needs a second copy.
                 if (first := first_readers.setdefault(slot, position)) != position:
                     graph.add_node(("input", slot), time=[0.0] * len(stages), group=graph.nodes[first]["group"])
                     graph.add_edge(("input", slot), position, cost=nbytes / bandwidth)

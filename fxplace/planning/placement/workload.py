@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fxplace.config.devices import Devices
 from fxplace.planning.costs import Work, no_work
@@ -10,6 +11,14 @@ from fxplace.planning.memory.formulas import borrowed_bytes
 LayerPhase = tuple[int, str]
 """What the planner places: one phase of one layer. A layer is a module with weights and the weightless ops after it."""
 Assignment = Mapping[LayerPhase, Devices]
+
+
+class Input(NamedTuple):
+    """A tensor with no home, such as the batch."""
+
+    nbytes: int
+    devices: Devices
+    """Where each process has it."""
 
 
 @dataclass
@@ -23,8 +32,8 @@ class Block:
     needs: dict[int, float] = field(default_factory=dict)
     """Earlier block -> the bytes read from it, for the whole batch."""
     weights: set[int] = field(default_factory=set)
-    inputs: dict[int, float] = field(default_factory=dict)
-    """By slot, the bytes of the other tensors that it reads, such as the batch."""
+    inputs: dict[int, Input] = field(default_factory=dict)
+    """By slot."""
     saved: float = 0.0
     """The bytes of its results that backward reads, and of the inputs that it is the first to read."""
     barred: set[str] = field(default_factory=set)
@@ -53,7 +62,7 @@ class Weight:
 class Workload:
     blocks: list[Block]
     weights: dict[int, Weight]
-    inputs: Mapping[str, float]
-    """By device, the bytes of the tensors that stay where the user has put them."""
+    input_bytes: Mapping[str, float]
+    """By the device on which they lie."""
     batch: int
     is_delayed: bool = False

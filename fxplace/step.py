@@ -165,15 +165,15 @@ def compile(  # type: ignore[misc]
         batch_dim: The batch dimension of the tensor arguments, for all of them or by argument name.
         schedule: "auto", "gpipe", "1f1b" or "zero-bubble".
         memory: A budget such as "20GiB", for every device or by device. Default: what each has free.
-        offload: Whether to offload activations on the host until backward. "auto": as far as the budget needs.
-        recompute: Whether to compute activations again in backward. "auto": as far as the budget needs, or where
+        offload: Whether to offload activations to the host until backward. "auto": as far as the budget needs.
+        recompute: Whether to recompute activations in backward. "auto": as far as the budget needs, or where
             that is quicker than sending them.
         backend: "aten", which needs no compiler, or "inductor".
         cost_model: Default: this machine, measured once and cached.
         max_plans: How many plans to keep. Each path through the step, and each family of shapes, is one.
         group: The process group whose ranks `devices` names. Default: the default group.
         timeout: Seconds to wait for another process.
-        batch: Across ranks, "whole" if each passes the same batch, and "per_rank" if each passes its own rows.
+        batch: Across ranks, "whole" if each passes the same batch, and "per_rank" if each passes its own samples.
         cuda_graphs: Whether to replay tasks as CUDA graphs, which spares the host. Other devices ignore it.
     """
     options = parse_options(

@@ -49,6 +49,6 @@ def _counts_of_elements(node: fx.Node, context: Context) -> list[Any]:
 def _refuse(node: fx.Node, op: str, symbol: Any, context: Context) -> NoReturn:
     name = next(variable.name for variable in context.script.variables if variable.symbol == symbol)
     raise PlacementError(
-        f"{node.meta['source']}: `{op}` mixes the rows of all ranks, and `{name}` differs between them. Pad it to one "
-        "size on every rank, or reduce over it first, as a masked sum does."
+        f"{node.meta['source']}: `{op}` mixes the samples of all ranks, and `{name}` differs between them. Pad it to "
+        "one size on every rank, or reduce over it first, as a masked sum does."
     )

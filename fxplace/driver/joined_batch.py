@@ -122,7 +122,7 @@ class JoinedBatch:
         """The arguments with every rank's rows really in them, for eager to run on."""
         if self.is_ragged:
             raise FxplaceError(
-                "eager cannot join rows whose other sizes differ. Pad them alike on every rank for this."
+                "eager cannot join samples whose other sizes differ. Pad them alike on every rank for this."
             )
         table = self._cluster.all_gather([part.tensor.detach().to("cpu", copy=True) for part in self._parts])
         joined = [
@@ -168,8 +168,8 @@ class JoinedBatch:
         fullest = len(self.rows) * max(self.rows)
         if any(type(size) is int and size < fullest for size in batch) and (self._options.memory or 0 in self.rows):
             raise PlacementError(
-                f"the step needs its batch size as a fixed number, and the ranks have {list(self.rows)} rows, so the "
-                "plan would not hold for them. Give every rank as many."
+                f"the step needs its batch size as a fixed number, and the ranks have {list(self.rows)} samples, so "
+                "the plan would not hold for them. Give every rank as many."
             )
         pairs = zip(script.variables, bindings.sizes, strict=True)
         largest = tuple(fullest if variable.symbol in batch else value for variable, value in pairs)
@@ -206,7 +206,9 @@ class JoinedBatch:
 
         arguments = dict(with_joined("", list(self._given.arguments.items()), is_mapping=False))
         for name, key in unplaced:
-            raise PeerError(f"the ranks' rows cannot be joined: only some have `{containers.child_path(name, key)}`.")
+            raise PeerError(
+                f"the ranks' batches cannot be joined: only some have `{containers.child_path(name, key)}`."
+            )
         return inspect.BoundArguments(self._given.signature, arguments)
 
 
@@ -214,7 +216,9 @@ def _stand_in(own: Tensor, shape: list[int]) -> Tensor:
     tensor = torch.empty(shape, dtype=own.dtype, device="meta", requires_grad=own.requires_grad)
     tensor.grad = None if own.grad is None else torch.empty_like(tensor)
     for hook in (hook for table in torch_compat.hook_tables(own) for hook in (table or {}).values()):
-        raise FxplaceError(f"a tensor argument has the hook {hook!r}, which would see only one rank's rows. Remove it.")
+        raise FxplaceError(
+            f"a tensor argument has the hook {hook!r}, which would see only one rank's samples. Remove it."
+        )
     vars(tensor).update(vars(own))
     return tensor
 

@@ -52,7 +52,9 @@ class OwnRows:
             if (dim := options.batch_dim_of(name)) is not None:
                 self._visit(value, name, ("", name), dim)
         if not self.parts:
-            raise FxplaceError('batch="per_rank" needs a tensor argument that has the rows, and this call has none.')
+            raise FxplaceError(
+                'batch="per_rank" needs a tensor argument that holds the samples, and this call has none.'
+            )
         self.joined: dict[tuple[str, Any], Any] = {}
         """By their places, the values that every rank gets whole, such as the images beside a text."""
         self.rows, self.shapes = self._exchange()
@@ -92,7 +94,7 @@ class OwnRows:
             by_rank, all_lengths = map(list, zip(*self._all_gather((forms, lengths)), strict=True))
             rows = self._sort_out([{name: _Form(*each[name]) for name in each} for each in by_rank], all_lengths, known)
         if not sum(rows):
-            raise FxplaceError(f"`{self.parts[0].name}` has no rows on any rank. Skip the call.")
+            raise FxplaceError(f"`{self.parts[0].name}` has no samples on any rank. Skip the call.")
         return rows, [[part.with_rows(each[part.name][1], sum(rows)) for part in self.parts] for each in by_rank]
 
     def _sort_out(
@@ -107,7 +109,7 @@ class OwnRows:
         }
         lists = {name: tuple(each.get(name) for each in lengths) for name in lengths[0]}
         if not counts:
-            raise PeerError(f"the ranks' rows cannot be joined: no tensor is on all of them. They have {names}.")
+            raise PeerError(f"the ranks' batches cannot be joined: no tensor is on all of them. They have {names}.")
         # Of a list, only the tensors that are nested least count, or each rank's first boxes could outvote the images.
         depths = {name: sum(_is_in(name, each) for each in lists) for name in counts}
         votes = Counter(count for name, count in counts.items() if depths[name] == min(depths.values()))
@@ -120,8 +122,8 @@ class OwnRows:
                 continue
             if name not in known and all(counts.get(each) == rows for each in inside):
                 raise FxplaceError(
-                    f"`{name}` has as many items as there are rows, and so has each of its tensors. If it has an item "
-                    "for each sample, start with another batch. If each tensor has the rows, make it a tuple."
+                    f"`{name}` has as many items as there are samples, and so has each of its tensors. If it has an "
+                    "item for each sample, start with another batch. If each tensor holds all samples, make it a tuple."
                 )
             if known.setdefault(name, True):
                 self._join_list(name)
@@ -129,7 +131,7 @@ class OwnRows:
         for name in names:
             kinds = {f"{each[name].dtype} {len(each[name].shape)}-D" for each in forms if name in each}
             if len(kinds) > 1:
-                raise PeerError(f"the ranks' rows cannot be joined: `{name}` is {' and '.join(sorted(kinds))}.")
+                raise PeerError(f"the ranks' batches cannot be joined: `{name}` is {' and '.join(sorted(kinds))}.")
             if counts.get(name) != rows:
                 self._join_tensor(name, [each[name] for each in forms if name in each])
         self.parts = [part for part in self.parts if part.name in names and counts.get(part.name) == rows]

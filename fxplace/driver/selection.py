@@ -89,7 +89,7 @@ class Selection(NamedTuple):
         bindings = entry.captured.guards.bind(batch.largest(given) if batch else given)
         if isinstance(bindings, Bindings):
             if batch and not batch.bind(entry.captured, bindings):
-                return Change("the ranks' rows have other sizes", is_minor=True)
+                return Change("the ranks' batches have other sizes", is_minor=True)
             if entry.minds_aliases:
                 refuse_shared_memory(entry.captured, bindings)
         return bindings

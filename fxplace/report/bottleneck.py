@@ -46,7 +46,7 @@ def remedy_for_join(op: str) -> str | None:
         return f"Launch it in a `torch.library.custom_op`, and add `fxplace.split_rule(op, {rule}."
     if namespace in ("", "fxplace"):
         return None
-    return f"If it treats its rows apart, add `fxplace.split_rule(torch.ops.{namespace}.{name}, {rule}."
+    return f"If it treats each sample on its own, add `fxplace.split_rule(torch.ops.{namespace}.{name}, {rule}."
 
 
 def _slow_host(plan: CompiledPlan) -> str | None:
@@ -102,10 +102,10 @@ def _no_overlap(plan: CompiledPlan, busiest: Lane) -> str | None:
     if busiest.busy >= _WELL_USED:
         return None
     if plan.strategy.microbatches == 1:
-        advice = "try `microbatches=4` and a larger batch" if plan.batch > 1 else "try a batch of several rows"
+        advice = "try `microbatches=4` and a larger batch" if plan.batch > 1 else "try a batch of several samples"
         return f"With one micro-batch the devices take turns, and none is busy over {percent(busiest.busy)}; {advice}."
     if join := next((join for join in plan.joins if join.stalls), None):
-        advice = "a split rule for it" if remedy_for_join(join.op) else "an op that treats rows apart there"
+        advice = "a split rule for it" if remedy_for_join(join.op) else "an op that treats each sample on its own there"
         advice = "GroupNorm for BatchNorm" if "batch_norm" in join.op else advice
         return (
             f"The pipeline drains at `{join.op}` {module_phrase(join.module)} ({printable(join.source)}), "

@@ -99,7 +99,9 @@ class Executable:
     ) -> Generator[bool, None, None]:
         """It stops after each segment up to the first commit, and says whether that comes next.
 
-        Until then it can be closed, and has changed nothing. Each worker's busy seconds are added to `busy`.
+        Until then it has changed nothing, so it can be closed and run again with the same `draws`. That is the answer
+        to a wrong guess at a branch or at a loss's scale, and to the allocator's cap. Each worker's busy seconds are
+        added to `busy`.
         """
         seed = self._begin(bindings, draws.seed() if self._is_seeded else 0)
         if self._is_random and not self._is_seeded:
@@ -242,7 +244,7 @@ class Executable:
         parts, dim = self._session.cluster.all_gather(own.cpu()), self._row_layouts[key][0]
         if len({(each.shape[:dim], each.shape[dim + 1 :]) for each in parts}) > 1:
             raise PlacementError(
-                "the step asks for rows whose other sizes differ between the ranks. Reduce over those first."
+                "the step asks for samples whose other sizes differ between the ranks. Reduce over those first."
             )
         return join_rows(parts, *self._row_layouts[key])
 

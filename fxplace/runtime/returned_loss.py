@@ -1,7 +1,6 @@
 """Runs a plan whose loss is for the caller to differentiate, and runs it again if that brings another scale."""
 
-import contextlib
-from collections.abc import Generator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,28 +19,48 @@ class _Uncommitted(Bindings):
     """Those of a second run, which is for its gradients alone."""
 
 
+class _SameDraws(NamedTuple):
+    """Gives a second run the random numbers of the first."""
+
+    first_seed: int
+    state: Tensor | None
+
+    def seed(self) -> int:
+        return self.first_seed
+
+    def rewind(self, device: torch.device) -> None:
+        assert self.state is not None
+        torch_compat.default_generator(device).set_state(self.state)
+
+
 class LossExecutable(Executable):
     @property
     def _loss(self) -> HeldLoss:
         assert self._script.loss is not None
         return self._script.loss
 
+    def _begin(self, bindings: Bindings, seed: int) -> int:
+        if not isinstance(bindings, _Uncommitted):
+            return super()._begin(bindings, seed)
+        self._session.cluster.claim(self._plan)  # The state is in place, and the ranks have agreed on the call.
+        return seed
+
     def _executor(self, bindings: Bindings, seed: int, busy: dict[str, float] | None = None) -> Executor:
         if not self._loss.is_linear:
             bindings.loss_scale = self._session.loss_scale
             generator = torch_compat.default_generator(self._drawing_device)
-            self._drawn_from = seed, generator.get_state() if self._is_random and not self._is_seeded else None
+            self._draws = _SameDraws(seed, generator.get_state() if self._is_random and not self._is_seeded else None)
         return super()._executor(bindings, seed, busy)
 
     def _commit(self, commit: Commit, bindings: Bindings) -> None:
         if isinstance(bindings, _Uncommitted):
             return
         if commit is self._script.commits[-1]:
-            rerun = None if self._loss.is_linear else self._rerun(bindings, *self._drawn_from)
+            rerun = None if self._loss.is_linear else self._rerun(bindings, self._draws)
             held_gradients.attach(self._loss, bindings, rerun, self._session.cluster)
         super()._commit(commit, bindings)
 
-    def _rerun(self, bindings: Bindings, seed: int, state: Tensor | None) -> held_gradients.RunAgain:
+    def _rerun(self, bindings: Bindings, draws: _SameDraws) -> held_gradients.RunAgain:
         """Call before the commit. What it returns runs the graph on the same inputs and draws, and commits nothing."""
         tensors, session, device = list(bindings.tensors), self._session, self._drawing_device
         for slot in self._script.commits[-1].data:
@@ -54,18 +73,10 @@ class LossExecutable(Executable):
             self._require_unchanged(tensors, versions)
             again = _Uncommitted(**vars(bindings))
             again.tensors, again.stored = tensors, {}
-
-            def start() -> Generator[bool, None, None]:
-                if state is not None:
-                    torch_compat.default_generator(device).set_state(state)
-                with contextlib.closing(self._executor(again, seed)) as executor:
-                    yield from self._follow_script(executor, again)
-
             forked = torch.random.fork_rng([device] * (device.type != "cpu"), self._is_random, device_type=device.type)
             with session.lock, selecting(session.first_device), forked:
                 session.loss_scale = scale
-                session.cluster.claim(self._plan)
-                list(restarting_without_cap(start))
+                list(restarting_without_cap(lambda: self.run(again, draws)))
             return held_gradients.unshared([again.stored[key] for key in own])
 
         return run_again

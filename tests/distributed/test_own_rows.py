@@ -176,8 +176,8 @@ def test_lengths_may_differ_where_no_op_mixes_the_rows():
 
 
 MIXING = {
-    "mean": (torch.mean, r"test_own_rows.py:\d+: `\w+` mixes the rows of all ranks, and `\S+.shape\[1\]` differs"),
-    "sort": (lambda y: y.sort(0).values.sum(), "`sort` mixes the rows"),
+    "mean": (torch.mean, r"test_own_rows.py:\d+: `\w+` mixes the samples of all ranks, and `\S+.shape\[1\]` differs"),
+    "sort": (lambda y: y.sort(0).values.sum(), "`sort` mixes the samples"),
     "branch": (lambda y: y.sum() if y.shape[1] > 4 else -y.sum(), r"the ops that the step runs: .*own_rows.py:\d+"),
 }
 
@@ -231,7 +231,7 @@ def test_real_batches_have_images_beside_text_and_lists_of_boxes():
         expected = eager.step(batch_of([row for rows in by_rank for row in rows], has_boxes))
         assert_same(on_host(placed.step(batch_of(by_rank[dist.get_rank()], has_boxes))), on_host(expected))
         assert_whole_state_same(placed, eager)
-    with pytest.raises(fxplace.FxplaceError, match="no rows on any rank"):
+    with pytest.raises(fxplace.FxplaceError, match="no samples on any rank"):
         placed.step(batch_of([]))
     with pytest.raises(fxplace.PeerError, match=r"'images'\]`.*other sizes differ"):
         placed.step(batch_of([a]) | {"images": torch.ones(2, 5 + dist.get_rank())})
@@ -239,7 +239,7 @@ def test_real_batches_have_images_beside_text_and_lists_of_boxes():
 
 def test_a_list_that_could_be_rows_or_have_them_is_refused():
     step = fxplace.compile(lambda x, boxes: x, devices=[R0, R1], batch="per_rank", cost_model=harness.COSTS)
-    with pytest.raises(fxplace.FxplaceError, match="`boxes` has as many items as there are rows"):
+    with pytest.raises(fxplace.FxplaceError, match="`boxes` has as many items as there are samples"):
         step.plan(torch.ones(2, 3), [torch.ones(2, 4), torch.ones(2, 4)])
 
 

@@ -40,14 +40,13 @@ class Trial:
     def cost(self) -> float:
         """Its time with a handicap, so that a close call goes to the simpler plan.
 
-        Each doubling of the devices, and each departure from the usual way to run them, is one more thing that the
-        cost model may have wrong. Independent errors grow with the root of their number.
+        Each doubling of the devices, and copies that only more micro-batches in flight can hide, is one more thing that
+        the cost model may have wrong. Independent errors grow with the root of their number.
         """
         used = {
             device for task in self.tasks.tasks if task.kind == "compute" and task.work.any() for device in task.devices
         }
-        strategy = self.context.strategy
-        risks = math.log2(len(used) or 1) + bool(strategy.in_flight) + bool(strategy.recomputed_across)
+        risks = math.log2(len(used) or 1) + bool(self.context.strategy.in_flight)
         return float(self.simulation.step_time * MARGIN ** math.sqrt(risks))
 
     @property

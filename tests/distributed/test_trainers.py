@@ -100,3 +100,15 @@ def test_what_would_train_a_model_on_each_rank_is_refused():
     loss = training.compile(compute_loss, torch.device("cpu"), {"cost_model": COSTS})(x, y)
     with pytest.raises(fxplace.PeerError, match="scale, clip or update differently"):
         (loss * (1 + torch.distributed.get_rank())).backward()
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
+def test_trl_in_bf16(kind, tmp_path):
+    def weights(settings, folder):
+        return trainers.with_trainer(settings, tmp_path / folder, kind=kind, bf16=True)["0"]
+
+    placed, stock = weights({"devices": ["cpu:0", "cpu:1"], "microbatches": 2}, "placed"), weights(None, "stock")
+    for name in (name for name in stock if "lora_B" in name):  # These start at zero, so they hold only the updates.
+        assert (placed[name] - stock[name]).abs().max() < 0.02 * stock[name].abs().max()

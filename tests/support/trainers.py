@@ -145,7 +145,7 @@ def with_lightning(settings, folder, resumes_from=None):
     return on_host([model.state_dict(), logged, saved["state_dict"], saved["optimizer_states"]])
 
 
-def with_trainer(settings, folder, resumes_from=None, kind="pairs"):
+def with_trainer(settings, folder, resumes_from=None, kind="pairs", bf16=False):
     """`kind` names one of TRL's trainers, or is "pairs" for a subclass of Trainer that ranks TRL's pairs itself."""
     import accelerate
     import datasets
@@ -194,7 +194,7 @@ def with_trainer(settings, folder, resumes_from=None, kind="pairs"):
         folder,
         use_cpu=is_on_host(),
         train_sampling_strategy="sequential",
-        bf16=False,
+        bf16=bf16,
         optim="sgd",
         optim_args="momentum=0.9",
         learning_rate=0.1,

@@ -48,8 +48,8 @@ class Estimate:
             self._times[backward] += strategy.recomputed_across * again
         self._uploads = _uploads(self._blocks, self._devices)
         self._resident: dict[str, float] = defaultdict(float, workload.input_bytes)
-        self._borrowed: dict[str, list[Weight]] = defaultdict(list)
-        """The weights that each device reads, and is not home to."""
+        self._borrowed: dict[str, list[tuple[Weight, bool]]] = defaultdict(list)
+        """The weights that each device reads and is not home to, each with whether it makes their gradient."""
         self._state: dict[int, dict[str, float]] = {}
         self.owners = deal_owners(workload, strategy)
         self._fetching = 0.0
@@ -59,8 +59,11 @@ class Estimate:
     def _price_weights(self, workload: Workload) -> float:
         readers: dict[int, set[str]] = defaultdict(set)
         owner: dict[LayerPhase, str] = {}
+        trainers: dict[int, set[str]] = defaultdict(set)
         for block, devices in zip(self._blocks, self._devices, strict=True):
             owner.setdefault(block.layer_phase, owner_among(devices, block.layer_phase[0], self.owners))
+            if block.layer_phase[1] == "weight_grad":
+                trainers[block.layer_phase[0]].update(devices)
             for slot in block.weights:
                 readers[slot].update(devices)
         busy: dict[str, float] = defaultdict(float)
@@ -72,7 +75,7 @@ class Estimate:
             trips = 1 + weight.is_trained
             others = readers[slot] - {home}
             for device in others:
-                self._borrowed[device].append(weight)
+                self._borrowed[device].append((weight, device in trainers[weight.first_use[0]]))
             if others:  # Weights travel in bundles, so the latency is not paid for each.
                 bandwidth = self._costs.link(home, max(others)).bandwidth
                 trips += self._strategy.weights.are_fetched
@@ -138,7 +141,7 @@ class Estimate:
             held = max if self._strategy.weights.are_fetched else sum
             self._state[gradients] = state = self._resident.copy()
             for device, weights in self._borrowed.items():
-                state[device] += held([weight.borrowed(gradients) for weight in weights])
+                state[device] += held([weight.borrowed(gradients * trains) for weight, trains in weights])
         return self._state[gradients]
 
     def activation_bytes(self, count: int) -> dict[str, float]:

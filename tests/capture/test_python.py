@@ -274,6 +274,32 @@ def test_ops_that_no_function_mode_sees(name):
     )
 
 
+def test_a_parameters_own_torch_function_runs():
+    class Doubled(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs or {})
+            return 2 * result if function is F.linear else result
+
+    def build():
+        model = mlp(4, 4, 4).double()
+        model[2].weight = Doubled(model[2].weight.detach())
+        return training(model, lambda model, x, y: model(x).square().mean())
+
+    against_eager(build, BATCHES[:2], microbatches=2)
+
+
+def test_a_factory_that_writes_to_a_weight():
+    def build():
+        def loss(model, x, y):
+            nn.init.eye_(model[0].weight)
+            return model(x).square().mean()
+
+        return training(mlp(4, 4, 4).double(), loss)
+
+    against_eager(build, [(x[:rows], y) for rows, (x, y) in zip((4, 3), BATCHES, strict=False)], microbatches=2)
+
+
 CHANGING = {
     "a bound": lambda x, n: x[:, : n + 2].sum(),
     "a bound from the end": lambda x, n: x[:, -n - 2 :].sum(),

@@ -5,6 +5,8 @@ import traceback
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import fxplace
 from fxplace import CaptureError, FxplaceError, PlacementError
@@ -18,8 +20,15 @@ REFUSED = {
     "grad_fn.next_functions": lambda world, loss: loss.grad_fn.next_functions,
     "torch.distributed": lambda world, loss: torch.distributed.all_reduce(loss),
     "with layout": lambda world, loss: loss * SPARSE,
+    "a dispatch mode": lambda world, loss: within(FlopCounterMode(display=False), loss.exp),
+    "a dual tensor": lambda world, loss: within(forward_ad.dual_level(), lambda: forward_ad.make_dual(loss, loss)),
 }
 SPARSE = torch.ones(2, 2).to_sparse()
+
+
+def within(context, call):
+    with context:
+        call()
 
 
 @pytest.mark.parametrize("words", REFUSED)

@@ -36,8 +36,8 @@ class _Pass(NamedTuple):
     inputs: set[Ref]
     on_the_way: set[Ref] | None
     """With `inputs`, the tensors that depend on them."""
-    results: list[Ref]
-    """Of its callbacks."""
+    sources: list[Ref]
+    """Its roots, the gradients that are given for them, and the results of its callbacks."""
 
 
 class Gradients:
@@ -48,6 +48,8 @@ class Gradients:
         """By the position at which each is attached."""
         self._grads: dict[Ref, Any] = {}
         """For the tensors whose `.grad` some op has used."""
+        self._histories: dict[Ref, list[list[Ref]]] = {}
+        """For each gradient that can itself be differentiated, the `sources` of each backward that has made it."""
         self._old: dict[int, tuple[Tensor, Tensor]] = {}
         """By `id`: each real gradient that Python has been handed, and its tensor."""
         self._hooks: dict[int, list[_Hook]] = {}
@@ -102,6 +104,9 @@ class Gradients:
         refs = [self._recorder.ref_of(each) for each in (tensor, grad) if each is not None]
         self._recorder.mark(Mark.SET_GRAD, None, refs)
         self._grads[refs[0]] = None if grad is None else _UNREAD
+        self._histories.pop(refs[0], None)
+        if grad is not None and self._tape.layouts[refs[1]].requires_grad:
+            self._histories[refs[0]] = [refs[1:]]
 
     def _known_ref(self, tensor: Any) -> Ref | None:
         is_here = type(tensor) is Placeholder and tensor._tape is self._tape
@@ -117,9 +122,16 @@ class Gradients:
         if self._grads[ref] is _UNREAD:
             layout, found = self._tape.layouts[ref], self._tape.inputs.get(ref)
             dtype = getattr(found.tensor, "grad_dtype", None) if found and layout.requires_grad else None
-            result = Result(TensorMeta(layout.shape, layout.strides, dtype or layout.dtype))
-            (self._grads[ref],) = self._recorder.mark(Mark.GET_GRAD, None, [ref], [result])
+            sources = [source for each in self._histories.get(ref, ()) for source in each]
+            result = Result(TensorMeta(layout.shape, layout.strides, dtype or layout.dtype, bool(sources), not sources))
+            (self._grads[ref],) = self._recorder.mark(
+                Mark.GET_GRAD, None, [ref, *sources], [result], self._edges(sources, start=1)
+            )
         return self._grads[ref]  # type: ignore[no-any-return]
+
+    def has_history(self, ref: Ref) -> bool:
+        """Whether its gradient has one."""
+        return ref in self._histories
 
     def is_old_grad(self, tensor: Tensor) -> bool:
         return id(tensor) in self._old
@@ -208,7 +220,7 @@ class Gradients:
         has_grads = tuple(each is not None for each in grads)
         settings = Backward(has_grads, len(wanted), is_functional, retains, creates, is_held)
         on_the_way = self._depending_on(wanted) if wanted else None
-        self._passes.append(current := _Pass(settings, len(tape.ops), set(wanted), on_the_way, []))
+        self._passes.append(current := _Pass(settings, len(tape.ops), set(wanted), on_the_way, [*starts, *given]))
         recorder.mark(Mark.BACKWARD, settings, [*starts, *given, *wanted])
         try:
             reached, leaves = self._run(current, starts)
@@ -217,14 +229,16 @@ class Gradients:
         if not retains:
             tape.spent |= reached
         found = [ref for ref in wanted if ref in reached] if is_functional else []
-        sources = [*starts, *given, *current.results] if creates else []
+        sources = current.sources if creates else []
         results = [Result(tape.layouts[ref].dense(creates)) for ref in found]
-        edges = [index for index, ref in enumerate(sources) if tape.layouts[ref].requires_grad]
         details = tuple(ref in reached for ref in wanted)
-        made = iter(recorder.mark(Mark.END, details, sources, results, edges))
+        made = iter(recorder.mark(Mark.END, details, sources, results, self._edges(sources)))
         if cut := recorder.cuts.reached(leaves):
             self._pass_on(cut, settings)
         return [next(made) if ref in found else None for ref in wanted]
+
+    def _edges(self, sources: Sequence[Ref], start: int = 0) -> list[int]:
+        return [index for index, ref in enumerate(sources, start) if self._tape.layouts[ref].requires_grad]
 
     def _pass_on(self, leaves: list[Ref], settings: Backward) -> None:
         if settings.inputs or settings.is_held or settings.creates:
@@ -266,6 +280,8 @@ class Gradients:
         kept = self._retained if current.settings.is_functional else self._retained | current.inputs
         for ref in (kept & reached).difference(leaves):
             self._grads[ref] = _UNREAD
+            if current.settings.creates:
+                self._histories.setdefault(ref, []).append(current.sources)
         return reached, leaves
 
     def _walk(self, current: _Pass, starts: list[Ref]) -> tuple[set[Ref], list[Ref]]:
@@ -309,6 +325,8 @@ class Gradients:
             return False
         if self._grads.get(ref) is None or current.settings.creates:
             self._grads[ref] = _UNREAD
+        if current.settings.creates:
+            self._histories.setdefault(ref, []).append(current.sources)
         self._tape.accumulated.add(ref)
         return True
 
@@ -343,7 +361,7 @@ class Gradients:
         finally:
             refs = [recorder.ref_of(each) for each in returned if each is not None]
             recorder.mark(Mark.END, tuple(each is not None for each in returned), refs)
-        current.results.extend(refs)
+        current.sources.extend(refs)
         return list(returned)
 
 

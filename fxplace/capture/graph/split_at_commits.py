@@ -108,10 +108,16 @@ def _name_tensors_once(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
         schema = torch_compat.schema_of(op)
         result = schema.returns[0].alias_info if len(schema.returns) == 1 else None
         if result is not None and result.is_write:
-            written = next(each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write)
-            same[node] = ir.arguments(node)[written]
+            same[node] = _written_by(node)[0]
             node.replace_all_uses_with(same[node])
     return same
+
+
+def _written_by(node: fx.Node) -> list[fx.Node]:
+    """With `out=`, that is not its first argument."""
+    formals = torch_compat.schema_of(node.target).arguments if ir.is_mutating(node) else ()
+    written = [ir.arguments(node)[each.name] for each in formals if each.alias_info and each.alias_info.is_write]
+    return [each for each in torch_compat.tree_leaves(written) if isinstance(each, fx.Node)]
 
 
 def _check_data_assignments(graph: fx.Graph, log: TraceLog) -> None:
@@ -133,17 +139,17 @@ def _check_data_assignments(graph: fx.Graph, log: TraceLog) -> None:
 def assume_copies_stay_copies(graph: fx.Graph) -> None:
     """`contiguous` and `reshape` copy nothing where a size is 1. A later write would then reach both tensors."""
 
-    def root(node: Any) -> fx.Node:
-        while ir.shares_storage(node) or (ir.is_mutating(node) and isinstance(node.args[0], fx.Node)):
-            node = node.args[0]
-        return node  # type: ignore[no-any-return]
+    def root(node: fx.Node) -> fx.Node:
+        while sources := [ir.operand(node)] if ir.shares_storage(node) and node.all_input_nodes else _written_by(node):
+            node = sources[0]
+        return node
 
     copies: dict[fx.Node, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
         if node.target is aten.clone.default and node.kwargs.get("memory_format") is not None:
             copies[node].append(node)
-            copies[root(node.args[0])].append(node)
+            copies[root(ir.operand(node))].append(node)
         elif ir.is_mutating(node):
-            written = (copy for each in torch_compat.tree_leaves(node.args[:1]) for copy in copies.get(root(each), ()))
+            written = (copy for each in _written_by(node) for copy in copies.get(root(each), ()))
             for size in (size for copy in written for size in copy.meta["val"].shape if varies(size)):
                 bool(size == 1)

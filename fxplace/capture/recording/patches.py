@@ -18,6 +18,7 @@ from fxplace.capture.autograd import custom_functions
 from fxplace.capture.calls import stock_functions
 from fxplace.capture.calls.forms import Mark
 from fxplace.capture.libraries import triton_launches
+from fxplace.capture.recording import transforms
 from fxplace.capture.recording.placeholders import thread
 from fxplace.capture.recording.recorder import Recorder
 from fxplace.capture.recording.sites import is_called_by_torch
@@ -76,6 +77,7 @@ def _table() -> Iterator[tuple[Any, str, Replacement]]:
             (module, name, _seed) for name in ("manual_seed", "manual_seed_all", "seed") if hasattr(module, name)
         )
     yield from ((torch.cuda.Event, name, _now_and_after_flush) for name in ("record", "wait"))
+    yield from ((*place, transforms.wrap) for place in torch_compat.TRANSFORM_INPUTS)
     yield nn.DataParallel, "forward", _data_parallel
     yield nn.RNNBase, "flatten_parameters", lambda *_: None
     yield torch_compat.BATCH_NORM, "forward", lambda _, *args: stock_functions.batch_norm(*args)
@@ -96,7 +98,9 @@ def _stop_recording() -> None:
 def _custom_function(recorder: Recorder, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch_compat.is_transforming():
         return original(function, *args, **kwargs)
-    return custom_functions.apply(recorder, function, args, kwargs)
+    # A transform applies it from within a call that the recorder has passed on, with its mode off.
+    with contextlib.nullcontext() if recorder in torch_compat.function_modes() else recorder:
+        return custom_functions.apply(recorder, function, args, kwargs)
 
 
 def _unseen_function(recorder: Recorder, _: Any, context: Any) -> None:

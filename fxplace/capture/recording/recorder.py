@@ -23,13 +23,13 @@ from fxplace.capture.effects.updates import Updates
 from fxplace.capture.questions import data_shapes
 from fxplace.capture.questions.arrays import SharedArrays
 from fxplace.capture.questions.values import Answers
-from fxplace.capture.recording import flushing, sites
+from fxplace.capture.recording import flushing, sites, transforms
 from fxplace.capture.recording.knowledge import Knowledge
 from fxplace.capture.recording.placeholders import Placeholder, make_real, new_placeholder, thread
 from fxplace.capture.recording.runner import Runner
 from fxplace.capture.recording.stray_ops import StrayOps
 from fxplace.capture.recording.tape import Input, Op, Path, Ref, Tape
-from fxplace.capture.recording.tensor_methods import HANDLERS
+from fxplace.capture.recording.tensor_methods import ABOUT_ONE_TENSOR, HANDLERS
 from fxplace.config import effect, limits, pinning
 from fxplace.config.devices import Devices
 from fxplace.config.rules import listed_devices
@@ -65,6 +65,7 @@ class Recorder(TorchFunctionMode):
         self._is_deterministic = torch.are_deterministic_algorithms_enabled()
         self._input_form = knowledge.form(Mark.INPUT, None, (), Ambient(False))
         self._stray_ops = StrayOps(self)
+        self._own_modes = torch_compat.count_dispatch_modes() + 1
         knowledge.calls += 1
         if len(self._outcomes) > _MOST_OUTCOMES:
             self._outcomes.clear()
@@ -155,9 +156,15 @@ class Recorder(TorchFunctionMode):
         flushing.flush(self)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch_compat.is_transforming():  # As under `vmap`. `StrayOps` gets the ops on the tensors inside.
-            with torch_compat.without_subclasses():
-                return function(*args, **kwargs or {})
+        if torch_compat.is_transforming():
+            if function not in ABOUT_ONE_TENSOR or not transforms.is_unwrapped(args[0]):
+                return transforms.leave_to_torch(self, function, args, kwargs or {})
+            with torch_compat.without_transforms():
+                return self.__torch_function__(function, types, args, kwargs)
+        for kind in types:
+            if kind is not Placeholder and _overrides_calls(kind) and torch_compat.follows_subclasses():
+                with self:
+                    return kind.__torch_function__(function, [kind], args, kwargs or {})
         if self.tape.effects and self.runner.may_flush and _may_meet_an_effect(function, args):
             self.flush()
         if (handler := HANDLERS.get(function)) is not None:
@@ -170,6 +177,9 @@ class Recorder(TorchFunctionMode):
         return Ambient(_is_grad_enabled(), autocast, _default_dtype(), self._pin, own_hooks)
 
     def record(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
+        if torch_compat.count_dispatch_modes() > self._own_modes:
+            what = f"an op runs under `{type(torch_compat.dispatch_modes()[-1]).__name__}`, a dispatch mode"
+            self.refuse(f"{what} that would not see the plan's ops", "Use a function mode or a hook, or run in eager.")
         if kwargs and kwargs.get("generator") is not None:
             return self.draws.draw_now(function, args, kwargs)
         is_usual = not (self._pin or torch_compat.has_autocast_or_hooks()) and _default_dtype() is torch.float32
@@ -293,7 +303,10 @@ class Recorder(TorchFunctionMode):
             changed = tape.ops[-1].first if tape.ops[-1].outcome.results else ref
             alias = Result(layout, 1, layout.requires_grad)
             twin: Any = self.mark(Mark.ALIAS, None, [ref, changed], [alias], [0] * (not layout.is_leaf))[0]
-            torch_compat.swap_contents(tensor, twin)
+            if _extent(layout) == _extent(old):
+                torch_compat.restride(tensor, layout.shape, layout.strides)
+            else:
+                torch_compat.swap_contents(tensor, twin)
             tensor._ref = twin._ref
             return
         tape.layouts[ref] = layout
@@ -439,6 +452,20 @@ class Recorder(TorchFunctionMode):
                 f"the step uses a {type(tensor).__name__} with layout {tensor.layout}",
                 "Only plain dense tensors can be placed. Convert it first; run a lazy module once before compiling.",
             )
+
+
+@functools.cache
+def _overrides_calls(kind: type) -> bool:
+    """Whether it is a parameter with its own `__torch_function__`. A wrapper's runs when its call is traced."""
+    is_exempt = is_wrapper(kind) or issubclass(kind, nn.UninitializedParameter)
+    return (
+        issubclass(kind, nn.Parameter) and kind.__torch_function__ != nn.Parameter.__torch_function__ and not is_exempt
+    )
+
+
+def _extent(layout: TensorMeta) -> object:
+    """What a transpose or a squeeze leaves as it is."""
+    return layout.dtype, sorted(pair for pair in zip(layout.shape, layout.strides, strict=True) if pair[0] != 1)
 
 
 def _snapshot(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from fxplace.capture.calls import portable
 from fxplace.capture.calls.forms import tensors_among
 from fxplace.capture.libraries import flex, sparse_tables
 from fxplace.capture.questions import data_shapes
-from fxplace.capture.recording import flushing
+from fxplace.capture.recording import flushing, transforms
 from fxplace.capture.recording.placeholders import Placeholder
 from fxplace.core import torch_compat
 from fxplace.core.wrappers import is_wrapper
@@ -295,6 +295,8 @@ def _backward(recorder: "Recorder", function: Any, args: Any, kwargs: dict[str, 
     roots, inputs = listed(args[0]), listed(args[1] if is_functional else kwargs.get("inputs"))
     if kwargs.get("is_grads_batched") or not all(isinstance(each, Tensor) for each in (*roots, *inputs)):
         recorder.refuse("this form of backward cannot be recorded", "Pass plain tensors, one gradient at a time.")
+    if any(map(torch_compat.is_transformed, roots)):  # The function that `vjp` returns.
+        return transforms.leave_to_torch(recorder, function, args, kwargs)
     given = next((kwargs[name] for name in ("gradient", "grad_tensors", "grad_outputs") if name in kwargs), None)
     creates = bool(kwargs.get("create_graph"))
     retains = creates if kwargs.get("retain_graph") is None else bool(kwargs["retain_graph"])
@@ -315,8 +317,27 @@ def _backward(recorder: "Recorder", function: Any, args: Any, kwargs: dict[str, 
         )
 
 
+@_handles(torch_compat.MAKE_DUAL)
+def _make_dual(recorder: "Recorder", *_: Any) -> None:
+    recorder.refuse("the step makes a dual tensor, whose tangent a plan would drop", "Use `torch.func.jvp`.")
+
+
 @_handles(*torch_compat.collectives())
 def _collective(recorder: "Recorder", *_: Any) -> None:
     recorder.refuse(
         "the step calls torch.distributed itself", "Drop DDP and the collectives, and list ranks in `devices`."
     )
+
+
+ABOUT_ONE_TENSOR = {
+    *(
+        each
+        for each, handler in HANDLERS.items()
+        if handler in (_size, _device, _value, _numpy, _flag, _set_requires_grad)
+    ),
+    *_getters("dtype", "ndim", "layout"),
+    *(_GRAD.__get__, _GRAD.__set__, _GRAD.__delete__, _ATTRIBUTES["grad_fn"].__get__, Tensor.backward),
+    *(Tensor.retain_grad, Tensor.register_hook, Tensor.register_post_accumulate_grad_hook),
+    *_methods("cpu cuda xpu pin_memory"),
+}
+"""What only the recorder knows of a placeholder. A transform has no say in these, unless it has wrapped the tensor."""

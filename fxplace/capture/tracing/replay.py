@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -174,6 +175,9 @@ class TapeReplay:
         count, inputs = len(settings.has_grads), operands[len(operands) - settings.inputs :]
         given = iter(operands[count:])
         grads = [next(given) if has_grad else None for has_grad in settings.has_grads]
+        # The recording takes every gradient with `create_graph` to have a history, and some are constants.
+        has_history = [each.requires_grad for each in operands[:count]]
+        roots, grads = list(itertools.compress(operands, has_history)), list(itertools.compress(grads, has_history))
         self._ops.enter(self._ops.place._replace(is_engine=True))
         options: dict[str, Any] = {"retain_graph": settings.retains, "create_graph": settings.creates}
         with contextlib.ExitStack() as stack:
@@ -188,9 +192,9 @@ class TapeReplay:
             if settings.is_held:
                 self.hold(operands[0], operands[0].backward)
             elif not settings.is_functional:
-                torch.autograd.backward(operands[:count], grads, inputs=inputs or None, **options)
+                torch.autograd.backward(roots, grads, inputs=inputs or None, **options)
             else:
-                found = torch.autograd.grad(operands[:count], inputs, grads, allow_unused=True, **options)
+                found = torch.autograd.grad(roots, inputs, grads, allow_unused=True, **options)
                 for end in self._tape.ops[self._ends[position] : self._ends[position] + 1]:
                     triples = zip(found, inputs, end.outcome.form.arguments, strict=True)
                     self._set(end.results, [_dense(grad, like) for grad, like, is_expected in triples if is_expected])

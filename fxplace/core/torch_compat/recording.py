@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import OpOverload
 
 OPS = (OpOverload, torch._ops.OpOverloadPacket)
@@ -22,8 +23,18 @@ BOOKKEEPING = (
     *(getattr(packet, name) for packet in _PROFILER_OPS for name in packet.overloads()),
 )
 """A function mode is told of these, and they compute nothing."""
+TRANSFORM_INPUTS = (
+    (importlib.import_module("torch._functorch.vmap"), "_add_batch_dim"),
+    (importlib.import_module("torch._functorch.eager_transforms"), "_wrap_for_grad"),
+)
+MAKE_DUAL = torch._make_dual
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_transforming = torch._C._are_functorch_transforms_active
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+without_transforms = temporarily_clear_interpreter_stack
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+follows_subclasses = torch._C._is_torch_function_enabled
 is_deterministic = torch._C._get_deterministic_algorithms
 _top_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _AUTOCAST_TYPES = ("cuda", "xpu", "mps", "privateuseone", "cpu")
@@ -42,6 +53,16 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
 
 
+def restride(hollow: Tensor, shape: torch.Size, strides: Sequence[int]) -> None:
+    """Unlike `swap_contents`, it also reaches C++ code that holds the tensor, such as a wrapper of `vmap`."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        hollow.as_strided_(shape, strides)
+
+
 def is_autograd_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
@@ -54,22 +75,22 @@ def collectives() -> list[Any]:
 @contextlib.contextmanager
 def innermost_modes(function_mode: Any, dispatch_mode: Any) -> Iterator[None]:
     """Unlike the modes' own `with`, it copes with a Ctrl-C that has left the stack of function modes uneven."""
-    outer = torch.overrides._get_current_function_mode_stack()
+    outer = function_modes()
     try:
         with dispatch_mode:
             torch._C._push_on_torch_function_stack(function_mode)
             try:
                 yield
             finally:
-                if dispatch_mode not in _dispatch_modes():
+                if dispatch_mode not in dispatch_modes():
                     torch._C._push_on_torch_dispatch_stack(dispatch_mode)
     finally:
         kept = [each for each in _pop_function_modes() if each is not function_mode]
         _push_function_modes(kept if len(kept) >= len(outer) else outer)
 
 
-def _dispatch_modes() -> list[Any]:
-    return [torch._C._get_dispatch_stack_at(at) for at in range(torch._C._len_torch_dispatch_stack())]
+def dispatch_modes() -> list[Any]:
+    return [torch._C._get_dispatch_stack_at(at) for at in range(count_dispatch_modes())]
 
 
 def _pop_function_modes() -> list[Any]:
@@ -92,7 +113,7 @@ class without_function_modes:
 @contextlib.contextmanager
 def without_modes(dispatch_mode: Any) -> Iterator[None]:
     """Turns off all function modes, and that dispatch mode with those inside it."""
-    stack = _dispatch_modes()
+    stack = dispatch_modes()
     inner = stack[stack.index(dispatch_mode) :] if dispatch_mode in stack else []
     for _ in inner:
         torch._C._pop_torch_dispatch_stack(None)

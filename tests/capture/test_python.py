@@ -300,6 +300,20 @@ def test_a_factory_that_writes_to_a_weight():
     against_eager(build, [(x[:rows], y) for rows, (x, y) in zip((4, 3), BATCHES, strict=False)], microbatches=2)
 
 
+def test_a_lazy_conjugate_and_a_retained_gradient_are_known_for_what_they_are():
+    def step(x):
+        (doubled := x.detach().requires_grad_() * 2).retain_grad()
+        conjugate = torch.view_as_complex(x.view(-1, 2) * 2).conj()
+        return doubled.retains_grad, conjugate.is_conj(), torch.view_as_real(conjugate.resolve_conj())
+
+    against_eager(lambda: SimpleNamespace(step=step), [BATCHES[0][:1]] * 2, devices=["cpu"])
+
+
+def test_an_input_may_be_a_lazy_conjugate():
+    z = torch.randn(4, 3, dtype=torch.complex128)
+    against_eager(lambda: SimpleNamespace(step=lambda z: 2 * z.imag), [(z,), (z.conj(),)], devices=["cpu"])
+
+
 CHANGING = {
     "a bound": lambda x, n: x[:, : n + 2].sum(),
     "a bound from the end": lambda x, n: x[:, -n - 2 :].sum(),

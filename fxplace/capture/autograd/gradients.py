@@ -183,6 +183,11 @@ class Gradients:
         if type(tensor) is Placeholder:
             self._retained.add(tensor._ref)
 
+    def retains(self, tensor: Any) -> bool:
+        if type(tensor) is not Placeholder:
+            return bool(tensor.retains_grad)
+        return self._known_ref(tensor) in self._retained and not self._tape.layouts[tensor._ref].is_leaf
+
     def add_hook(self, tensor: Any, hook: Callable[..., Any], is_after: bool) -> RemovableHandle:
         """`is_after` is for one that follows the accumulation of a leaf's gradient."""
         if type(tensor) is not Placeholder:

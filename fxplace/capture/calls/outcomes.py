@@ -19,8 +19,11 @@ from fxplace.core.ops.traits import Trait
 from fxplace.core.wrappers import Wrapping, is_wrapper, parts_of
 
 aten = torch.ops.aten
-_ITSELF_BY_CHANCE = (Tensor.contiguous, Tensor.sum_to_size)
-"""Whether they return their argument depends on its sizes and strides, and one tape should serve for all."""
+_ITSELF_BY_CHANCE = (
+    *(Tensor.contiguous, Tensor.sum_to_size),
+    *(Tensor.resolve_conj, torch.resolve_conj, Tensor.resolve_neg, torch.resolve_neg),
+)
+"""Whether they return their argument depends on how it lies in memory, and one tape should serve for all ways."""
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 _CONVOLUTIONS = (aten.convolution, aten.convolution_backward, aten._grouped_mm)
 

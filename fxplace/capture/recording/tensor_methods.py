@@ -95,15 +95,17 @@ def _to(recorder: "Recorder", function: Any, args: Any, kwargs: dict[str, Any]) 
     return recorder.record(function, args, kwargs)
 
 
-@_handles(Tensor.storage_offset)
-def _storage_offset(recorder: "Recorder", function: Any, args: Any, _: Any) -> Any:
+@_handles(Tensor.storage_offset, Tensor.is_conj, torch.is_conj, Tensor.is_neg)
+def _of_a_view(recorder: "Recorder", function: Any, args: Any, _: Any) -> Any:
     if type(args[0]) is not Placeholder:
         return function(*args)
     tape, ref = args[0]._tape, args[0]._ref
     with recorder.paused():
         found, root = tape.input_behind(ref), tape.layouts[tape.storages[ref]]
-        start = found.tensor if found else torch.empty_strided(root.shape, root.strides, device="meta")
-        return flushing.view_of(start, tape, ref).storage_offset()
+        start = (
+            found.tensor if found else torch.empty_strided(root.shape, root.strides, dtype=root.dtype, device="meta")
+        )
+        return function(flushing.view_of(start, tape, ref))
 
 
 @_handles(torch_compat.SET_GRAD_ENABLED)
@@ -157,6 +159,7 @@ def _numpy(recorder: "Recorder", function: Any, args: Any, kwargs: dict[str, Any
     *_methods(
         "data_ptr const_data_ptr untyped_storage storage __dlpack__ __reduce_ex__ share_memory_ set_ apply_ map_"
     ),
+    Tensor.is_set_to,
     Tensor.__cuda_array_interface__.__get__,
 )
 def _memory(recorder: "Recorder", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -278,6 +281,7 @@ HANDLERS |= {
     _GRAD.__set__: lambda recorder, _, args, __: recorder.gradients.assign(*args),
     _GRAD.__delete__: lambda recorder, _, args, __: recorder.gradients.assign(args[0], None),
     _ATTRIBUTES["grad_fn"].__get__: lambda recorder, _, args, __: recorder.gradients.node_of(args[0]),
+    _ATTRIBUTES["retains_grad"].__get__: lambda recorder, _, args, __: recorder.gradients.retains(args[0]),
     Tensor.retain_grad: lambda recorder, _, args, __: recorder.gradients.retain(args[0]),
     Tensor.register_hook: lambda recorder, _, args, __: recorder.gradients.add_hook(args[0], args[1], False),
     Tensor.register_post_accumulate_grad_hook: lambda recorder, _, args, __: recorder.gradients.add_hook(

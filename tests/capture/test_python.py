@@ -289,6 +289,17 @@ def test_a_parameters_own_torch_function_runs():
     against_eager(build, BATCHES[:2], microbatches=2)
 
 
+def test_a_function_mode_around_the_call_applies():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return 2 * function(*args) if function is torch.sin else function(*args, **kwargs or {})
+
+    step, x = compiled(lambda x: torch.sin(x)), torch.ones(4, 2)
+    with Doubling():
+        doubled = step(x)
+    torch.testing.assert_close((doubled, step(x)), (2 * x.sin(), x.sin()))
+
+
 def test_a_factory_that_writes_to_a_weight():
     def build():
         def loss(model, x, y):

@@ -92,7 +92,7 @@ class Recorder(TorchFunctionMode):
         with contextlib.ExitStack() as stack:
             with signals.held():
                 stack.callback(self._switch, *self._switch(self, self._pinned, self._effect))
-                stack.enter_context(torch_compat.innermost_modes(self, self._stray_ops))
+                stack.enter_context(torch_compat.under_modes(self, self._stray_ops))
             yield
 
     @contextlib.contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import OpOverload
+from torch.utils._device import DeviceContext
 
 OPS = (OpOverload, torch._ops.OpOverloadPacket)
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
@@ -73,12 +74,15 @@ def collectives() -> list[Any]:
 
 
 @contextlib.contextmanager
-def innermost_modes(function_mode: Any, dispatch_mode: Any) -> Iterator[None]:
-    """Unlike the modes' own `with`, it copes with a Ctrl-C that has left the stack of function modes uneven."""
+def under_modes(function_mode: Any, dispatch_mode: Any) -> Iterator[None]:
+    """The user's function modes still see each call first.
+
+    Unlike the modes' own `with`, it copes with a Ctrl-C that has left the stack of function modes uneven.
+    """
     outer = function_modes()
     try:
         with dispatch_mode:
-            torch._C._push_on_torch_function_stack(function_mode)
+            _push_function_modes(sorted([*_pop_function_modes(), function_mode], key=_is_users))
             try:
                 yield
             finally:
@@ -87,6 +91,10 @@ def innermost_modes(function_mode: Any, dispatch_mode: Any) -> Iterator[None]:
     finally:
         kept = [each for each in _pop_function_modes() if each is not function_mode]
         _push_function_modes(kept if len(kept) >= len(outer) else outer)
+
+
+def _is_users(mode: object) -> bool:
+    return not (isinstance(mode, DeviceContext) or type(mode).__module__.startswith("fxplace."))
 
 
 def dispatch_modes() -> list[Any]:

@@ -129,9 +129,9 @@ class Gradients:
             )
         return self._grads[ref]  # type: ignore[no-any-return]
 
-    def has_history(self, ref: Ref) -> bool:
-        """Whether its gradient has one."""
-        return ref in self._histories
+    def has_second_derivative(self, ref: Ref) -> bool:
+        """Whether a backward's graph may lie behind its gradient."""
+        return self._tape.creates_graph and ref in self._histories
 
     def is_old_grad(self, tensor: Tensor) -> bool:
         return id(tensor) in self._old
@@ -224,6 +224,7 @@ class Gradients:
                 raise RuntimeError("grad can be implicitly created only for scalar outputs")
         has_grads = tuple(each is not None for each in grads)
         settings = Backward(has_grads, len(wanted), is_functional, retains, creates, is_held)
+        tape.creates_graph |= creates
         on_the_way = self._depending_on(wanted) if wanted else None
         self._passes.append(current := _Pass(settings, len(tape.ops), set(wanted), on_the_way, [*starts, *given]))
         recorder.mark(Mark.BACKWARD, settings, [*starts, *given, *wanted])

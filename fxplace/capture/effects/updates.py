@@ -125,7 +125,7 @@ class Updates:
                     recorder.refuse(
                         "an optimizer updates a tensor that the step has just made", "Make both outside it."
                     )
-                if optimizer and not is_stock and recorder.gradients.has_history(ref):
+                if optimizer and not is_stock and recorder.gradients.has_second_derivative(ref):
                     what = f"{type(optimizer).__name__} may need the gradients' graph, which a plan does not keep"
                     recorder.refuse(what, "Take second derivatives in the step, then detach each `.grad`.")
                 recorder.gradients.use(ref)

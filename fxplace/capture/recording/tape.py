@@ -160,6 +160,8 @@ class Tape:
     has_effects_anywhere: bool = False
     is_whole_call: bool = False
     has_asked: bool = False
+    creates_graph: bool = False
+    """Whether one of its backwards does."""
     flushed_at: str = ""
     accumulated: set[Ref] = field(default_factory=set)
     """The leaves to whose gradient a backward adds."""

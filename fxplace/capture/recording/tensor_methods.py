@@ -333,12 +333,9 @@ def _collective(recorder: "Recorder", *_: Any) -> None:
     )
 
 
+_FACTS = (_size, _device, _value, _numpy, _flag, _set_requires_grad)
 ABOUT_ONE_TENSOR = {
-    *(
-        each
-        for each, handler in HANDLERS.items()
-        if handler in (_size, _device, _value, _numpy, _flag, _set_requires_grad)
-    ),
+    *(function for function, handler in HANDLERS.items() if handler in _FACTS),
     *_getters("dtype", "ndim", "layout"),
     *(_GRAD.__get__, _GRAD.__set__, _GRAD.__delete__, _ATTRIBUTES["grad_fn"].__get__, Tensor.backward),
     *(Tensor.retain_grad, Tensor.register_hook, Tensor.register_post_accumulate_grad_hook),

@@ -176,7 +176,7 @@ class TapeReplay:
         given = iter(operands[count:])
         grads = [next(given) if has_grad else None for has_grad in settings.has_grads]
         # The recording takes every gradient with `create_graph` to have a history, and some are constants.
-        has_history = [each.requires_grad for each in operands[:count]]
+        has_history = [each.requires_grad or not self._tape.creates_graph for each in operands[:count]]
         roots, grads = list(itertools.compress(operands, has_history)), list(itertools.compress(grads, has_history))
         self._ops.enter(self._ops.place._replace(is_engine=True))
         options: dict[str, Any] = {"retain_graph": settings.retains, "create_graph": settings.creates}

@@ -40,9 +40,8 @@ class Estimate:
             self._times[position] = max((block.work @ costs.unit_seconds(name) for name in unlike[devices]), key=sum)
         self._kept = [1.0] * len(self._blocks)
         """For each block, the share of its saved results that its backward does not compute again."""
-        for position, backward in (
-            parted_forwards(workload, strategy.assignment).items() if strategy.recomputed_across else ()
-        ):
+        parted = parted_forwards(workload, strategy.assignment) if strategy.recomputed_across else {}
+        for position, backward in parted.items():
             self._kept[position] -= _SPARED * strategy.recomputed_across
             again = self._blocks[position].work @ costs.unit_seconds(self._devices[backward][0])
             self._times[backward] += strategy.recomputed_across * again

@@ -5,19 +5,17 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
-
-import networkx as nx
-import numpy as np
+from typing import NamedTuple
 
 from fxplace.config.devices import Devices, device_of, shares_memory
-from fxplace.planning.costs import MARGIN, Costs, Work
+from fxplace.planning.costs import MARGIN, Costs
 from fxplace.planning.partition.solver import Infeasible, Machine, balance
 from fxplace.planning.placement.estimate import DOES_NOT_FIT, Estimate, parted_forwards
 from fxplace.planning.placement.owners import deal_owners
 from fxplace.planning.placement.sides import moved_aside
+from fxplace.planning.placement.solver_graph import solver_graph
 from fxplace.planning.placement.strategy import Strategy, Weights
-from fxplace.planning.placement.workload import Assignment, LayerPhase, Workload
+from fxplace.planning.placement.workload import Assignment, Workload
 
 _MOST_AUTOMATIC_MICROBATCHES = 256
 _MOST_A_DEVICE = 16
@@ -281,7 +279,9 @@ class Planner:
     def _solve(self, stages: list[Devices], family: str, by_size: bool = False, exposed: float = 1) -> Assignment:
         if len(stages) == 1 and not self._is_pinned:  # If it does not fit, its weights may yet be fetched by layer.
             return dict.fromkeys(self._layer_phases, stages[0])
-        graph = self._solver_graph(stages, is_parted=family == "parted", by_size=by_size)
+        workload, enough = self.split or self.whole, 4 * len(stages) * len(stages[0])  # To fill the pipeline.
+        count = self.microbatches or (min(workload.batch, enough) if self.split else 1)
+        graph = solver_graph(workload, stages, count, self.costs, is_parted=family == "parted", by_size=by_size)
         for *_, edge in graph.edges(data=True):
             edge["cost"] *= exposed
         machines = [
@@ -289,80 +289,5 @@ class Planner:
             for stage in stages
         ]
         solution = balance(graph, machines, effort=_SEARCH_EFFORT, contiguous=family == "contiguous")
-        blocks = (self.split or self.whole).blocks
-        solved = {
-            block.layer_phase: stages[solution[position]] for position, block in enumerate(blocks) if not block.pin
-        }
+        solved = {block.layer_phase: stages[solution[at]] for at, block in enumerate(workload.blocks) if not block.pin}
         return {**self._following(), **solved}
-
-    def _solver_graph(self, stages: list[Devices], is_parted: bool, by_size: bool) -> "nx.DiGraph[Any]":
-        """Times are those of a whole step, with enough micro-batches to fill the pipeline."""
-        workload = self.split or self.whole
-        count = self.microbatches or (min(workload.batch, 4 * len(stages) * len(stages[0])) if self.split else 1)
-        hops = [self.costs.link(one[0], other[0]) for one, other in itertools.pairwise(stages)]
-        bandwidth = min((hop.bandwidth for hop in hops), default=math.inf)
-        latency = max((hop.latency for hop in hops), default=0.0)
-        pinned_layers = {
-            block.layer_phase[0]: block.pin
-            for block in workload.blocks
-            if block.pin and block.layer_phase[1] == "forward"
-        }
-        graph: nx.DiGraph[Any] = nx.DiGraph()
-
-        unit_seconds = np.array([self.costs.unit_seconds(stage[-1]) for stage in stages])
-
-        def seconds_by_stage(work: Work) -> list[float]:
-            return list((unit_seconds * work.sum(0)).sum(1).tolist())
-
-        def group(layer_phase: LayerPhase, pin: Devices | None = None) -> object:
-            return (layer_phase if is_parted else layer_phase[0]), pin
-
-        def only_on(stage_of: str | None, times: list[float]) -> list[float]:
-            allowed = [stage_of is None or stage_of in stage for stage in stages]
-            return (
-                [time if fits else math.inf for time, fits in zip(times, allowed, strict=True)]
-                if any(allowed)
-                else times
-            )
-
-        for position, block in enumerate(workload.blocks):
-            runs = count if block.is_split else 1
-            totals = seconds_by_stage(block.work * [[runs], [1]])
-            times = [
-                math.inf if not block.pin and block.barred.intersection(stage)
-                else 0.0 if by_size
-                else total / min(runs, len(block.pin or stage))
-                for stage, total in zip(stages, totals, strict=True)
-            ]  # fmt: skip
-            pin = block.pin or (None if is_parted else pinned_layers.get(block.layer_phase[0]))
-            graph.add_node(
-                position, time=only_on(pin[0] if pin else None, times), group=group(block.layer_phase, block.pin)
-            )
-            for need, nbytes in block.needs.items():
-                graph.add_edge(need, position, cost=0 if by_size else (nbytes / bandwidth + latency) / len(stages[0]))
-        first_readers: dict[int, int] = {}
-        for position, block in enumerate(workload.blocks) if not by_size else ():
-            for slot, (nbytes, _) in block.inputs.items():  # A second stage that reads an input needs a second copy.
-                if (first := first_readers.setdefault(slot, position)) != position:
-                    graph.add_node(("input", slot), time=[0.0] * len(stages), group=graph.nodes[first]["group"])
-                    graph.add_edge(("input", slot), position, cost=nbytes / bandwidth)
-        for slot, weight in workload.weights.items():
-            times = [float(weight.resident)] * len(stages) if by_size else seconds_by_stage(weight.update)
-            pin = (
-                next((block.pin for block in workload.blocks if block.layer_phase == weight.first_use), None)
-                if self._is_pinned
-                else None
-            )
-            if weight.home is None or any(weight.home in stage for stage in stages):
-                owner = (
-                    group(weight.first_use, pin)
-                    if weight.home is None or (not self._is_pinned and not is_parted)
-                    else ("weight", slot)
-                )
-                graph.add_node(("weight", slot), time=only_on(weight.home, times), size=weight.resident, group=owner)
-        for position, block in enumerate(workload.blocks):
-            for slot in block.weights:
-                if ("weight", slot) in graph and not by_size:
-                    weight = workload.weights[slot]
-                    graph.add_edge(("weight", slot), position, cost=(1 + weight.is_trained) * weight.nbytes / bandwidth)
-        return graph

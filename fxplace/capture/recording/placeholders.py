@@ -26,6 +26,7 @@ class _Thread(threading.local):
 thread = _Thread()
 """Has the recorder whose step this thread is running, if any."""
 _running: dict[Tape, int] = {}
+_resolving = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -109,7 +110,9 @@ def make_real(tensor: Any) -> None:
     progress, since = None, time.monotonic()
     while (tape := getattr(tensor, "_tape", None)) is not None and type(tensor) is Placeholder:
         if tape.resolve is not None:
-            tape.resolve(tensor)
+            with _resolving:
+                if type(tensor) is Placeholder:  # The tape may have ended since the test above.
+                    tape.resolve(tensor)
         elif _running.get(tape, threading.get_ident()) != threading.get_ident() or len(tape.ops) != progress:
             progress, since = len(tape.ops), time.monotonic()
         elif time.monotonic() - since > _PATIENCE_SECONDS:

@@ -145,6 +145,16 @@ def _without_clamps(stride: Dim) -> Dim:
     return expression(sympy.expand(stride.replace(is_clamp, lambda part: part.args[1])))
 
 
+def strided_copy(tensor: Tensor, pin_memory: bool = False) -> Tensor:
+    """Unlike `clone`, it keeps any strides."""
+    strides = tensor.stride()
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device, pin_memory=pin_memory)
+    if 0 in strides:
+        without_repeats(copy, strides).copy_(without_repeats(tensor, strides))
+        return copy
+    return copy.copy_(tensor)
+
+
 def without_repeats(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     """Narrow each expanded dimension to one element."""
     return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)]

@@ -13,7 +13,7 @@ from fxplace.config.devices import device_of, host_threads
 from fxplace.core import ir, torch_compat
 from fxplace.core.machine.timing import using_threads
 from fxplace.core.script import Bindings, Commit, Read
-from fxplace.core.sizes import Extent, Values, memory_order, value_of, without_repeats
+from fxplace.core.sizes import Extent, Values, memory_order, strided_copy, value_of
 from fxplace.errors import CaptureError, PlacementError
 from fxplace.planning.compiled_plan import CompiledPlan
 from fxplace.planning.schedule.replays import NO_ROOM
@@ -226,9 +226,7 @@ class Executable:
             )
         # The trace took every offset to be zero, and every conjugate or negation to have been carried out.
         if (self._reads_storage and value.storage_offset()) or value.is_conj() or value.is_neg():
-            copy, strides = value.new_empty_strided(value.shape, value.stride()), value.stride()
-            without_repeats(copy, strides).copy_(without_repeats(value.detach(), strides))
-            return copy  # type: ignore[no-any-return]
+            return strided_copy(value.detach())
         return value  # type: ignore[no-any-return]
 
     def _rows_of(self, own: Tensor, read: Read, extent: Extent, bindings: Bindings) -> Tensor:

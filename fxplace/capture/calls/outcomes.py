@@ -108,7 +108,7 @@ class _Spy(torch_compat.TorchDispatchMode):
             return NotImplemented
         formals, kwargs = torch_compat.schema_of(op).arguments, kwargs or {}
         given = dict(zip((each.name for each in formals), args, strict=False)) | kwargs
-        names = [each.name for each in formals if each.alias_info and each.alias_info.is_write]
+        names = torch_compat.written_arguments(op)
         if op.overloadpacket in _BATCH_NORMS and given["training"]:
             names += ["running_mean", "running_var"]
         if torch.Tag.inplace_view not in op.tags:

@@ -172,7 +172,7 @@ def _out_of_place(op: Any) -> Any:
         return _IRREGULAR[op]
     name, arguments = op.overloadpacket.__name__, torch_compat.schema_of(op).arguments
     other = getattr(getattr(aten, name[:-1], None), torch_compat.overload_name(op) or "default", None)
-    writes_first_alone = not any(each.alias_info and each.alias_info.is_write for each in arguments[1:])
+    writes_first_alone = all(each == arguments[0].name for each in torch_compat.written_arguments(op))
     is_in_place_form = op.namespace == "aten" and name.endswith("_") and other is not None
     if not is_in_place_form or not writes_first_alone or traits.has(op, Trait.HIDDEN_EFFECT):
         raise _NotSimple

@@ -115,8 +115,8 @@ def _name_tensors_once(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
 
 def _written_by(node: fx.Node) -> list[fx.Node]:
     """With `out=`, that is not its first argument."""
-    formals = torch_compat.schema_of(node.target).arguments if ir.is_mutating(node) else ()
-    written = [ir.arguments(node)[each.name] for each in formals if each.alias_info and each.alias_info.is_write]
+    names = torch_compat.written_arguments(node.target) if ir.is_mutating(node) else ()
+    written = [ir.arguments(node)[name] for name in names]
     return [each for each in torch_compat.tree_leaves(written) if isinstance(each, fx.Node)]
 
 

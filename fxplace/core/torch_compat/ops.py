@@ -74,3 +74,7 @@ def with_plain_dispatch() -> Iterator[None]:
     default_in = keys(torch.DispatchKey.BackendSelect) | keys(torch.DispatchKey.ADInplaceOrView)
     with torch._C._ForceDispatchKeyGuard(default_in, keys(torch.DispatchKey.Undefined)), without_autocast():
         yield
+
+
+def written_arguments(op: Any) -> list[str]:
+    return [each.name for each in schema_of(op).arguments if each.alias_info and each.alias_info.is_write]

@@ -1,10 +1,13 @@
 """Rewrites a call as one turn of `step.stream`, in which the early work is that of the next batch."""
 
+import copy
 import itertools
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Self
 
 from fxplace.planning.costs import Costs
-from fxplace.planning.memory.ledger import Ledger, Span
+from fxplace.planning.memory.ledger import CommitCost, Ledger
 from fxplace.planning.schedule.instructions import Instruction
 from fxplace.planning.schedule.job_graph import Job
 from fxplace.planning.schedule.scheduler import Timeline
@@ -55,24 +58,15 @@ class TurnSimulator(Simulator):
 class _TwoBatchLedger(Ledger):
     """Keeps the next batch's buffers apart from this one's, in the same totals."""
 
-    def __init__(
-        self,
-        graph: TaskGraph,
-        resident: Mapping[str, float],
-        instructions: list[list[Instruction]],
-        spans: Sequence[Span],
-    ) -> None:
-        super().__init__(graph, resident, instructions, spans)
-        for instruction in itertools.chain.from_iterable(instructions):
+    def follow(self, segments: Sequence[Sequence[Instruction]], commits: Sequence[CommitCost]) -> Self:
+        self._next = ahead = copy.copy(self)
+        ahead._readers, ahead._held, ahead._sizes, ahead._kept = self._readers.copy(), {}, {}, defaultdict(float)
+        for instruction in itertools.chain.from_iterable(segments):
             if instruction.instance.is_ahead:  # The turn before has done as much for this batch.
                 super().take(instruction)
         self._now.clear()
         self.curve.clear()
-        self._next = ahead = Ledger(graph, resident, instructions, spans)
-        ahead.used, ahead.peak, ahead.curve, ahead._now = self.used, self.peak, self.curve, self._now
+        return super().follow(segments, commits)
 
     def take(self, instruction: Instruction) -> None:
-        if instruction.instance.is_ahead:
-            self._next.take(instruction)
-        else:
-            super().take(instruction)
+        Ledger.take(self._next if instruction.instance.is_ahead else self, instruction)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxplace.core.sizes import without_repeats
+from fxplace.core.sizes import strided_copy
 from fxplace.runtime.pinned_pool import PinnedPool
 
 Copies = dict[Tensor, Tensor]
@@ -23,11 +23,7 @@ def _copy(tensor: Tensor, pool: PinnedPool | None) -> Tensor:
     strides, is_pinned = tensor.stride(), tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned()
     if is_pinned and pool and torch.empty_like(tensor, device="meta").stride() == strides:
         return pool.empty_like(tensor).copy_(tensor)
-    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device, pin_memory=is_pinned)
-    if 0 in strides:
-        without_repeats(copy, strides).copy_(without_repeats(tensor, strides))
-        return copy
-    return copy.copy_(tensor)
+    return strided_copy(tensor, is_pinned)
 
 
 def redirecting(copies: Mapping[Tensor, Tensor]) -> Callable[[Any], Any]:
